@@ -22,7 +22,10 @@ async def take_up(name, log, cut, was_posted):
     if was_posted:
         stage.post(log[cut]["answer"])
     where = f"cut before entry {cut}"
-    assert repr(await asyncio.wait_for(stage.finish(), 60)) == repr(STORIES[name].ending), where
+    try:
+        assert repr(await asyncio.wait_for(stage.finish(), 30)) == repr(STORIES[name].ending), where
+    finally:
+        stage.world.gate.set()  # After a failure, a function that ignores its stop would keep the loop open.
     assert [letter["error"]["type"] for letter in stage.dead_letters(name)] == DEAD_LETTERS.get(name, []), where
     calls = stage.world.calls
     assert in_order(dict.fromkeys(stage.world.past + calls)) == in_order(dict.fromkeys(calls_in(log))), where
@@ -39,6 +42,7 @@ def test_it_finishes_from_every_saved_state_with_the_same_keys_and_repeats_nothi
     cuts += [(index, True) for index, entry in enumerate(log) if index > first and entry.get("answer", {}).get("post")]
 
     async def take_all():
-        await asyncio.gather(*(take_up(name, log, *cut) for cut in cuts))
+        return await asyncio.gather(*(take_up(name, log, *cut) for cut in cuts), return_exceptions=True)
 
-    asyncio.run(take_all())
+    for failure in filter(None, asyncio.run(take_all())):
+        raise failure

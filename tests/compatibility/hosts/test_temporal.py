@@ -39,7 +39,10 @@ def requests_in(history):
 
 
 def ending_in(history):
+    """The result, the type of the failure, or the length of the history at which it continued as new."""
     last = history.events[-1]
+    if last.HasField("workflow_execution_continued_as_new_event_attributes"):
+        return max(each.event_id for each in history.events if each.HasField("workflow_task_started_event_attributes"))
     if last.HasField("workflow_execution_completed_event_attributes"):
         return value_of(last.workflow_execution_completed_event_attributes.result)
     return last.workflow_execution_failed_event_attributes.failure.application_failure_info.type or None
@@ -58,6 +61,10 @@ class Watcher(Interceptor):
             def start_activity(self, input):
                 watcher.requests.setdefault(workflow.info().run_id, []).append(str(input.args))
                 return super().start_activity(input)
+
+            def continue_as_new(self, input):
+                watcher.endings[workflow.info().run_id] = workflow.info().get_current_history_length()
+                return super().continue_as_new(input)
 
         class Inbound(WorkflowInboundInterceptor):
             def init(self, outbound):

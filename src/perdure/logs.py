@@ -1,8 +1,25 @@
 """The logger, and how users' text is kept from forging lines or steering a terminal."""
 
 import logging
+import traceback
+from contextlib import suppress
+from typing import Any
 
-logger = logging.getLogger("perdure")
+
+class _ContainedLogger(logging.LoggerAdapter[logging.Logger]):
+    """An application's handler or filter may raise, and the code that logged must go on all the same."""
+
+    def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
+        try:
+            self.logger.log(level, msg, *args, stacklevel=2, **options)
+        except KeyboardInterrupt:
+            raise
+        except BaseException:
+            with suppress(Exception):
+                traceback.print_exc()
+
+
+logger = _ContainedLogger(logging.getLogger("perdure"))
 
 
 def one_line(text: str) -> str:

@@ -80,5 +80,5 @@ class Gate:
 
     def __call__(self, effect):
         self.calls.append(effect)
-        self.opened.wait(30)
+        assert self.opened.wait(30), "the gate was not opened within 30 seconds"
         return effect.attempt

@@ -202,4 +202,4 @@ def test_a_notification_that_comes_after_the_close_opens_no_connection(engines):
     engine.close()
     worker.noticed_at = 0
     worker.notice(0, "c")
-    assert engine._runtime.store.pool is None
+    assert (engine._runtime.committer.flush(10), engine._runtime.store.pools.get().count) == (True, 0)

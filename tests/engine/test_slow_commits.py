@@ -4,6 +4,7 @@ import threading
 import time
 
 import perdure
+from perdure.engine.commit import Commit
 from perdure.engine.requests import Post
 from tests.engine.charts import counter
 
@@ -26,15 +27,17 @@ def test_until_idle_waits_for_a_slow_commit_and_runs_what_follows(engines, clock
     assert ran == ["a"] * 3
 
 
-def test_stop_gives_its_grace_to_work_that_a_commit_under_way_claims(engines):
+def test_stop_gives_its_grace_to_work_that_a_commit_under_way_claims(engines, monkeypatch):
     deciding = threading.Event()
 
-    def slow():
-        deciding.set()
-        time.sleep(0.5)
-        return True
+    def slow_write(commit, requests, write=Commit._write):
+        if commit.claims:
+            deciding.set()
+            time.sleep(0.5)
+        write(commit, requests)
 
-    engine = engines(counter(["a"], guard=slow, a=lambda: time.sleep(0.1)))
+    monkeypatch.setattr(Commit, "_write", slow_write)
+    engine = engines(counter(["a"], a=lambda: time.sleep(0.1)))
     threading.Thread(target=engine.work).start()
     engine.start("counter", "ready")
     engine.enqueue("ready", "CLOSE")
@@ -57,9 +60,10 @@ def test_a_posted_request_that_loses_a_race_in_a_senders_commit_is_not_left_behi
 
     engine = engines(counter(guard=allowed))
     engine.start("counter", "a"), engine.start("counter", "b")
-    # As an async send is left when a plain sender takes it along, and the courier finds nothing and goes.
+    # As an async send is left when a plain sender takes it along, and the background thread finds nothing and goes.
     posted = Post("a", {"type": "ADD"}, None)
     posted.on_done = lambda request: done.set()
-    engine._runtime.committer.queue.append(posted)
+    posted.deadline = engine._runtime.committer.deadline()
+    engine._runtime.committer.queue.requests.append(posted)
     engine.send("b", "CLOSE")
     assert done.wait(3)

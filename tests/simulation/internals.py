@@ -7,8 +7,21 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from perdure.engine import agenda, committer, dispatch, inbox, jobs, journal, run, runtime, worker
-from perdure.engine.store.base import DatabaseError, UnavailableError
+from perdure.engine import (
+    agenda,
+    commit,
+    committer,
+    dispatch,
+    inbox,
+    jobs,
+    journal,
+    poller,
+    request_queue,
+    run,
+    runtime,
+    worker,
+)
+from perdure.engine.store.base import UnavailableError, UnknownOutcomeError
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite import SqliteSession
 
@@ -25,12 +38,12 @@ def virtual_threads_and_time(clock, random):
 
     time = SimpleNamespace(monotonic=lambda: clock.now() / 1000, sleep=sleep)
     threads = SimpleNamespace(**vars(threading))
-    threads.Thread = lambda **options: SimpleNamespace(start=nothing)
     threads.Condition = lambda lock: SimpleNamespace(wait=sleep, notify=nothing, notify_all=nothing)
     with ExitStack() as stack:
-        for module in (committer, jobs, runtime, worker):
+        for module in (commit, committer, jobs, poller, run, runtime, worker):
             stack.enter_context(patch.object(module, "time", time))
-        stack.enter_context(patch.multiple(committer, threading=threads, random=random))
+        stack.enter_context(patch.multiple(committer, threading=threads, start_thread=lambda *arguments: True))
+        stack.enter_context(patch.object(request_queue, "random", random))
         yield
 
 
@@ -67,10 +80,6 @@ def logged_exceptions(listen):
         logger.setLevel(level)
 
 
-class _Asleep(BaseException):
-    pass
-
-
 class Process:
     """An engine whose threads are run by hand. `ready` has what its pool has yet to start."""
 
@@ -81,28 +90,32 @@ class Process:
         self._committer.store = _FaultyStore(owner._runtime.store, faults)
         if self.is_worker:
             self._worker = self._committer.worker = engine._runtime.hire(loop)
-            self._worker.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more))
-            self._worker.sleep = self._sleep
-
-    def _sleep(self, seconds):
-        raise _Asleep
+            self._worker.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more) or True)
+            self._worker.loop.silence = lambda: 0  # the loop is run only between moves
 
     def work(self):
-        """Run the worker's loop until it would sleep."""
-        try:
-            self._worker.serve(until_idle=False)
-        except _Asleep:
-            return
+        """Run the worker's loops until they would sleep."""
+        while not self._worker.is_stopping:
+            self._worker.tend()
+            if self._worker.poller.make_round() is not None:
+                return
 
     def stop(self):
         self._worker.stop(math.inf)
 
     @property
     def has_reports(self):
-        return bool(self._committer.queue)
+        return bool(self._committer.queue.requests)
 
     def report(self):
-        self._committer.flush(0.01)
+        """Commit what is posted, as the background thread would."""
+        deadline, posted = committer.time.monotonic() + 0.01, self._committer.queue.requests[:]
+
+        def is_over():
+            return committer.time.monotonic() >= deadline or all(each.is_done for each in posted)
+
+        while not is_over():
+            self._committer._serve(is_over)
 
 
 class _FaultyStore:
@@ -112,7 +125,7 @@ class _FaultyStore:
     def __getattr__(self, name):
         return getattr(self.store, name)
 
-    def session(self):
+    def session(self, timeout=None):
         return _FaultySession(self.store.session(), self.faults)
 
 
@@ -145,7 +158,7 @@ class _FaultySession:
         lost = self.session.write(changes)
         self.faults.after_write([each.row.id for each in changes if each.row.id not in lost], lost, self.began)
         if self.faults.loses_reply():
-            raise DatabaseError("a simulated loss of the reply, so the outcome is unknown")
+            raise UnknownOutcomeError("a simulated loss of the reply, so the outcome is unknown")
         return lost
 
 
@@ -156,9 +169,10 @@ def _overwrite(change, tables):
 
 def remove_version_check(monkeypatch):
     def write(session, changes, real=SqliteSession.write):
-        stored = {row.id: row.revision for row in session.load([each.row.id for each in changes])[1]}
+        stored = {row.id: row.revision for row in session.load_all([each.row.id for each in changes])}
         for change in changes:
             change.row = change.row._replace(revision=stored.get(change.row.id, 0) + 1)
+            change.is_new = change.row.id not in stored
             _overwrite(change, TABLES)
         return real(session, changes)
 

@@ -23,7 +23,7 @@ def trade(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
     config, closed = Config(), threading.Event()
     engine = Engine(f"sqlite:///{folder / 'orders.db'}", [order_machine()], deps=Provider(folder / "provider.db", 4))
     # Orders that fail are part of the show, and are read about in the inspector. A part that fails is not.
-    logger.addFilter(lambda record: record.module == "supervisor")
+    logger.logger.addFilter(lambda record: record.module == "supervisor")
 
     def customers() -> None:
         chance = random.Random(0)

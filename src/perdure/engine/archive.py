@@ -9,7 +9,7 @@ from perdure.core.machine import hash_of
 from perdure.engine import upkeep
 from perdure.engine.agenda import Agenda
 from perdure.engine.runtime import Runtime
-from perdure.engine.store.base import Row, Session
+from perdure.engine.store.base import Row, Session, first_revision
 from perdure.engine.store.schema import MIGRATIONS, NUMBERS, OPTIONAL, TABLES
 from perdure.errors import DataError
 
@@ -31,7 +31,7 @@ def _is_busy(row: Row) -> bool:
 
 def _idle(session: Session, rows: list[Row]) -> list[Row]:
     # A parent that repeats its start of a child has to find that child.
-    parents = session.load({row.parent for row in rows if row.parent})[1]
+    parents = session.load_all({row.parent for row in rows if row.parent})
     starting = {row.id for row in parents if Agenda(row.agenda, {}).line.front}
     return [row for row in rows if row.parent not in starting and not _is_busy(row)]
 
@@ -74,7 +74,10 @@ def dump(runtime: Runtime) -> Iterator[str]:
                 rows = session.query(sql, after)
                 if not rows:
                     break
-                yield from (dumps({"table": table, **dict(zip(columns, row, strict=True))}) + "\n" for row in rows)
+                # A revision means something only in its own database, so the same instances give the same export.
+                fixed = {"revision": 1} if table == "instances" else {}
+                for row in rows:
+                    yield dumps({"table": table, **dict(zip(columns, row, strict=True)), **fixed}) + "\n"
                 count, after = count + len(rows), rows[-1][:size]
         yield dumps({"rows": count}) + "\n"
 
@@ -108,6 +111,8 @@ def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
                 raise DataError(f"line {number} is damaged: its {name} is not JSON") from None
     if table == "definitions" and hash_of(record["body"]) != record["hash"]:
         raise DataError(f"line {number} is damaged: the chart does not match its hash")
+    if table == "instances":
+        record["revision"] = first_revision()
     return str(table), tuple(record[name] for name in columns)
 
 

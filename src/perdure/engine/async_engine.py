@@ -1,11 +1,15 @@
-"""The engine, for async code. Writes wait on the shared commit queue, and so hold no thread; reads borrow one."""
+"""The engine, for async code. Writes wait on the shared commit queue, and so hold no thread; reads borrow one.
+
+Those threads are the engine's own, because the application may fill the loop's default executor.
+"""
 
 import asyncio
 import builtins
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Coroutine, Iterable
+from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from perdure.chart.data import Event
@@ -14,26 +18,48 @@ from perdure.core.machine import Machine
 from perdure.engine import results
 from perdure.engine.arguments import instance_key
 from perdure.engine.engine import Engine
+from perdure.engine.jobs import awaiting_result
+from perdure.engine.pool import Threads
 from perdure.engine.records import Instance, Message, Receipt
 from perdure.engine.requests import Request
 from perdure.engine.store.lent import with_async
+from perdure.processes import PerProcess
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
+# Reads wait only for the database, so a few threads serve any number of them. Other calls may wait for anything.
+_MAX_READERS = 16
+
+
+async def _run_in(threads: Threads, call: Callable[[], Result]) -> Result:
+    outcome, context = Future[Result](), copy_context()
+
+    def run() -> None:
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(context.run(call))
+            except BaseException as error:
+                outcome.set_exception(error)
+
+    threads.submit(run)
+    return await asyncio.wrap_future(outcome)
+
+
 def _in_thread(
-    method: Callable[Concatenate[Engine, Arguments], Result],
+    method: Callable[Concatenate[Engine, Arguments], Result], only_reads: bool = False
 ) -> Callable[Concatenate["AsyncEngine", Arguments], Coroutine[Any, Any, Result]]:
     @functools.wraps(method)
     async def call(self: "AsyncEngine", /, *args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        return await asyncio.to_thread(method, self._engine, *args, **options)
+        threads = self._readers if only_reads else self._threads
+        return await _run_in(threads.get(), lambda: method(self._engine, *args, **options))
 
     return call
 
 
-async def _call(connection: Any, call: Callable[[Any], Result]) -> Result:
-    return await (asyncio.to_thread(call, None) if connection is None else with_async(connection, call))
+async def _call(threads: PerProcess[Threads], connection: Any, call: Callable[[Any], Result]) -> Result:
+    return await (_run_in(threads.get(), lambda: call(None)) if connection is None else with_async(connection, call))
 
 
 def _like(
@@ -76,6 +102,8 @@ class AsyncEngine:
         self._engine = Engine(*args, **options)
         self._runtime = self._engine._runtime
         self._waiters: _Waiters | None = None
+        self._threads = PerProcess(Threads)
+        self._readers = PerProcess(functools.partial(Threads, _MAX_READERS))
 
     async def __aenter__(self) -> Self:
         return self
@@ -90,7 +118,7 @@ class AsyncEngine:
         if waiters is None or waiters.loop is not loop:
             waiters = self._waiters = _Waiters(loop)
         future = waiters.futures[request] = loop.create_future()
-        request.on_done, request.deadline = waiters.notice, committer.deadline()
+        request.on_done, request.deadline, request.context = waiters.notice, committer.deadline(), copy_context()
         committer.post([request], is_urgent=True)
         await future
         return request.outcome()
@@ -131,62 +159,62 @@ class AsyncEngine:
     async def send_many(
         self, messages: Iterable[Message | tuple[str, str | Event]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
-        return await _call(connection, lambda lent: self._engine.send_many(messages, queued=queued, connection=lent))
+        return await _call(self._threads, connection, lambda lent: self._runtime.send_many(messages, queued, lent))
 
     async def get(self, id: str, *, connection: Any = None) -> Instance:
-        return await _call(connection, lambda lent: self._engine.get(id, connection=lent))
+        return await _call(self._readers, connection, lambda lent: self._engine.get(id, connection=lent))
 
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
         key = instance_key(id)
-        for pause in results.pauses(key, timeout):
-            await asyncio.sleep(pause)
-            output = await asyncio.to_thread(results.look, self._runtime, key)
-            if output is not results.UNSETTLED:
-                return output
+        with awaiting_result():
+            for pause in results.pauses(key, timeout):
+                await asyncio.sleep(pause)
+                output = await _run_in(self._readers.get(), lambda: results.look(self._runtime, key))
+                if output is not results.UNSETTLED:
+                    return output
 
     async def work(self, until_idle: bool = False) -> None:
         """Cancelling it stops the worker with no grace."""
-        loop = asyncio.get_running_loop()
-        worker, ended = self._runtime.hire(loop), loop.create_future()
+        worker, ended = self._runtime.hire(asyncio.get_running_loop()), Future[None]()
+        # The worker is hired now, so its thread has to run even if this call is cancelled at once.
+        ended.set_running_or_notify_cancel()
 
         def run() -> None:
-            settle: Callable[[], None] = functools.partial(ended.set_result, None)
             try:
                 worker.run(until_idle)
+                ended.set_result(None)
             except BaseException as error:
-                settle = functools.partial(ended.set_exception, error)
-            with contextlib.suppress(RuntimeError):
-                loop.call_soon_threadsafe(settle)
+                ended.set_exception(error)
 
-        threading.Thread(target=run, name="perdure-worker", daemon=True).start()
+        self._threads.get().submit(run)
         try:
-            await asyncio.shield(ended)
+            await asyncio.wrap_future(ended)
         except asyncio.CancelledError:
             worker.stop(0)
-            await asyncio.wait([ended])
+            await asyncio.wait([asyncio.wrap_future(ended)])
             raise
 
     async def stop(self, grace: Duration = "30s") -> None:
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet
-        worker, task = self._runtime.dismiss(grace), asyncio.current_task()
-        if worker is not None and not any(job.future is task for job in list(worker.jobs.values())):
-            await asyncio.to_thread(worker.has_ended.wait)
+        worker = self._runtime.dismiss(grace)
+        if worker is not None and not worker.is_own_job():
+            await _run_in(self._threads.get(), worker.has_ended.wait)
 
     async def close(self) -> None:
         await self.stop()
-        await asyncio.to_thread(self._runtime.store.close)
+        await _run_in(self._threads.get(), self._runtime.store.close)
 
-    history = _in_thread(Engine.history)
-    snapshot_at = _in_thread(Engine.snapshot_at)
+    history = _in_thread(Engine.history, only_reads=True)
+    snapshot_at = _in_thread(Engine.snapshot_at, only_reads=True)
     retry = _in_thread(Engine.retry)
     skip = _in_thread(Engine.skip)
     cancel = _in_thread(Engine.cancel)
-    dead_letters = _in_thread(Engine.dead_letters)
+    dead_letters = _in_thread(Engine.dead_letters, only_reads=True)
     retry_dead_letter = _in_thread(Engine.retry_dead_letter)
     skip_dead_letter = _in_thread(Engine.skip_dead_letter)
     send_later = _in_thread(Engine.send_later)
     schedule = _in_thread(Engine.schedule)
-    schedules = _in_thread(Engine.schedules)
+    schedules = _in_thread(Engine.schedules, only_reads=True)
     unschedule = _in_thread(Engine.unschedule)
     retry_many = _in_thread(Engine.retry_many)
     cancel_many = _in_thread(Engine.cancel_many)
@@ -200,7 +228,7 @@ class AsyncEngine:
     purge = _in_thread(Engine.purge)
     export_to = _in_thread(Engine.export_to)
     import_from = _in_thread(Engine.import_from)
-    list = _in_thread(Engine.list)
+    list = _in_thread(Engine.list, only_reads=True)
 
 
 def plain_engine(engine: Engine | AsyncEngine) -> Engine:

@@ -67,7 +67,7 @@ def some_children(session: Session, catalog: Catalog, parent: str, limit: int) -
     sql = """SELECT id FROM (SELECT id, status, entered_at FROM {p}instances WHERE parent = ? LIMIT ?) AS few
         ORDER BY status <> 'active', entered_at DESC, id LIMIT ?"""
     ids = [id for (id,) in session.query(sql, (parent, MAX_COUNT, limit))]
-    return _instances(session, catalog, sorted(session.load(ids)[1], key=lambda row: ids.index(row.id)))
+    return _instances(session, catalog, sorted(session.load_all(ids), key=lambda row: ids.index(row.id)))
 
 
 def _instances(session: Session, catalog: Catalog, rows: Iterable[Row]) -> list[Instance]:

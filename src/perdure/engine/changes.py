@@ -69,6 +69,15 @@ def _sent_since(run: Run, version: int, timers: dict[str, Any]) -> set[str]:
     return {key for key, token in fired if key in timers and (key, token) in outgoing}
 
 
+def _is_invoked(run: Run, catalog: Catalog) -> bool:
+    """Whether the instance is a child whose life is bound to its parent's, as a detached one's is not."""
+    parents = run.session.load([run.row.parent]).rows if run.row.parent else []
+    if not parents:
+        return False
+    token = int(run.id.rpartition(":")[2])
+    return not journal.starts_of(run.session, catalog, parents[0].id, parents[0].version, {token})[token].detached
+
+
 def roll_back(run: Run, catalog: Catalog, version: int, restart_actors: bool) -> None:
     """Tokens never rewind, so that nothing from the time in between is taken for current."""
     agenda, current = run.agenda, run.snapshot.ledger
@@ -79,6 +88,11 @@ def roll_back(run: Run, catalog: Catalog, version: int, restart_actors: bool) ->
     if version > run.row.version:
         raise UsageError(f"instance {run.id!r} has the versions 1 to {run.row.version}, not {version}")
     past = journal.moment_at(run.session, catalog, run.id, version)
+    if past.snapshot.status == "active" and run.snapshot.status != "active" and _is_invoked(run, catalog):
+        raise UsageError(
+            f"instance {run.id!r} is a child that has ended, so its parent would neither hear from it nor stop it; "
+            f"roll back the parent {run.row.parent!r} with restart_actors"
+        )
     step = draft(run, past.snapshot, "perdure.rollback")
     step.own().serial = current.serial
     ledger = step.ledger
@@ -127,7 +141,7 @@ def _unfit_actor(run: Run, machine: Machine, id: str, token: int, src: str) -> I
         if machine.child(src) and not task.ended:
             yield f"the function {id!r} has not ended, and the new chart takes it for a child"
     elif not (machine.child(src) or ("actors", src) in machine.program.compiled.unbound):
-        children = run.session.load([child_id(run.id, id, token)])[1]
+        children = run.session.load([child_id(run.id, id, token)]).rows
         if any(row.status == "active" for row in children):
             yield f"the child {id!r} cannot be stopped by a chart that has no such child; end it first"
 

@@ -15,7 +15,7 @@ from perdure.engine import changes, journal
 from perdure.engine.journal import Moment
 from perdure.engine.records import Report
 from perdure.engine.requests import Operate
-from perdure.engine.run import Run
+from perdure.engine.run import Budget, Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import DatabaseError, Row, Session
 from perdure.engine.upkeep import Progress, findings_of, pages, tally
@@ -41,9 +41,8 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
     report, now = Report(), runtime.read(runtime.now)
 
     def examine(session: Session, row: Row) -> list[str]:
-        changes.fitted(
-            Run(row, runtime.catalog.get(session, row.definition), session, runtime.settings, now), machine, migration
-        )
+        definition = runtime.catalog.get(session, row.definition)
+        changes.fitted(Run(row, definition, session, runtime.settings, now, Budget()), machine, migration)
         moments = journal.replay(session, runtime.catalog, row.id, 1, row.version) if replay else ()
         if difference := _divergence(iter(moments), row.definition, machine, migration):
             report.divergences[row.id] = difference
@@ -110,14 +109,14 @@ def _again(
 
 
 def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: Progress | None) -> Report:
-    def move(run: Run) -> Machine | None:
+    def move(execution: str, run: Run) -> Machine | None:
         former = run.machine
-        return former if changes.migrate(run, machine, migration) else None
+        return former if run.row.execution == execution and changes.migrate(run, machine, migration) else None
 
     report, left = Report(), set[str | None]()
     runtime.read(partial(runtime.catalog.store, machine=machine))
     for rows in _live(runtime, machine, migration, progress):
-        requests = [Operate(row.id, move, False) for row in rows]
+        requests = [Operate(row.id, partial(move, row.execution), False) for row in rows]
         runtime.submit(requests)
         for request in requests:
             if isinstance(request.error, MigrationError):

@@ -17,7 +17,8 @@ MAX_LOST_LEASES = 5
 # Marks in a lane's name, after the definition: its work has lost a lease, or needs a permit of the name that follows.
 RECOVERED, LIMITED = "!", "="
 
-# `unfit` is a failure that no retry or `onError` can mend; `later` waits for a child to settle; `unstarted` gives back.
+# `unfit` is a failure that no retry or `onError` can mend; `later` waits for a child to settle. `unstarted`
+# gives the task back, with the milliseconds for which it is to wait as its value.
 Verdict = Literal["done", "failed", "refused", "unfit", "later", "unstarted", "cancelled"]
 
 
@@ -89,7 +90,7 @@ def finish(run: Run, lease: str, task_id: str, token: int | None, verdict: Verdi
     elif verdict == "later":
         task.ended = True
     elif verdict == "unstarted":
-        task.attempts -= 1
+        task.attempts, task.due = task.attempts - 1, run.now + value if value else 0
     elif verdict == "cancelled":
         del run.agenda.actors[token or 0]
     else:
@@ -153,8 +154,11 @@ def _check_lease(run: Run, task: Task, is_actor: bool, hands: Hands) -> None:
         run.log(logging.WARNING, "The lease on %r for instance %r was lost", task.name, run.id)
         if task.losses >= MAX_LOST_LEASES:
             message = f"the worker was lost in {task.losses} attempts, so the outcome is unknown; the work may kill it"
-            error = {"type": "LeaseLostError", "message": message, "data": None}
-            _hold(run, task, is_actor, {"error": error, "traceback": None})
+            _hold(run, task, is_actor, lease_lost(message))
+
+
+def lease_lost(message: str) -> dict[str, Any]:
+    return {"error": {"type": "LeaseLostError", "message": message, "data": None}, "traceback": None}
 
 
 def _is_settling(run: Run, effect: Any) -> bool:
@@ -269,8 +273,11 @@ def dispatch(run: Run, hands: Hands) -> list[Claim]:
     return claims
 
 
-def conclude(run: Run, due: int | None, has_claimed: bool) -> Change | None:
-    """Work out when and why a worker has to come back, and give what to write. `due` is for the next transition."""
+def conclude(run: Run, due: int | None, until: int | None, has_claimed: bool) -> Change | None:
+    """Work out when and why a worker has to come back, and give what to write.
+
+    `due` is for the next transition, and `until` is the end of the lease on it, if there is one.
+    """
     agenda, now = run.agenda, run.now
     if not (agenda.line.front or agenda.actors or agenda.notes):
         return run.change(due, None, None, None)
@@ -282,7 +289,7 @@ def conclude(run: Run, due: int | None, has_claimed: bool) -> Change | None:
         first = agenda.line.front[0]
         if first.lease or not (agenda.is_line_held or _is_settling(run, first.effect)):
             tasks.append(first)
-    lane = until = None
+    lane = None
     for task in tasks:
         if task.lease:
             wakes.append(task.until)

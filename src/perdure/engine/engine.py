@@ -27,6 +27,7 @@ from perdure.engine import (
     views,
 )
 from perdure.engine.arguments import identifier, instance_key, page_bounds, whole
+from perdure.engine.jobs import awaiting_result
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Missed, Receipt, Report, Schedule
 from perdure.engine.requests import Operate
 from perdure.engine.run import Run
@@ -181,11 +182,12 @@ class Engine:
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for the output, which comes after the last effect. A `timeout` that is a number is in seconds."""
         key = instance_key(id)
-        for pause in results.pauses(key, timeout):
-            time.sleep(pause)
-            output = results.look(self._runtime, key)
-            if output is not results.UNSETTLED:
-                return output
+        with awaiting_result():
+            for pause in results.pauses(key, timeout):
+                time.sleep(pause)
+                output = results.look(self._runtime, key)
+                if output is not results.UNSETTLED:
+                    return output
 
     def history(self, id: str, *, after: int = 0, limit: int | None = None) -> builtins.list[JournalEntry]:
         """The journal, from the version that follows `after`."""

@@ -29,17 +29,17 @@ def next_due(run: Run) -> tuple[int, str, Event] | None:
     return front[0].get("due", run.now), "inbox", front[0]["event"]
 
 
-def catch_up(run: Run, drain: bool) -> bool:
+def catch_up(run: Run, drain: bool, most: int | None = None) -> bool:
     """Apply what is due, the inbox only with `drain`. Say whether a new event could be applied now."""
     ledger = run.snapshot.ledger
     if not (ledger.timers or ledger.deferred or run.agenda.inbox.front):
         return not run.agenda.is_blocked
-    for _ in range(MAX_STEPS_A_COMMIT):
+    for count in range(most or MAX_STEPS_A_COMMIT):
         found = next_due(run)
         if found is None or found[0] > run.now:
             return not (run.agenda.is_blocked or run.agenda.inbox.front)
         _, origin, event = found
-        if not run.definition.decides or (origin == "inbox" and not drain):
+        if not run.definition.decides or (origin == "inbox" and (not drain or (count and run.budget.is_spent()))):
             return False
         if origin != "release":
             run.trace = run.agenda.inbox.front[0].get("trace") if origin == "inbox" else None
@@ -54,10 +54,20 @@ def catch_up(run: Run, drain: bool) -> bool:
             if origin == "timer":
                 run.measures.append(("lateness", run.now - found[0]))
         except (TransitionError, DataError) as error:
-            ledger = run.snapshot.ledger
-            name = ledger.deferred[ledger.released or 0]["type"] if origin == "release" else event["type"]
-            run.agenda.holds.append(run.incident("transition", name, fault_of(error), origin=origin))
+            set_aside(run, fault_of(error))
     return False
+
+
+def set_aside(run: Run, fault: dict[str, Any]) -> None:
+    """Give up on the next transition. A queued event becomes a dead letter, and anything else an incident."""
+    due, ledger = next_due(run), run.snapshot.ledger
+    assert due
+    _, origin, event = due
+    if origin == "inbox" and "result" not in run.agenda.inbox.front[0]:
+        run.bury(event, run.agenda.inbox.pop(run).get("id"), fault)
+    else:
+        name = ledger.deferred[ledger.released or 0]["type"] if origin == "release" else event["type"]
+        run.agenda.holds.append(run.incident("transition", name, fault, origin=origin))
 
 
 def _apply_queued(run: Run, item: dict[str, Any]) -> None:
@@ -73,9 +83,10 @@ def _apply_queued(run: Run, item: dict[str, Any]) -> None:
             run.measures.append(("retry", 1))
             message = "Event %r for instance %r will be retried: %r"
             run.log(logging.WARNING, message, event["type"], run.id, str(error), fault=fault_of(error))
-            return
-        run.bury(event, event_id, fault_of(error))
-    run.agenda.inbox.pop(run)
+        else:
+            set_aside(run, fault_of(error))
+    else:
+        run.agenda.inbox.pop(run)
 
 
 def _apply_result(run: Run, item: dict[str, Any]) -> None:

@@ -6,21 +6,24 @@ import threading
 import time
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import Context
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from perdure.chart.data import check
 from perdure.chart.durations import milliseconds
 from perdure.chart.retry import overridden
 from perdure.core.calling import Callee, EffectInfo, is_retryable
-from perdure.core.effects import Action, Emit, Send, StartActor, StopActor
+from perdure.core.effects import Action, Emit, StartActor, StopActor
 from perdure.durable.failures import timed_out
-from perdure.durable.ids import child_id, digest
+from perdure.engine import deliveries
 from perdure.engine.dispatch import Claim, Verdict
-from perdure.engine.requests import Birth, Finish, Post, Request, Start, Tell
+from perdure.engine.event_loop import OwnedTask, current_job
+from perdure.engine.requests import Finish, ObsoleteError, Request
 from perdure.engine.run import fault_of
-from perdure.engine.tasks import Command, Task
-from perdure.errors import DataError, InstanceNotFoundError, UsageError
-from perdure.logs import logger
+from perdure.engine.tasks import Task
+from perdure.errors import UsageError
+from perdure.processes import exit_if_forked
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
@@ -35,10 +38,14 @@ class Job:
         self.settings = worker.settings
         self.position = 0
         self.lock = threading.Lock()
-        self.is_over = self.is_tended = self.is_overdue = False
+        self.is_over = self.is_renewing = self.is_overdue = False
+        # Of the task at `position`: whether its function has been called, and whether it is the event loop's to run.
+        self.has_started = self.is_on_loop = False
+        # How many calls of `result` its function is waiting in.
+        self.awaited_results = 0
         self.began = time.monotonic()
         self.info: EffectInfo | None = None
-        self.future: asyncio.Future[None] | None = None
+        self.future: OwnedTask | None = None
         self.deadline: float | None = None
         first = claim.tasks[0].effect
         function = first if isinstance(first, StartActor) and not claim.machine.child(first.src) else None
@@ -60,34 +67,54 @@ class Job:
 
     def begin(self) -> None:
         if self.starts_on_loop:
-            self.worker.loop.call(self.on_loop)
+            self.move_to_loop(self.new_context())
         else:
             self.worker.threads.submit(self.in_thread)
 
+    def new_context(self) -> Context:
+        """Each attempt starts with no context variables, whoever sent its event and whatever ran before it."""
+        context = Context()
+        context.run(current_job.set, self)
+        return context
+
+    def start_task(self) -> bool:
+        """Say whether the task at `position` may start, which it may not once the job was given up."""
+        with self.lock:
+            self.has_started = not self.is_over
+            return self.has_started
+
     def in_thread(self) -> None:
-        self.worker.inside.job = self
         while not self.is_over:
-            task = self.claim.tasks[self.position]
+            position, task = self.position, self.claim.tasks[self.position]
             callee = self.callee(task)
             if callee is not None and callee.is_async:
-                return self.worker.loop.call(self.on_loop)
+                return self.move_to_loop(self.new_context())
+            if not self.start_task():
+                break
             if callee is None and not isinstance(task.effect, Action):
                 self.deliver()
                 continue
-            position = self.position
+            context, is_wrapped = self.new_context(), self.settings.around_attempt or self.settings.telemetry
             try:
-                is_wrapped = self.settings.around_attempt or self.settings.telemetry
-                result = self.call_within(task, callee) if is_wrapped else self.call(task, callee)
+                result = context.run(self.call_within if is_wrapped else self.call, task, callee)
+                exit_if_forked(self.worker.committer.pid)
+                if result is not None and inspect.isawaitable(result):
+                    return self.move_to_loop(context, result)
             except BaseException as error:
                 self.failed(position, error)
             else:
-                if result is not None and inspect.isawaitable(result):
-                    return self.worker.loop.call(lambda: self.on_loop(result))  # noqa: B023
                 self.returned(position, result)
         self.worker.abandoned.discard(self)
 
-    def on_loop(self, started: Awaitable[Any] | None = None) -> None:
-        self.future = asyncio.ensure_future(self.awaited(started))
+    def move_to_loop(self, context: Context, started: Awaitable[Any] | None = None) -> None:
+        self.is_on_loop = True
+        self.worker.loop.call(partial(self.on_loop, context, started))
+
+    def on_loop(self, context: Context, started: Awaitable[Any] | None) -> None:
+        if started is None and not self.start_task():
+            return
+        self.future = self.worker.loop.start(self.awaited(started), self, context)
+        self.future.add_done_callback(self.left_loop)
         if self.claim.unwanted:
             # The function runs up to its first wait: a start that was committed is attempted.
             asyncio.get_running_loop().call_soon(self.future.cancel)
@@ -96,16 +123,24 @@ class Job:
         position, task = self.position, self.claim.tasks[self.position]
         try:
             result = await self.await_within(task, started)
-        except BaseException as error:
-            if isinstance(error, asyncio.CancelledError) and (self.claim.unwanted or self.is_overdue):
+            exit_if_forked(self.worker.committer.pid)
+        except asyncio.CancelledError as error:
+            assert self.future
+            if self.claim.unwanted or self.is_overdue:
                 self.report(position, "cancelled", None)
-            elif not (isinstance(error, asyncio.CancelledError) and _is_cancelling()):
-                self.failed(position, error)
-            else:
+            elif self.future.cancelling() and not self.future.is_cancelled_by_owner:
                 self.abandon()  # the loop is closing, which is no failure of the function
+            else:
+                self.failed(position, error)
+        except BaseException as error:
+            self.failed(position, error)
         else:
             self.returned(position, result)
-        self.future = None
+
+    def left_loop(self, future: "asyncio.Future[None]") -> None:
+        if self.has_started:  # nothing was reported, so the task was cancelled before it could call the function
+            self.report(self.position, "unstarted", None)
+        self.future, self.is_on_loop = None, False
         self.worker.abandoned.discard(self)
         if not self.is_over:
             self.begin()
@@ -143,29 +178,34 @@ class Job:
         timeout = overridden(self.settings.retry, effect.retry).timeout if effect.retry else self.settings.retry.timeout
         if timeout is not None:
             self.deadline = time.monotonic() + milliseconds(timeout) / 1000
-            self.worker.wake_by(self.deadline)
+            self.worker.alarm.wake_by(self.deadline)
         effect.callee, effect.deps, effect.effect = callee, self.settings.deps, self.info
         return effect.execute()
 
     def returned(self, position: int, result: Any) -> None:
         try:
             output = None if self.token is None else check(result, "output")
-        except DataError as error:
+        except Exception as error:
             self.report(position, "unfit", fault_of(error))
         else:
             self.report(position, "done", output)
 
     def failed(self, position: int, error: BaseException) -> None:
+        exit_if_forked(self.worker.committer.pid, error)
         self.report(position, "failed" if is_retryable(error) else "refused", fault_of(error))
 
-    def report(self, position: int, verdict: Verdict, value: Any) -> None:
+    def give_back(self) -> None:
+        """Let another worker have the task at once, if its function has not been called."""
+        self.report(self.position, "unstarted", None, unless_started=True)
+
+    def report(self, position: int, verdict: Verdict, value: Any, unless_started: bool = False) -> None:
         claim = self.claim
         with self.lock:
-            if self.is_over or position != self.position:
+            if self.is_over or position != self.position or (unless_started and self.has_started):
                 return
             if self.is_overdue:
                 verdict, value = "failed", fault_of(timed_out())
-            self.position, self.deadline = position + 1, None
+            self.position, self.deadline, self.has_started = position + 1, None, False
             reports = [Finish(claim.instance, claim.lease, claim.tasks[position].id, self.token, verdict, value)]
             self.is_over = verdict != "done" or self.position == len(claim.tasks)
             if self.worker.is_stopping and not self.is_over:
@@ -213,63 +253,30 @@ class Job:
             self.worker.loop.call(future.cancel)
 
     def deliver(self) -> None:
-        """Messages that follow each other go in one commit. Each carries its key, so a repeat is recognised."""
+        """Messages that follow each other go in one commit."""
         position, requests = self.position, list[Request]()
         for task in self.claim.tasks[position:]:
             if self.callee(task) is not None or isinstance(task.effect, Action):
                 break
-            try:
-                request = self.request_for(task)
-            except Exception as error:  # such as input that does not fit the child's model
-                request = Request.settled(error)
-            request.trace = task.trace
-            requests.append(request)
-            if request.error or (isinstance(task.effect, StopActor) and task.effect.settle):
+            requests.append(deliveries.request_for(self.claim, task))
+            if requests[-1].error or (isinstance(task.effect, StopActor) and task.effect.settle):
                 break
         self.worker.committer.run([each for each in requests if not each.is_done])
         for index, request in enumerate(requests, position):
-            self.delivered(index, self.claim.tasks[index].effect, request)
-
-    def request_for(self, task: Task) -> Request:
-        claim, effect, key = self.claim, task.effect, f"{self.claim.execution}:{task.id}"
-        if isinstance(effect, Command):
-            return Tell(effect.target, effect.verb, effect.event, key)
-        if isinstance(effect, StopActor):
-            return Tell(
-                child_id(claim.instance, effect.id, effect.token), "settle" if effect.settle else "stop", None, key
-            )
-        if isinstance(effect, StartActor) and (machine := claim.machine.child(effect.src)):
-            link = {"actor": effect.id, "token": effect.token, "detached": effect.detached}
-            if effect.settle:
-                link["settle"] = True
-            birth = Birth(machine, machine.accept_input(effect.input), digest(key), claim.instance, link)
-            return Start(child_id(claim.instance, effect.id, effect.token), birth)
-        if not isinstance(effect, Send):
-            return Request.settled(None)  # an emitted event that nobody listens for
-        target = claim.parent if effect.to == "parent" else effect.target
-        if target is None:
-            logger.warning("Instance %r has no parent to send %r to", claim.instance, effect.event["type"])
-            return Request.settled(None)
-        if effect.to == "child":
-            target = child_id(claim.instance, target, effect.token or 0)
-        post = Post(target, effect.event, key)
-        post.queued = post.is_internal = True
-        return post
-
-    def delivered(self, position: int, effect: Any, request: Request) -> None:
-        error = request.error
-        if isinstance(error, InstanceNotFoundError) and not (isinstance(effect, Send) and effect.to == "instance"):
-            # A child that is a function or never started, or a relative that was purged.
-            if isinstance(effect, Send):
-                logger.warning("Event %r of instance %r had no receiver", effect.event["type"], self.claim.instance)
-            error = None
-        if error is not None:
-            self.report(position, "refused" if isinstance(error, DataError | UsageError) else "failed", fault_of(error))
-        else:
-            is_settling = isinstance(effect, StopActor) and effect.settle and request.error is None
-            self.report(position, "later" if is_settling else "done", None)
+            if isinstance(request.error, ObsoleteError):
+                return self.abandon()
+            self.report(index, *deliveries.verdict_of(self.claim, self.claim.tasks[index].effect, request))
 
 
-def _is_cancelling() -> bool:
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
+@contextmanager
+def awaiting_result() -> Iterator[None]:
+    """Tell the worker, if the caller is one of its functions, that this slot now depends on other work."""
+    job = current_job.get()
+    if not isinstance(job, Job):
+        yield
+        return
+    job.awaited_results += 1
+    try:
+        yield
+    finally:
+        job.awaited_results -= 1

@@ -73,7 +73,7 @@ def _rows(
     rows: list[Row] = []
     while room := limit - len(rows):
         keys = sorted(_keys(session, places, narrowing, before, room), reverse=True)[:room]
-        loaded = {(row.entered_at, row.id, row.place): row for row in session.load([id for _, id, _ in keys])[1]}
+        loaded = {(row.entered_at, row.id, row.place): row for row in session.load_all([id for _, id, _ in keys])}
         rows += [loaded[key] for key in keys if key in loaded]
         if len(keys) < room:
             break

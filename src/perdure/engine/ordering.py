@@ -85,6 +85,13 @@ def report_gaps(run: Run) -> None:
             sequence["gap"] = run.incident("gap", source, {"error": error, "traceback": None})
 
 
+def end_gaps(run: Run) -> None:
+    """A finished instance takes no event, so its early ones stop waiting for those that are missing."""
+    for source, sequence in run.agenda.notes.get("sequences", {}).items():
+        while "early" in sequence:
+            skip_gap(run, source)
+
+
 def gap_deadlines(run: Run) -> list[int]:
     return [each["deadline"] for each in run.agenda.notes["sequences"].values() if "deadline" in each]
 

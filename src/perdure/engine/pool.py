@@ -1,36 +1,46 @@
-"""Threads for plain functions, and a loop for async ones."""
+"""Threads for plain functions."""
 
-import asyncio
 import threading
 from collections import deque
 from collections.abc import Callable
 
+from perdure.processes import start_thread
+
+_IDLE_SECONDS = 30.0
+
 
 class Threads:
-    """Starts as many threads as there are jobs blocked, and no more. They are daemons, so a hung one stops no exit.
+    """Starts as many threads as there are jobs blocked, up to `most`. They are daemons, so a hung one stops no exit.
 
     Only one thread is woken at a time, and it wakes the next: jobs that end at once are then all run by the first.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = float("inf")) -> None:
+        self.most = most
         self.lock = threading.Lock()
         self.jobs: deque[Callable[[], None]] = deque()
         self.sleepers: list[threading.Lock] = []
-        self.is_waking = False
-        self.is_closed = False
+        self.count = 0
+        self.is_waking = self.is_closed = False
 
-    def submit(self, *jobs: Callable[[], None]) -> None:
+    def submit(self, *jobs: Callable[[], None]) -> bool:
+        """The jobs must not raise. The result is false if one has to wait because no thread could be started."""
         with self.lock:
             self.jobs += jobs
-            self._wake()
+            return self._wake()
 
-    def _wake(self) -> None:
+    def _wake(self) -> bool:
         if self.jobs and not self.is_waking:
             if self.sleepers:
                 self.sleepers.pop().release()
+            elif self.count >= self.most:
+                return True
+            elif start_thread("job", self._serve):
+                self.count += 1
             else:
-                threading.Thread(target=self._serve, name="perdure-job", daemon=True).start()
+                return False
             self.is_waking = True
+        return True
 
     def _serve(self) -> None:
         bell, was_woken = threading.Lock(), True
@@ -45,44 +55,24 @@ class Threads:
                         return
                     self.sleepers.append(bell)
             was_woken = job is None
-            if job is None:
-                bell.acquire()
-            else:
+            if job is not None:
                 job()
+            elif not self._sleep(bell):
+                return
+
+    def _sleep(self, bell: threading.Lock) -> bool:
+        """Say whether the thread was woken. Otherwise it is no longer needed."""
+        if bell.acquire(timeout=_IDLE_SECONDS):
+            return True
+        with self.lock:
+            if bell not in self.sleepers:
+                return bell.acquire()
+            self.sleepers.remove(bell)
+            self.count -= 1
+            return False
 
     def close(self) -> None:
         with self.lock:
             self.is_closed = True
             while self.sleepers:
                 self.sleepers.pop().release()
-
-
-class Loop:
-    """The caller's event loop, or else one of our own that starts when it is first needed."""
-
-    def __init__(self, given: asyncio.AbstractEventLoop | None) -> None:
-        self.loop = given
-        self.lock = threading.Lock()
-        self.end: asyncio.Event | None = None
-
-    def call(self, callback: Callable[[], object]) -> None:
-        with self.lock:
-            if self.loop is None:
-                self.loop, self.end = asyncio.new_event_loop(), asyncio.Event()
-                threading.Thread(target=self._run, args=(self.loop, self.end), name="perdure-loop", daemon=True).start()
-        if not self.loop.is_closed():
-            self.loop.call_soon_threadsafe(callback)
-
-    def is_current(self) -> bool:
-        try:
-            return asyncio.get_running_loop() is self.loop
-        except RuntimeError:
-            return False
-
-    def _run(self, loop: asyncio.AbstractEventLoop, end: asyncio.Event) -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(end.wait())
-
-    def close(self) -> None:
-        if self.end is not None:
-            self.call(self.end.set)

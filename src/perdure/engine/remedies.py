@@ -135,9 +135,6 @@ def cancel(run: Run) -> None:
         _note(run, "cancel", incident)
     agenda.holds = [hold for hold in agenda.holds if hold["kind"] == "actor"]
     _stop(run, {"type": STOP})
-    for source, sequence in agenda.notes.get("sequences", {}).items():
-        while "early" in sequence:
-            ordering.skip_gap(run, source)
 
 
 def _stop(run: Run, event: Event) -> None:

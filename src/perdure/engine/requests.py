@@ -6,6 +6,7 @@ A request may be applied several times, each time to a fresh copy of the instanc
 
 import logging
 from collections.abc import Callable
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,17 @@ from perdure.core.machine import Machine
 from perdure.engine import dispatch, inbox, ordering, remedies
 from perdure.engine.records import Outcome, Receipt
 from perdure.engine.run import Run
+from perdure.engine.store.base import Precondition
 from perdure.engine.tasks import Verb
-from perdure.errors import ConflictError, UsageError
+from perdure.errors import ConflictError, PerdureError, UsageError
+
+MAX_BATCH = 1000
+# A request that has lost this many races, most of them under a lock, has met another transaction's lock.
+_CONFLICTS_THAT_MEAN_A_LOCK = 5
+
+
+class ObsoleteError(PerdureError):
+    """The request's precondition no longer holds, so it was not applied."""
 
 
 @dataclass(slots=True)
@@ -34,13 +44,25 @@ class Birth:
 class Request:
     """The class attributes are defaults. One with no `deadline` is a worker's, and waits out any outage."""
 
-    instance: str
+    instance = ""
     event_id: str | None = None
     birth: Birth | None = None
     trace: str | None = None
     # Whether `result` is to become the `Instance` as the commit left it.
     wants_instance = False
+    # A worker's report or renewal. It calls no user's function, so it is applied even when a commit is out of time.
+    is_bookkeeping = False
+    waits_for_locks = True
+    precondition: Precondition | None = None
+    # The sender's context variables, for the guards that its event runs.
+    context: Context | None = None
     deadline: float | None = None
+    # How its commits have gone so far: races lost, the seconds that the last took, and failures of its own.
+    conflicts = 0
+    took = 0.0
+    failures = 0
+    not_before = 0.0
+    batch_limit = MAX_BATCH
     on_done: Callable[["Request"], None] | None = None
     is_done = False
     result: Any = None
@@ -52,6 +74,18 @@ class Request:
         request = Request()
         request.is_done, request.error = True, error
         return request
+
+    @property
+    def is_workers(self) -> bool:
+        return self.deadline is None
+
+    @property
+    def has_found_lock(self) -> bool:
+        return self.conflicts >= _CONFLICTS_THAT_MEAN_A_LOCK
+
+    def gives_up_on_lock(self, now: float) -> bool:
+        is_out_of_time = self.deadline is not None and self.deadline <= now
+        return self.has_found_lock and (is_out_of_time or not self.waits_for_locks)
 
     def apply(self, run: Run, is_duplicate: bool, is_working: bool) -> Any:
         return None
@@ -165,18 +199,35 @@ class Tell(Request):
 
 
 class Finish(Request):
+    """The end of an attempt."""
+
+    is_bookkeeping = True
+
     def __init__(
         self, instance: str, lease: str, task_id: str, token: int | None, verdict: dispatch.Verdict, value: Any
     ) -> None:
         self.instance = instance
+        self.lease = lease
         self.report = (lease, task_id, token, verdict, value)
 
     def apply(self, run: Run, is_duplicate: bool, is_working: bool) -> None:
         dispatch.finish(run, *self.report)
 
 
-class Tend(Request):
-    """Has a worker's commit look at an instance, which renews its leases. The result says whether this one stands."""
+class Visit(Request):
+    """Has a worker's commit do what is due for an instance, under the `lease` on its transitions if it has one."""
+
+    waits_for_locks = False
+
+    def __init__(self, instance: str, lease: str | None = None) -> None:
+        self.instance = instance
+        self.lease = lease
+
+
+class Renew(Request):
+    """Renews an attempt's lease. The result says whether it still stands."""
+
+    is_bookkeeping = True
 
     def __init__(self, instance: str, lease: str) -> None:
         self.instance = instance

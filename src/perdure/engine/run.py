@@ -2,8 +2,12 @@
 
 import logging
 import secrets
+import threading
+import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -19,9 +23,9 @@ from perdure.engine.agenda import Agenda
 from perdure.engine.catalog import Definition
 from perdure.engine.journal import CHECKPOINT_INTERVAL
 from perdure.engine.settings import Settings
-from perdure.engine.store.base import FIRST_MUTABLE, FIRST_PLAN, Change, Row, Session
+from perdure.engine.store.base import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Precondition, Row, Session
 from perdure.engine.tasks import Command, Task, Verb, Work
-from perdure.errors import DataError
+from perdure.errors import DataError, TransitionError
 
 _MAX_TRACEBACK = 20_000
 # It can be shared, since a step changes only a draft of its own.
@@ -34,6 +38,30 @@ _ON_ACTORS = (StartActor, StopActor)
 
 class OvertakenError(Exception):
     """Another commit changed the instance while it was being read."""
+
+
+@dataclass(slots=True)
+class Budget:
+    """What a commit may still spend on a group of its instances, so that the others get their turn soon."""
+
+    ends_at: float = float("inf")
+    bytes_left: int = PAGE_BYTES
+    is_used: bool = False
+
+    def is_spent(self) -> bool:
+        return self.bytes_left <= 0 or time.monotonic() > self.ends_at
+
+
+def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
+    """A guard that exits or is cancelled fails only its own event. On the main thread a signal may be the cause."""
+    try:
+        return transition(*arguments)
+    except Exception:
+        raise
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread():
+            raise
+        raise TransitionError(f"a guard, assignment or delay raised {type(error).__name__}") from error
 
 
 def storable(text: str) -> str:
@@ -75,6 +103,7 @@ class Run:
     __slots__ = (
         "added",
         "agenda",
+        "budget",
         "context_text",
         "definition",
         "entered_at",
@@ -85,9 +114,11 @@ class Run:
         "machine",
         "measures",
         "now",
+        "precondition",
         "removed",
         "reports",
         "row",
+        "sender",
         "session",
         "settings",
         "snapshot",
@@ -103,6 +134,7 @@ class Run:
         session: Session,
         settings: Settings,
         now: int,
+        budget: Budget,
         snapshot: Snapshot | None = None,
         agenda: Agenda | None = None,
     ) -> None:
@@ -115,6 +147,8 @@ class Run:
         self.session = session
         self.settings = settings
         self.now = now
+        self.budget = budget
+        self.precondition: Precondition | None = None
         # Transitions never go back in time, even if the clock does.
         self.time = now if now > row.updated_at else row.updated_at
         self.version = row.version
@@ -128,8 +162,10 @@ class Run:
         # The trace that the next transition's effects belong to, and what to count once the commit has succeeded.
         self.trace: str | None = None
         self.measures: list[tuple[str, int]] = []
-        # What to log once the commit has succeeded: a level, a message with its arguments, and a failure or `None`.
-        self.reports: list[tuple[int, str, tuple[Any, ...], dict[str, Any] | None]] = []
+        # The context variables of the sender whose request is being applied.
+        self.sender: Context | None = None
+        # What to log once the commit has succeeded: a level, a message with its arguments, a failure, and the sender.
+        self.reports: list[tuple[int, str, tuple[Any, ...], dict[str, Any] | None, Context | None]] = []
 
     @property
     def is_settled(self) -> bool:
@@ -160,7 +196,7 @@ class Run:
         return self.machine.accept(event if adapter is None else adapter.adapt(event))
 
     def step(self, event: Event) -> Step:
-        return self.machine.step(self.snapshot, event, self.time, self.settings.deps)
+        return contained(self.machine.step, self.snapshot, event, self.time, self.settings.deps)
 
     def record(self, step: Step, event: Event, detail: dict[str, Any], first: Sequence[Work] = ()) -> None:
         """Make a step the next version. Raises `DataError`, having changed nothing, if its snapshot is too large."""
@@ -214,6 +250,7 @@ class Run:
             dumps(detail) if detail else "",
         )
         self.added.append(("journal", values))
+        self.budget.bytes_left -= len(event) + len(values[-1])
 
     def _report_end(self, snapshot: Snapshot) -> None:
         link = self.agenda.notes.pop("parent", None)
@@ -233,7 +270,7 @@ class Run:
         self.agenda.line.append(Task(f"{self.version - 1}:{verb}", Command(target, verb, event), self.trace))
 
     def log(self, level: int, message: str, *arguments: Any, fault: dict[str, Any] | None = None) -> None:
-        self.reports.append((level, message, arguments, fault))
+        self.reports.append((level, message, arguments, fault, self.sender))
 
     def incident(self, kind: str, name: str, fault: dict[str, Any], **more: Any) -> dict[str, Any]:
         error = fault["error"]
@@ -276,4 +313,5 @@ class Run:
             stored_frame(snapshot, ledger),
             self.context_text,
         )
-        return Change(_new(Row, row[:FIRST_MUTABLE] + facts + plans), self.added, self.removed)
+        written = _new(Row, row[:FIRST_MUTABLE] + facts + plans)
+        return Change(written, self.added, self.removed, False, row.version == 0, self.precondition)

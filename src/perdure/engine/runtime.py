@@ -1,13 +1,14 @@
 """What `Engine` and `AsyncEngine` share: it makes requests and submits them, and owns the store and the worker."""
 
 import asyncio
-import os
 import secrets
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields
+from contextlib import nullcontext
+from contextvars import copy_context
+from dataclasses import dataclass, field, fields
 from functools import partial
 from itertools import islice
 from operator import attrgetter
@@ -17,7 +18,7 @@ from perdure.chart.data import check
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.core.machine import Machine, outside_event
 from perdure.core.models import SENDER
-from perdure.engine import schedules, strays, views
+from perdure.engine import reporting, schedules, strays, views
 from perdure.engine.arguments import identifier, instance_key, whole
 from perdure.engine.catalog import Catalog
 from perdure.engine.commit import Commit
@@ -25,10 +26,11 @@ from perdure.engine.committer import Committer
 from perdure.engine.records import Instance, Message, Receipt
 from perdure.engine.requests import Birth, Post, Request, Start
 from perdure.engine.settings import Settings
-from perdure.engine.store.base import DatabaseError, Session, Store
+from perdure.engine.store.base import DatabaseError, LockedError, Session, Store
 from perdure.engine.worker import Worker
 from perdure.errors import ConflictError, DataError, PerdureError, UsageError
 from perdure.logs import logger
+from perdure.processes import PerProcess
 
 Result = TypeVar("Result")
 
@@ -43,6 +45,21 @@ def _receipt_of(request: Request) -> Receipt:
     return receipt
 
 
+@dataclass(slots=True)
+class _ProcessState:
+    """What a forked process must not share with its parent."""
+
+    committer: Committer
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    worker: Worker | None = None
+    # The definitions whose due transitions this process has polled before.
+    polled: set[str] = field(default_factory=set)
+
+
+def _new_process_state(store: Store, catalog: Catalog, settings: Settings) -> _ProcessState:
+    return _ProcessState(Committer(store, catalog, settings))
+
+
 class Runtime:
     def __init__(self, store: Store, machines: Iterable[Machine], settings: Settings) -> None:
         self.store = store
@@ -51,19 +68,15 @@ class Runtime:
         self.stopped: tuple[float, set[threading.Thread]] = (0.0, set())
         # By queue, what reads the body of a malformed dead letter again. The one under "" is for any other queue.
         self.decoders: dict[str, Callable[[str], Message]] = {}
-        self._reset()
-
-    def _reset(self) -> None:
-        self.pid = os.getpid()
-        self.guard = threading.Lock()
-        self.worker: Worker | None = None
-        self._committer = Committer(self.store, self.catalog, self.settings)
+        self._process = PerProcess(partial(_new_process_state, store, self.catalog, settings))
 
     @property
     def committer(self) -> Committer:
-        if self.pid != os.getpid():
-            self._reset()
-        return self._committer
+        return self._process.get().committer
+
+    @property
+    def worker(self) -> Worker | None:
+        return self._process.get().worker
 
     def birth(self, chart: Any, input: Any) -> Birth:
         machine = self.catalog.named(chart)
@@ -150,26 +163,36 @@ class Runtime:
 
     def submit(self, requests: Sequence[Request], connection: Any = None) -> None:
         committer = self.committer
-        deadline = committer.deadline()
+        deadline, context = committer.deadline(), copy_context()
         pending = [each for each in requests if not each.is_done]
         for request in pending:
-            request.deadline = deadline
+            request.deadline, request.context = deadline, context
         if connection is None:
             committer.run(pending)
         elif pending:
             self.join(pending, connection)
 
-    def send_many(self, messages: Iterable[Any], queued: bool, connection: Any) -> list[Receipt]:
+    def send_many(
+        self, messages: Iterable[Any], queued: bool, connection: Any = None, waits_for_locks: bool = True
+    ) -> list[Receipt]:
+        """Unless it `waits_for_locks`, the events for a locked instance fail at once, with a `LockedError`."""
         receipts: list[Receipt] = []
-        remaining, outage = iter(messages), None
+        # Later events must not overtake those that the database did not take.
+        outage: DatabaseError | None = None
+        locked: dict[str, LockedError] = {}
+        remaining = iter(messages)
         while requests := self.posts(islice(remaining, self.committer.batch_size()), queued):
-            if outage is not None:
-                # Later events must not overtake those that the database did not take.
-                receipts += [Receipt("failed", None, None, outage) for _ in requests]
-                continue
+            for request in requests if outage or locked or not waits_for_locks else ():
+                request.waits_for_locks = waits_for_locks
+                if error := outage or locked.get(request.instance):
+                    request.error, request.is_done = error, True
             self.submit(requests, connection)
             receipts += map(_receipt_of, requests)
-            outage = next((each.error for each in requests if isinstance(each.error, DatabaseError)), None)
+            for request in requests:
+                if isinstance(request.error, LockedError):
+                    locked[request.instance] = request.error
+                elif isinstance(request.error, DatabaseError):
+                    outage = request.error
         return receipts
 
     def join(self, requests: list[Request], connection: Any) -> None:
@@ -179,14 +202,16 @@ class Runtime:
             for machine in {each.birth.machine for each in requests if each.birth}:
                 if machine.hash not in self.catalog.stored:
                     self.read(partial(self.catalog.store, machine=machine))
-        for _ in range(_MAX_CALLER_CONFLICTS):
+        conflicts = 0
+        while requests:
             with self.store.session(connection) as session:
                 commit = Commit(session, self.catalog, self.settings)
                 commit.perform(requests, sorted({each.instance for each in requests}))
-            requests = [each for each in requests if each.instance in commit.lost]
-            if not requests:
-                return
-        raise ConflictError(f"instance {requests[0].instance!r} changed during your transaction; run it again")
+                reporting.report(commit, lambda: nullcontext(session))
+            requests = [each for each in requests if each.instance in commit.lost or each in commit.postponed]
+            conflicts += bool(commit.lost)
+            if conflicts >= _MAX_CALLER_CONFLICTS:
+                raise ConflictError(f"instance {min(commit.lost)!r} changed during your transaction; run it again")
 
     def one(self, request: Request, connection: Any = None) -> Any:
         self.submit([request], connection)
@@ -202,11 +227,11 @@ class Runtime:
         return views.described(session, self.catalog, views.row_of(session, id))
 
     def hire(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
-        committer = self.committer
-        with self.guard:
-            if self.worker is not None and not self.worker.has_ended.is_set():
+        process = self._process.get()
+        with process.lock:
+            if process.worker is not None and not process.worker.has_ended.is_set():
                 raise UsageError("this engine is working already; raise max_concurrent_jobs, or start another process")
-            worker = self.worker = Worker(committer, loop, partial(schedules.fire, self))
+            worker = process.worker = Worker(process.committer, loop, partial(schedules.fire, self), process.polled)
         # `Thread(target=engine.work).start()` and then `stop()` must stop it, even if the thread was slow to get here.
         moment, threads = self.stopped
         if threading.current_thread() in threads and time.monotonic() < moment + 1:
@@ -220,7 +245,7 @@ class Runtime:
         if self.worker is None or self.worker.has_ended.is_set():
             self.stopped = (time.monotonic(), set(threading.enumerate()) - {threading.current_thread()})
         worker = self.worker
-        if worker is None or worker.has_ended.is_set() or self.pid != os.getpid():
+        if worker is None or worker.has_ended.is_set():
             return None
         worker.stop(seconds)
         return worker

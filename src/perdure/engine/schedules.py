@@ -8,6 +8,7 @@ import secrets
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, get_args
 from zoneinfo import ZoneInfo, available_timezones
@@ -16,10 +17,10 @@ from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, instant, iso, milliseconds, to_datetime
 from perdure.chart.problems import suggest
 from perdure.durable.ids import MAX_ID_LENGTH
-from perdure.engine.arguments import identifier
+from perdure.engine.arguments import MAX_NUMBER, identifier
 from perdure.engine.records import Message, Missed, Schedule
-from perdure.engine.requests import Request
-from perdure.engine.store.base import Session
+from perdure.engine.requests import ObsoleteError, Request
+from perdure.engine.store.base import Precondition, Session
 from perdure.engine.strays import Stray
 from perdure.errors import DataError, PerdureError, StoreError, UsageError
 from perdure.logs import logger
@@ -112,7 +113,7 @@ def _set(runtime: "Runtime", put: Callable[[Session], Schedule]) -> Schedule:
     """Stores do not notify of schedules, so this process's worker is told."""
     schedule, worker = runtime.read(put), runtime.worker
     if worker is not None:
-        worker.ring()
+        worker.poller.alarm.ring()
     return schedule
 
 
@@ -151,29 +152,45 @@ def _due_times(data: dict[str, Any], due: int, now: int) -> tuple[list[int], int
     return [due], next(firings(cron, timezone, now), None)
 
 
-def fire(runtime: "Runtime", charts: list[str]) -> None:
-    """Make the firings that are due, and only then move their schedules on."""
+def fire(runtime: "Runtime", charts: list[str], is_stopping: Callable[[], bool]) -> bool:
+    """Go once through the schedules that are due. The result says whether none had to be left for later."""
+    now, is_complete = runtime.read(runtime.now), True
+    for chart in charts:
+        after = (-MAX_NUMBER, "")
+        while not is_stopping():
+            found = runtime.read(partial(Session.due_schedules, chart=chart, now=now, after=after, limit=_AT_ONCE))
+            if not found:
+                break
+            is_complete &= _fire_page(runtime, found, now)
+            after = (found[-1][1], found[-1][0])
+    return is_complete
 
-    def due(session: Session) -> tuple[int, list[tuple[str, int, str]]]:
-        now = runtime.now(session)
-        return now, [each for chart in charts for each in session.due_schedules(chart, now, _AT_ONCE)]
 
-    now, found = runtime.read(due)
-    requests: list[tuple[str, Message | None, Request]] = []
-    moves = []
+def _fire_page(runtime: "Runtime", found: list[tuple[str, int, str]], now: int) -> bool:
+    """Make the firings, and only then move their schedules on. One whose instance is locked stays due."""
+    firings: list[tuple[str, str, Message | None, Request]] = []
+    moves = {}
     for name, first, body in found:
         data = loads(body)
         times, following = _due_times(data, first, now)
-        moves.append((name, first, body, following))
+        moves[name] = (name, first, body, following)
         if not times:
             logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
-        requests += [(f"{name}{data['token']}@{iso(time)}", *_firing(runtime, name, data, time)) for time in times]
-    runtime.submit([request for _, _, request in requests])
-    held = {key.rpartition("@")[0] for key, _, request in requests if isinstance(request.error, StoreError)}
-    errors = [(key, message, each.error) for key, message, each in requests if not isinstance(each.error, StoreError)]
-    runtime.bury([Stray(key, error, message, None if message else key) for key, message, error in errors if error])
-    moved = [each for each in moves if each[0] + loads(each[2])["token"] not in held]
-    runtime.read(lambda session: session.move_schedules(moved))
+        for time in times:
+            message, request = _firing(runtime, name, data, time)
+            request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
+            firings.append((name, f"{name}{data['token']}@{iso(time)}", message, request))
+    runtime.committer.run([request for *_, request in firings if not request.is_done])
+    undeliverable = []
+    for name, key, message, request in firings:
+        if isinstance(request.error, StoreError):
+            moves.pop(name, None)
+        elif request.error and not isinstance(request.error, ObsoleteError):
+            undeliverable.append(Stray(key, request.error, message, None if message else key))
+    runtime.bury(undeliverable)
+    if moves:
+        runtime.read(lambda session: session.move_schedules(moves.values()))
+    return len(moves) == len(found)
 
 
 def _firing(runtime: "Runtime", name: str, data: dict[str, Any], time: int) -> tuple[Message | None, Request]:

@@ -39,7 +39,7 @@ class Scout:
         """Whether work is leased to a worker that may be dead. One that renews is alive, and is not waited for."""
         if self.settings.clock:
             return False
-        horizon = session.load(())[0] + max(self.settings.lease, _LONGEST_FOREIGN_LEASE)
+        horizon = session.load(()).now + max(self.settings.lease, _LONGEST_FOREIGN_LEASE)
         served = [hash for hash, each in list(self.catalog.known.items()) if each.works]
         found = set().union(*(session.leases(hash, horizon) for hash in served))
         self.foreign = found if self.foreign is None else self.foreign & found

@@ -53,6 +53,11 @@ class Settings:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(f"{name} must be a function")
 
+    @property
+    def time_slice(self) -> float:
+        """The seconds for which one instance, or one group of a commit, may keep the others waiting."""
+        return min(max(self.lease / 10_000, 0.02), 0.25)
+
     def now(self, session: Session) -> int:
         """The database's time, which all processes share, unless a clock was given."""
-        return self.clock.now() if self.clock else session.load(())[0]
+        return self.clock.now() if self.clock else session.load(()).now

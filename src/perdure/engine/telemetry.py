@@ -1,10 +1,12 @@
 """Prometheus metrics, and OpenTelemetry spans that are joined from a sender to the effects of its event."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from perdure.errors import extra
+from perdure.logs import logger
 
 with extra("telemetry"):
     from opentelemetry import trace
@@ -28,6 +30,16 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 _TRACER = trace.get_tracer("perdure")
 
 
+@contextmanager
+def _harmless() -> Iterator[None]:
+    """The application's span processors and exporters may raise, and the work that they observe must go on."""
+    try:
+        yield
+    except Exception:
+        logger.warning("Telemetry could not be recorded", exc_info=True)
+
+
+@_harmless()
 def count(chart: str, outcomes: Iterable[str], measures: Iterable[tuple[str, int]]) -> None:
     """Call it once a commit has succeeded. Delays are in milliseconds."""
     for outcome in outcomes:
@@ -43,6 +55,7 @@ def _context(parent: str | None) -> Any:
     return _PROPAGATOR.extract({"traceparent": parent}) if parent else None
 
 
+@_harmless()
 def sent(name: str, instance: str, parent: str | None) -> str | None:
     """Mark the sending of an event, under `parent` or the current span. Returns the parent for what follows from it."""
     span = _TRACER.start_span(name, _context(parent), trace.SpanKind.PRODUCER, {"perdure.instance_id": instance})
@@ -52,6 +65,14 @@ def sent(name: str, instance: str, parent: str | None) -> str | None:
     return carrier.get("traceparent")
 
 
-def attempt(name: str, parent: str | None, **attributes: Any) -> AbstractContextManager[Any]:
-    named = {f"perdure.{key}": value for key, value in attributes.items()}
-    return _TRACER.start_as_current_span(name, _context(parent), trace.SpanKind.CONSUMER, named)
+@contextmanager
+def attempt(name: str, parent: str | None, **attributes: Any) -> Iterator[None]:
+    named, span = {f"perdure.{key}": value for key, value in attributes.items()}, ExitStack()
+    with _harmless():
+        span.enter_context(_TRACER.start_as_current_span(name, _context(parent), trace.SpanKind.CONSUMER, named))
+    try:
+        yield
+    finally:
+        failure = sys.exc_info()
+        with _harmless():
+            span.__exit__(*failure)

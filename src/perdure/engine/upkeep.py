@@ -61,7 +61,8 @@ def for_each(
 
     def apply(listed: Instance, run: Run) -> bool:
         matches = (
-            (filters.get("state") is None or views.is_in(run.snapshot.state, filters["state"]))
+            run.row.execution == listed.execution_id
+            and (filters.get("state") is None or views.is_in(run.snapshot.state, filters["state"]))
             and filters.get("status") in (None, run.snapshot.status)
             and (filters.get("older_than") is None or run.entered_at == listed.entered_at)
             and (filters.get("version") is None or run.hash == listed.definition)

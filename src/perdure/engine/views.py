@@ -16,7 +16,7 @@ def not_found(id: str) -> InstanceNotFoundError:
 
 
 def row_of(session: Session, id: str) -> Row:
-    rows = session.load([id])[1]
+    rows = session.load([id]).rows
     if not rows:
         raise not_found(id)
     return rows[0]

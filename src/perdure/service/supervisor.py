@@ -39,9 +39,19 @@ def supervise(parts: Sequence[Part], grace: float) -> bool:
     """
     news: queue.SimpleQueue[signal.Signals | _Ended] = queue.SimpleQueue()
     running, deadline, is_sound = list(parts), None, True
+    pid = os.getpid()
+
+    def on_signal(number: int, frame: object) -> None:
+        if os.getpid() == pid:
+            news.put(signal.Signals(number))
+        else:
+            # A child that a function forked has inherited this handler, and its parent expects the signal to end it.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
     with ExitStack() as handlers:
         for kind in (signal.SIGTERM, signal.SIGINT):
-            before = signal.signal(kind, lambda number, frame: news.put(signal.Signals(number)))
+            before = signal.signal(kind, on_signal)
             handlers.callback(signal.signal, kind, before)
         for part in parts:
             threading.Thread(target=_run, args=(part, news.put), name=f"perdure-{part.name}", daemon=True).start()

@@ -4,8 +4,9 @@ import asyncio
 import heapq
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
@@ -22,6 +23,7 @@ from perdure.core.snapshot import STOP, Snapshot
 from perdure.core.step import Step
 from perdure.errors import LoopError, UsageError
 from perdure.logs import logger
+from perdure.loops import is_running_on, shared_loop
 
 MAX_STEPS_AT_ONE_TIME = 100_000
 
@@ -215,7 +217,7 @@ class Simulator:
             self._perform(run)
 
         try:
-            _finished(action.execute())
+            _finished(action)
         except Exception as error:
             if not self._retries(action, error, again):
                 self._ready.append(lambda: self._perform(run))
@@ -250,7 +252,7 @@ class Simulator:
         if actor.start.token not in actor.owner.actors:
             return
         try:
-            output = _finished(actor.start.execute())
+            output = _finished(actor.start)
         except Exception as error:
             if not self._retries(actor.start, error, lambda: self._attempt(actor)):
                 self._report(actor, actor.start.failed(failure_data(error)))
@@ -284,13 +286,23 @@ class Simulator:
             self._ready.append(lambda: self._apply(recipient, recipient.machine.accept(send.event)))
 
 
-def _finished(result: Any) -> Any:
-    """Run an async function to its end. That needs a thread, since the caller may have a loop running."""
+def _finished(work: Action | StartActor) -> Any:
+    """Call a function, and if it is async wait for its end. What it sets in its context stays its own."""
+    result = copy_context().run(work.execute)
     if not inspect.isawaitable(result):
         return result
+    outcome, loop = Future[Any](), shared_loop()
 
-    async def wait(awaitable: Awaitable[Any]) -> Any:
-        return await awaitable
+    async def wait() -> None:
+        try:
+            outcome.set_result(await result)
+        except BaseException as error:
+            outcome.set_exception(error)
 
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(asyncio.run, wait(result)).result()
+    if is_running_on(loop):
+        # This simulator is itself inside an async function on the shared loop, and is blocking it.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(asyncio.run, wait())
+    else:
+        Context().run(asyncio.run_coroutine_threadsafe, wait(), loop)
+    return outcome.result()

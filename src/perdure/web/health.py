@@ -59,11 +59,14 @@ async def get_health() -> Response:
 
 @router.get("/readyz", response_model=models.Health)
 async def get_readiness(request: Request) -> Response:
-    """The database and the other checks answer. If one does not, the status is 503."""
+    """The database and the other checks answer, and this process's worker can work. If not, the status is 503."""
     asked: list[Probe] = request.app.state.probes
     answers = await asyncio.gather(*(probe.passes() for probe in asked))
     checks = {probe.name: answer for probe, answer in zip(asked, answers, strict=True)}
-    if all(answers):
+    worker = request.app.state.engine._runtime.worker
+    if worker is not None and (worker.error or (worker.health.problem and not worker.has_ended.is_set())):
+        checks["worker"] = False
+    if all(checks.values()):
         return Json({"status": "ok", "checks": checks})
     return problem(503, f"not ready: {', '.join(name for name in checks if not checks[name])}", checks=checks)
 

@@ -1,20 +1,16 @@
 """Where instances are kept."""
 
 from perdure.engine.store.base import Store
-from perdure.errors import UsageError, extra
+from perdure.engine.store.urls import SqliteUrl, read_url
 
 
 def open_store(url: str, migrate: bool = True, schema: str = "perdure", timeout: int = 30_000) -> Store:
-    """Nothing is connected yet. The URL may hold a password, so no message repeats it."""
-    scheme, separator, rest = str(url).partition("://")
-    database = scheme.partition("+")[0] if separator else None  # SQLAlchemy's URLs name a driver
-    if database == "sqlite":
+    """Nothing is connected yet. `timeout` is the milliseconds that a statement may take unless its session says."""
+    address = read_url(url, schema)
+    if isinstance(address, SqliteUrl):
         from perdure.engine.store.sqlite import SqliteStore
 
-        return SqliteStore(rest, migrate)
-    if database in ("postgres", "postgresql"):
-        with extra("postgres"):
-            from perdure.engine.store.postgres import PostgresStore
+        return SqliteStore(address, migrate)
+    from perdure.engine.store.postgres import PostgresStore
 
-        return PostgresStore(f"postgresql://{rest}", migrate, schema, timeout)
-    raise UsageError("a database URL looks like 'sqlite:///orders.db' or 'postgresql://user@host/database'")
+    return PostgresStore(address, migrate, schema, timeout)

@@ -1,13 +1,17 @@
 """What a store does, and the queries that are the same on every database. All data in it is opaque text."""
 
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from perdure.engine.store.schema import TABLES
 from perdure.errors import ConflictError, StoreError
+
+# A page of rows ends with the one that takes their texts past this size, so it always has at least one.
+PAGE_BYTES = 4 << 20
 
 
 class DatabaseError(StoreError):
@@ -16,6 +20,18 @@ class DatabaseError(StoreError):
 
 class UnavailableError(DatabaseError):
     """The database is locked or out of reach for now, and nothing was written."""
+
+
+class UnusableError(DatabaseError):
+    """The database refuses the connection, whatever is asked of it."""
+
+
+class UnknownOutcomeError(DatabaseError):
+    """A write may or may not have been committed."""
+
+
+class LockedError(UnavailableError):
+    """Another transaction holds one instance, and nothing was written to it. The other instances are not affected."""
 
 
 class CallerConflictError(DatabaseError, ConflictError):
@@ -38,7 +54,7 @@ class Row(NamedTuple):
     updated_at: int
     frame: str
     context: str
-    # Counts every write, also those that make no version.
+    # Grows by one with every write, also those that make no version. See `first_revision`.
     revision: int
     # When a worker next has to look at the instance, which takes none of its slots.
     wake_at: int | None
@@ -55,15 +71,46 @@ FIRST_MUTABLE = Row._fields.index("definition")
 FIRST_PLAN = Row._fields.index("revision")
 
 
+ROW_TEXTS = ("frame", "context", "agenda")
+
+
+def first_revision() -> int:
+    """Each life of an id counts from a point of its own, so a write that was meant for an earlier life matches none."""
+    return secrets.randbits(60)
+
+
+def size_of(row: Row) -> int:
+    return len(row.frame) + len(row.context) + len(row.agenda or "")
+
+
+class Loaded(NamedTuple):
+    """The database's time, and the instances that were found. `left_out` are ids for which the page had no room."""
+
+    now: int
+    rows: list[Row]
+    left_out: list[str]
+
+
+class Precondition(NamedTuple):
+    """That the instance `key` still has the lease `mark`, or that the schedule `key` is still due at `mark`."""
+
+    kind: Literal["lease", "schedule"]
+    key: str
+    mark: str
+
+
 @dataclass(slots=True)
 class Change:
-    """All or nothing, and only if the stored row is one revision behind `row`. Revision 1 makes a new row."""
+    """All or nothing, and only if the stored row is one revision behind `row` or, if it `is_new`, there is none."""
 
     row: Row
     added: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     removed: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     # Whether the columns before `revision` are as they were, so that they need not be written.
     is_light: bool = False
+    is_new: bool = False
+    # A new row has no revision that would show that another worker has made it, and a purge removed it, meanwhile.
+    precondition: Precondition | None = None
 
 
 # Takes the seconds until the work is due, and its instance if there is only one.
@@ -113,7 +160,13 @@ _PLACES = f"""WITH RECURSIVE {_distinct("places", "place", "TRUE")}
 
 
 class Session(ABC):
-    """One connection, for a few reads and at most one `write` or `commit`. Leaving it undoes what was not committed."""
+    """A few reads and at most one `write` or `commit`. Leaving it undoes what was not committed.
+
+    It holds a connection only during a statement or a transaction.
+    """
+
+    # The seconds for which it may keep instances locked while it is silent, where the database can enforce that.
+    lock_limit = 2.0
 
     def __enter__(self) -> Self:
         return self
@@ -131,8 +184,20 @@ class Session(ABC):
     def in_transaction(self) -> bool: ...
 
     @abstractmethod
-    def load(self, ids: Collection[str]) -> tuple[int, list[Row]]:
-        """The database's time, and those of the instances that exist."""
+    def page(
+        self, sql: str, parameters: Sequence[Any], texts: Sequence[str], size: int = PAGE_BYTES, lock: bool = False
+    ) -> list[Any]:
+        """The first rows of a query, until their columns `texts` reach `size`. Only an empty page means the end.
+
+        With `lock`, a store that has row locks takes them, and passes over the rows that others have.
+        """
+
+    @abstractmethod
+    def load(self, ids: Collection[str]) -> Loaded:
+        """Those of the instances that exist, as far as they fit in one page."""
+
+    @abstractmethod
+    def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]: ...
 
     @abstractmethod
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
@@ -147,15 +212,20 @@ class Session(ABC):
         """Wait until no other session has locked this name."""
 
     @abstractmethod
+    def try_lock_name(self, name: str) -> bool:
+        """Lock a name unless that means waiting for a session which holds nothing else that this one needs."""
+
+    @abstractmethod
     def write(self, changes: Sequence[Change]) -> set[str]:
         """Commit, and return the ids whose changes were left out because another writer came first."""
 
     @abstractmethod
     def commit(self) -> None: ...
 
-    def take(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        """Select work. A store with row locks passes over the rows that other workers have."""
-        return self.query(sql, parameters)
+    def load_all(self, ids: Collection[str]) -> Iterator[Row]:
+        while ids:
+            _, rows, ids = self.load(ids)
+            yield from rows
 
     def survey(self) -> Survey:
         found = self.query(_SURVEY)
@@ -166,13 +236,13 @@ class Session(ABC):
             {name: time for kind, name, time in found if kind == "schedule" and time is not None},
         )
 
-    def due(self, definition: str, now: int, limit: int) -> list[Row]:
+    def due(self, definition: str, now: int, limit: int, size: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE definition = ? AND wake_at <= ? ORDER BY wake_at LIMIT ?"
-        return list(map(Row._make, self.take(sql, (definition, now, limit))))
+        return list(map(Row._make, self.page(sql, (definition, now, limit), ROW_TEXTS, size, lock=True)))
 
-    def ready(self, lane: str, limit: int) -> list[Row]:
+    def ready(self, lane: str, limit: int, size: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE lane = ? ORDER BY ready_at LIMIT ?"
-        return list(map(Row._make, self.take(sql, (lane, limit))))
+        return list(map(Row._make, self.page(sql, (lane, limit), ROW_TEXTS, size, lock=True)))
 
     def leases(self, definition: str, before: int) -> set[tuple[str, int]]:
         """The instances with a lease that ends before the given time, and when it does."""
@@ -180,9 +250,11 @@ class Session(ABC):
         return set(self.query(sql, (definition, before, before)))
 
     def permits(self, name: str) -> int:
-        """How many attempts of this name are running. Nobody else starts one until this session ends."""
-        self.lock_name(name)
+        """How many attempts of this name are running."""
         return int(self.query("SELECT count(*) FROM {p}permits WHERE name = ?", (name,))[0][0])
+
+    def release_permit(self, instance: str, lease: str) -> None:
+        self.query("DELETE FROM {p}permits WHERE instance = ? AND lease = ?", (instance, lease))
 
     def pages(self, instance: str, spool: str, first: int, end: int) -> list[tuple[int, str]]:
         sql = "SELECT number, body FROM {p}pages WHERE instance = ? AND spool = ? AND number >= ? AND number < ?"
@@ -217,10 +289,10 @@ class Session(ABC):
         return int(self.query("SELECT coalesce(max(version), 1) FROM {p}journal WHERE instance = ?", (instance,))[0][0])
 
     def remove(self, rows: Sequence[Row]) -> int:
-        """Delete, with all that belongs to them, those that are unchanged and have no dead letter."""
+        """Delete, with all that belongs to them, those that are unchanged, not locked, and have no dead letter."""
         self.lock(())
-        sql = """DELETE FROM {p}instances WHERE id = ? AND revision = ?
-            AND NOT EXISTS (SELECT 1 FROM {p}dead_letters WHERE instance = ?) RETURNING id"""
+        sql = """DELETE FROM {p}instances WHERE id = (SELECT id FROM {p}instances WHERE id = ? {unless_locked})
+            AND revision = ? AND NOT EXISTS (SELECT 1 FROM {p}dead_letters WHERE instance = ?) RETURNING id"""
         ids = [id for row in rows for (id,) in self.query(sql, (row.id, row.revision, row.id))]
         for table in TABLES if ids else ():
             self.query(f"DELETE FROM {{p}}{table} WHERE instance IN ({', '.join('?' * len(ids))})", ids)
@@ -258,9 +330,11 @@ class Session(ABC):
             "SELECT name, due, body FROM {p}schedules WHERE name > ? ORDER BY name LIMIT ?", (after, limit)
         )
 
-    def due_schedules(self, chart: str, now: int, limit: int) -> list[tuple[str, int, str]]:
-        sql = "SELECT name, due, body FROM {p}schedules WHERE chart = ? AND due <= ? ORDER BY due, name LIMIT ?"
-        return self.query(sql, (chart, now, limit))
+    def due_schedules(self, chart: str, now: int, after: tuple[int, str], limit: int) -> list[tuple[str, int, str]]:
+        """In the order of their times and names, from the one that follows `after`."""
+        sql = """SELECT name, due, body FROM {p}schedules WHERE chart = ? AND due <= ? AND due >= ?
+            AND (due, name) > (?, ?) ORDER BY due, name LIMIT ?"""
+        return self.page(sql, (chart, now, after[0], *after, limit), ["body"])
 
     def put_schedule(self, name: str, chart: str, due: int, body: str) -> None:
         self.lock(())
@@ -298,8 +372,11 @@ class Store(ABC):
     schema = "perdure"
 
     @abstractmethod
-    def session(self, connection: Any = None) -> Session:
-        """With the caller's `connection`, the session joins that transaction and neither commits nor undoes it."""
+    def session(self, connection: Any = None, timeout: float | None = None) -> Session:
+        """With the caller's `connection`, the session joins that transaction and neither commits nor undoes it.
+
+        `timeout` is the seconds that it waits for a connection, and for the answer to each statement.
+        """
 
     @abstractmethod
     def close(self) -> None: ...

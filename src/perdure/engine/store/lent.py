@@ -3,8 +3,10 @@
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import copy_context
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
 from perdure.engine.store.base import DatabaseError
 from perdure.errors import UsageError
@@ -12,12 +14,22 @@ from perdure.errors import UsageError
 Result = TypeVar("Result")
 
 
-class Answer(NamedTuple):
+@dataclass(slots=True)
+class Answer:
+    """What a statement gave, with as much of a cursor's interface as the stores use."""
+
     rowcount: int
+    description: Any
     rows: list[Any]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
 
     def fetchall(self) -> list[Any]:
         return self.rows
+
+    def close(self) -> None:
+        self.rows = []
 
 
 def _library(value: Any) -> set[str]:
@@ -48,7 +60,7 @@ class Lent:
         with contextlib.closing(self.raw.cursor()) as cursor:
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             cursor.execute(sql, parameters)
-            return Answer(cursor.rowcount, cursor.fetchall() if cursor.description else [])
+            return Answer(cursor.rowcount, cursor.description, cursor.fetchall() if cursor.description else [])
 
     @property
     def commits_by_itself(self) -> bool:
@@ -92,7 +104,8 @@ class _Bridge(Lent):
         async with self.raw.cursor() as cursor:
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             await cursor.execute(sql, parameters)
-            return Answer(cursor.rowcount, list(await cursor.fetchall()) if cursor.description else [])
+            count, columns = cursor.rowcount, cursor.description
+            return Answer(count, columns, list(await cursor.fetchall()) if columns else [])
 
 
 async def with_async(connection: Any, call: Callable[[Lent], Result]) -> Result:
@@ -114,7 +127,7 @@ async def with_async(connection: Any, call: Callable[[Lent], Result]) -> Result:
         except BaseException as error:
             loop.call_soon_threadsafe(ended.set_exception, error)
 
-    threading.Thread(target=run, name="perdure-connection", daemon=True).start()
+    threading.Thread(target=copy_context().run, args=[run], name="perdure-connection", daemon=True).start()
     try:
         result: Result = await asyncio.shield(ended)
     except asyncio.CancelledError:

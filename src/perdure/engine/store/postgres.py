@@ -1,58 +1,55 @@
 """PostgreSQL, for many workers on many machines."""
 
 import contextlib
-import os
+import math
 import re
 import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from typing import Any
 
 import psycopg
-from psycopg.conninfo import conninfo_to_dict
-from psycopg_pool import ConnectionPool
 
 from perdure.chart.data import dumps
 from perdure.engine.store import postgres_sql
 from perdure.engine.store.base import (
     FIRST_MUTABLE,
     FIRST_PLAN,
+    PAGE_BYTES,
     CallerConflictError,
     Change,
     DatabaseError,
+    Loaded,
+    Precondition,
     Row,
     Session,
     Store,
     UnavailableError,
+    UnknownOutcomeError,
     Wake,
 )
 from perdure.engine.store.lent import Lent, lent
+from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, discard, fault_of
 from perdure.engine.store.upgrade import upgrade
+from perdure.engine.store.urls import PostgresUrl
 from perdure.errors import StoreError, UsageError
 from perdure.logs import logger
+from perdure.processes import PerProcess, start_thread
 
-_DEFAULTS = {"connect_timeout": 5, "keepalives_idle": 15, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
-_MAX_CONNECTIONS = 10
 _NOTIFY_WITHIN = 60_000
 # For a few short rows, a second kind of update in the statement costs more than it saves.
 _FEW, _SHORT = 8, 1000
-_REFUSAL = re.compile("authentication|no password|does not exist|pg_hba|permission denied|no such database")
-_STRAY_AT = re.compile(r"[^/]+//[^?]*[@/][^?]*@")
-
-Connection = psycopg.Connection[Any]
+# In seconds. However little time a call has left, a healthy server gets this long to answer.
+_SHORTEST_TIMEOUT = 1.0
+# An import waits for its file while it holds its lock.
+_NAME_LOCK_LIMIT = 60.0
+_LISTENER_CHECK_INTERVAL = 5.0
 
 
 class SerializationConflictError(CallerConflictError, psycopg.errors.SerializationFailure):
     """Caught as well by the retry loop that an application has around its transactions."""
-
-
-def _fault(error: psycopg.Error) -> StoreError:
-    passes = isinstance(error, psycopg.OperationalError) or error.sqlstate in ("25006", "25P03")
-    is_refusal = error.sqlstate is None and _REFUSAL.search(str(error))
-    is_too_large = (error.sqlstate or "").startswith("54")
-    kind = UnavailableError if passes and not (is_refusal or is_too_large) else DatabaseError
-    return kind(f"PostgreSQL: {' '.join(str(error).split())}")
 
 
 class _Reads(Session):
@@ -61,10 +58,29 @@ class _Reads(Session):
     store: "PostgresStore"
     now = 0
 
-    def load(self, ids: Collection[str]) -> tuple[int, list[Row]]:
-        found = self.query(postgres_sql.LOAD, (dumps(list(ids)),))
+    def load(self, ids: Collection[str]) -> Loaded:
+        if len(ids) == 1:
+            found = self.query(postgres_sql.LOAD_ONE, tuple(ids))
+        else:
+            found = self.query(postgres_sql.LOAD, (dumps(list(ids)),))
         self.now = found[0][0]
-        return self.now, [tuple.__new__(Row, each[1:]) for each in found if each[1] is not None]
+        rows = [tuple.__new__(Row, each[1:]) for each in found if each[1] is not None]
+        if left_out := [row.id for row in rows if row.frame is None]:
+            rows = [row for row in rows if row.frame is not None]
+        return Loaded(self.now, rows, left_out)
+
+    def page(
+        self, sql: str, parameters: Sequence[Any], texts: Sequence[str], size: int = PAGE_BYTES, lock: bool = False
+    ) -> list[Any]:
+        if lock:
+            self.begin()
+        return [row[:-1] for row in self.query(postgres_sql.page(sql, tuple(texts), lock), (*parameters, size))]
+
+    def begin(self) -> None:
+        """The caller's transaction is the caller's to begin."""
+
+    def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
+        return set(map(Precondition._make, self.query(postgres_sql.UNMET, (dumps(list(preconditions)),))))
 
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return set(self.query(postgres_sql.SEEN, (dumps(list(keys)),)))
@@ -83,8 +99,8 @@ class _Reads(Session):
         soonest = _NOTIFY_WITHIN
         for change in changes:
             row = change.row
-            if row.revision == 1:
-                rows.setdefault("new", []).append(row)
+            if change.is_new:
+                rows.setdefault("new", []).append(row + (change.precondition or ()))
             elif change.is_light and (len(changes) > _FEW or len(row.context) > _SHORT):
                 rows.setdefault("light", []).append((row.id, *row[FIRST_PLAN:]))
             else:
@@ -114,28 +130,42 @@ class _Reads(Session):
 class PostgresSession(_Reads):
     """Each statement is a transaction of its own, until something is locked."""
 
-    def __init__(self, store: "PostgresStore", connection: Connection, pool: "ConnectionPool[Any] | None") -> None:
+    def __init__(self, store: "PostgresStore", timeout: float) -> None:
         self.store = store
-        self.connection = connection
-        self.pool = pool
-        self.cursor = connection.cursor()
+        self.pool = store.pools.get()
+        self.timeout = max(timeout, _SHORTEST_TIMEOUT)
+        self.connection: Connection | None = None
         self.is_begun = False
+        # Whether the last statement may have reached the server, and its connection broke before the answer.
+        self.lost_answer = False
 
     def __exit__(self, *details: Any) -> None:
-        if self.is_begun:
-            with contextlib.suppress(psycopg.Error):
-                self.cursor.execute("ROLLBACK")
-        if self.pool is not None:
-            if self.connection.broken:
-                self.store.drop(self.pool)
-            self.pool.putconn(self.connection)
+        connection, self.connection, self.is_begun = self.connection, None, False
+        if connection is not None:
+            try:
+                if not connection.is_broken:
+                    connection.timeout = _SHORTEST_TIMEOUT
+                    with contextlib.suppress(psycopg.Error):
+                        connection.shared_cursor.execute("ROLLBACK")
+            finally:
+                self.pool.give_back(connection)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        self.lost_answer = False
+        connection = self.connection = self.connection or self.pool.take(self.timeout)
+        connection.timeout = self.timeout
         try:
-            cursor = self.cursor.execute(self.store.spelled(sql), parameters)
+            cursor = connection.shared_cursor.execute(self.store.spelled(sql), parameters)
             return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.Error as error:
-            raise (UnavailableError(str(_fault(error))) if self.connection.closed else _fault(error)) from error
+            if error.sqlstate == READ_ONLY:
+                self.pool.reset(connection.generation)  # another server, or a new session on this one, may take writes
+            self.lost_answer = connection.is_broken
+            raise (UnavailableError(str(fault_of(error))) if connection.is_broken else fault_of(error)) from error
+        finally:
+            if not self.is_begun:
+                self.connection = None
+                self.pool.give_back(connection)
 
     def in_transaction(self) -> bool:
         return self.is_begun
@@ -143,7 +173,7 @@ class PostgresSession(_Reads):
     def begin(self) -> None:
         if not self.is_begun:
             self.is_begun = True
-            self.query(postgres_sql.BEGIN)
+            self.query(postgres_sql.begin(math.ceil(self.lock_limit)))
 
     def freeze(self) -> None:
         self.is_begun = True
@@ -151,20 +181,23 @@ class PostgresSession(_Reads):
 
     def commit(self) -> None:
         if self.is_begun:
-            self.query("COMMIT")
             self.is_begun = False
-
-    def take(self, sql: str, parameters: Sequence[Any]) -> list[Any]:
-        self.begin()
-        return self.query(sql + " FOR NO KEY UPDATE SKIP LOCKED", parameters)
+            self.query("COMMIT")
 
     def lock(self, ids: Collection[str]) -> None:
         self.begin()
-        self.query(postgres_sql.LOCK + " SKIP LOCKED", (dumps(list(ids)),))
+        if ids:
+            self.query(postgres_sql.LOCK + " SKIP LOCKED", (dumps(list(ids)),))
 
     def lock_name(self, name: str) -> None:
+        self.lock_limit = _NAME_LOCK_LIMIT
         self.begin()
         self.query("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (f"perdure {self.store.schema} {name}",))
+
+    def try_lock_name(self, name: str) -> bool:
+        self.begin()
+        sql = "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))"
+        return bool(self.query(sql, (f"perdure {self.store.schema} {name}",))[0][0])
 
     def create_schema(self) -> None:
         # Even with IF NOT EXISTS, this needs a right that the owner of a schema may lack.
@@ -173,57 +206,83 @@ class PostgresSession(_Reads):
         super().create_schema()
 
     def write(self, changes: Sequence[Change]) -> set[str]:
-        ticket = self.store.next_ticket()
+        tickets, began = self.store.tickets.get(), time.monotonic()
+        ticket, is_committing = _next_ticket(tickets), not self.is_begun
         try:
             lost = set(self.query(*self.statement(changes, ticket))[0][0])
+            is_committing = True
             self.commit()
             return lost
         except UnavailableError as error:
-            if self.connection.closed:
-                return self.store.outcome(ticket, error)
+            if self.lost_answer and is_committing:
+                return self.store.outcome(ticket, error, began + self.timeout)
             if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
                 raise
         finally:
-            self.store.tickets.append(ticket)
+            tickets.append(ticket)
+        if self.is_begun:
+            self.__exit__()  # the transaction has failed, and the revisions make up for its locks on rows
+            if any(table == "permits" for change in changes for table, _ in change.added):
+                return {change.row.id for change in changes}
         return self.write_apart(changes)
 
     def write_apart(self, changes: Sequence[Change]) -> set[str]:
         """An open transaction has inserted one of the new ids. The halves without it go ahead."""
-        if self.is_begun or len(changes) == 1:
+        if len(changes) == 1:
             return {change.row.id for change in changes}
         first, second = changes[: len(changes) // 2], changes[len(changes) // 2 :]
         lost = self.write(first)
         try:
             return lost | self.write(second)
-        except UnavailableError:
+        except UnknownOutcomeError:
+            raise
+        except DatabaseError:
             return lost | {change.row.id for change in second}
+
+
+def _next_ticket(unused: list[tuple[str, int]]) -> tuple[str, int]:
+    """A writer's name, which has one commit under way at a time, and that commit's number."""
+    try:
+        name, serial = unused.pop()
+    except IndexError:
+        name, serial = secrets.token_hex(12), 0
+    return name, serial + 1
 
 
 class JoinedPostgresSession(_Reads):
     def __init__(self, store: "PostgresStore", given: Lent) -> None:
         self.store = store
         self.lent = given
+        self.has_limited_waits = False
 
     def __exit__(self, *details: Any) -> None:
-        pass
+        if self.has_limited_waits and self.lent.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.INTRANS:
+            self.query(postgres_sql.UNLIMIT_LOCK_WAITS)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
             return self.lent.execute(self.store.spelled(sql), parameters).rows
         except psycopg.Error as error:
             if (error.sqlstate or "").startswith("40"):
-                raise SerializationConflictError(f"{_fault(error)}; run your transaction again") from error
-            raise DatabaseError(str(_fault(error))) from error
+                raise SerializationConflictError(f"{fault_of(error)}; run your transaction again") from error
+            if isinstance(error, psycopg.errors.LockNotAvailable):
+                raise CallerConflictError(f"{fault_of(error)}; run your transaction again") from error
+            raise DatabaseError(str(fault_of(error))) from error
 
     def in_transaction(self) -> bool:
         return True
 
     def lock(self, ids: Collection[str]) -> None:
-        """The caller's transaction stalls nobody else, so it waits its turn."""
+        """The caller's transaction stalls nobody else, so it waits its turn, for up to `store_timeout`."""
+        limit = f"{math.ceil(min(max(self.store.timeout, _SHORTEST_TIMEOUT), 2e6))}s"
+        self.has_limited_waits = bool(self.query(postgres_sql.LIMIT_LOCK_WAITS, (limit,)))
         self.query(postgres_sql.LOCK, (dumps(list(ids)),))
 
     def lock_name(self, name: str) -> None:
         raise UsageError("this cannot be done in your own transaction")
+
+    def try_lock_name(self, name: str) -> bool:
+        return False
 
     def commit(self) -> None:
         pass
@@ -236,121 +295,50 @@ class PostgresStore(Store):
     poll_interval = 0.2
     has_row_locks = True
 
-    def __init__(self, url: str, migrate: bool, schema: str, timeout: int) -> None:
-        try:
-            given = conninfo_to_dict(url)
-        except psycopg.Error:
-            given = None
-        # Or a part of the password would be taken for the host, port or database, and be shown in errors.
-        if given is None or _STRAY_AT.match(url) or not re.fullmatch(r"[\d,]*", str(given.get("port", ""))):
-            raise UsageError("the PostgreSQL URL cannot be read; percent-encode a password's special characters")
+    def __init__(self, url: PostgresUrl, migrate: bool, schema: str, timeout: int) -> None:
         if not isinstance(schema, str) or not re.fullmatch(r"[\w-]+", schema) or len(schema.encode()) > 63:
             raise UsageError(f"schema must be up to 63 letters, digits, '_' and '-', not {schema!r:.80}")
-        self.options: dict[str, Any] = {**_DEFAULTS, "fallback_application_name": "perdure", **given}
-        self.options.update(autocommit=True, client_encoding="utf8", prepare_threshold=None)
         self.migrate = migrate
         self.schema = schema
         self.timeout = timeout / 1000
         self.words = {**postgres_sql.WORDS, "schema": f'"{schema}"', "p": f'"{schema}".'}
         self.spellings: dict[str, str] = {}
-        self.is_checked = self.is_direct = False
-        self.pool: ConnectionPool[Any] | None = None
-        # Closing a connection that came through a fork would end it for the parent too.
-        self.inherited: list[Any] = []
-        self.pid = 0
-        self.adopt()
-
-    def adopt(self) -> None:
-        if self.pid != os.getpid():
-            self.inherited.append(self.pool)
-            self.pid, self.pool, self.guard = os.getpid(), None, threading.Lock()
-            self.tickets: list[tuple[str, int]] = []
+        self.is_checked = False
+        self.pools = PerProcess(partial(PostgresPool, url))
+        self.tickets = PerProcess(list[tuple[str, int]])
 
     def spelled(self, sql: str) -> str:
         if sql not in self.spellings:
             self.spellings[sql] = sql.replace("?", "%s").format_map(self.words)
         return self.spellings[sql]
 
-    def session(self, connection: Any = None) -> Session:
-        self.adopt()
-        if connection is not None:
-            given = lent(connection)
-            if given.dialect != "postgres":
-                raise UsageError("this engine is on PostgreSQL, but the connection is not")
-            if not self.is_checked:
-                self.open()
-            return JoinedPostgresSession(self, given)
-        pool = self.pool or self.open()
-        try:
-            return PostgresSession(self, pool.getconn(), pool)
-        except psycopg.Error as error:
-            self.drop(pool)
-            raise UnavailableError(str(_fault(error))) from error
-
-    def connect(self) -> Connection:
-        try:
-            return psycopg.connect(**self.options)
-        except psycopg.Error as error:
-            raise _fault(error) from error
-
-    def open(self) -> "ConnectionPool[Any]":
-        """The first connection is made outside the pool, which would hide why it failed."""
-        with self.guard:
-            if self.pool is None:
-                with (
-                    contextlib.closing(self.connect()) as connection,
-                    PostgresSession(self, connection, None) as session,
-                ):
-                    # A pooler gives its clients made-up process ids.
-                    self.is_direct = session.query("SELECT pg_backend_pid()") == [(connection.info.backend_pid,)]
-                    if not self.is_checked:
-                        if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
-                            raise StoreError("the database's encoding must be UTF8")
-                        upgrade(session, self.migrate, postgres_sql.EXTRA_MIGRATIONS)
-                        self.is_checked = True
-                size = {"min_size": 1, "max_size": _MAX_CONNECTIONS, "num_workers": 1, "timeout": 5}
-                self.pool = ConnectionPool(kwargs=self.options, configure=self.configure, open=True, **size)  # type: ignore[arg-type]
-            return self.pool
-
-    def configure(self, connection: Connection) -> None:
-        """Behind a pooler the next statement may run in another session, so nothing is set or prepared."""
-        if self.is_direct:
-            connection.execute(postgres_sql.SESSION_SETTINGS)
-            connection.prepare_threshold = 1
-
-    def drop(self, pool: "ConnectionPool[Any]") -> None:
-        """When one connection breaks the others usually have too, and a pool's own retries grow slow."""
-        if self.pool is pool:
-            self.pool = None
-        threading.Thread(target=pool.close, args=(30,), name="perdure-closer", daemon=True).start()
+    def session(self, connection: Any = None, timeout: float | None = None) -> Session:
+        given = None if connection is None else lent(connection)
+        if given is not None and given.dialect != "postgres":
+            raise UsageError("this engine is on PostgreSQL, but the connection is not")
+        timeout = self.timeout if timeout is None else timeout
+        if not self.is_checked:
+            with PostgresSession(self, timeout) as session:
+                if session.query("SHOW server_encoding")[0][0] not in ("UTF8", "SQL_ASCII"):
+                    raise StoreError("the database's encoding must be UTF8")
+                upgrade(session, self.migrate, postgres_sql.EXTRA_MIGRATIONS)
+            self.is_checked = True
+        return PostgresSession(self, timeout) if given is None else JoinedPostgresSession(self, given)
 
     def close(self) -> None:
-        self.adopt()
-        pool, self.pool = self.pool, None
-        if pool is not None:
-            pool.close()
+        self.pools.get().reset()
 
-    def next_ticket(self) -> tuple[str, int]:
-        """A writer's name, which has one commit under way at a time, and that commit's number."""
-        try:
-            name, serial = self.tickets.pop()
-        except IndexError:
-            name, serial = secrets.token_hex(12), 0
-        return name, serial + 1
-
-    def outcome(self, ticket: tuple[str, int], cause: UnavailableError) -> set[str]:
+    def outcome(self, ticket: tuple[str, int], cause: UnavailableError, deadline: float) -> set[str]:
         """Find out what became of a write whose reply was lost."""
-        deadline, pause = time.monotonic() + self.timeout, 0.005
-        if self.pool is not None:
-            self.drop(self.pool)
+        pause = 0.005
         while True:
             try:
-                with self.session() as session:
+                with self.session(timeout=deadline - time.monotonic()) as session:
                     lost = session.query(postgres_sql.FENCE, ticket)[0][0]
                 break
             except StoreError as error:
                 if time.monotonic() >= deadline:
-                    raise DatabaseError(f"the outcome of the commit is unknown: {cause}") from error
+                    raise UnknownOutcomeError(f"the outcome of the commit is unknown: {cause}") from error
                 time.sleep(pause := min(pause * 2, 0.5))
         if lost is None:
             raise cause
@@ -358,26 +346,36 @@ class PostgresStore(Store):
 
     def listen(self, wake: Wake) -> Callable[[], None]:
         ended = threading.Event()
-        threading.Thread(target=self.keep_listening, args=(wake, ended), name="perdure-listener", daemon=True).start()
+        start_thread("listener", self.keep_listening, wake, ended)
         return ended.set
 
     def keep_listening(self, wake: Wake, ended: threading.Event) -> None:
         while not ended.is_set():
+            connection = None
             try:
-                with contextlib.closing(self.connect()) as connection:
-                    connection.execute(self.spelled(postgres_sql.FORGET_WRITERS))
-                    if not self.is_direct:
-                        return
-                    connection.execute(self.spelled("LISTEN {schema}"))
-                    self.notifies = True
-                    wake(0, None)
-                    while not ended.is_set():
-                        for notice in connection.notifies(timeout=1):
-                            delay, _, id = notice.payload.partition(" ")
-                            wake(int(delay) / 1000 if delay.isdecimal() else 0, id or None)
+                connection = self.pools.get().connect(_LISTENER_CHECK_INTERVAL, discard)
+                connection.execute(self.spelled(postgres_sql.FORGET_WRITERS))
+                if not connection.is_direct:
+                    return
+                self.hear(connection, wake, ended)
             except (psycopg.Error, StoreError) as error:
                 logger.debug("Listening for notifications failed: %r", str(error))
             finally:
                 self.notifies = False
+                discard(connection)
             wake(0, None)
             ended.wait(0.25)
+
+    def hear(self, connection: Connection, wake: Wake, ended: threading.Event) -> None:
+        """Listen until the pool replaces its connections. Repeating LISTEN shows whether this one has gone silent."""
+        check_at = 0.0
+        while not ended.is_set() and connection.generation == self.pools.get().generation:
+            if time.monotonic() >= check_at:
+                connection.timeout = _LISTENER_CHECK_INTERVAL
+                connection.execute(self.spelled("LISTEN {schema}"))
+                connection.timeout, check_at = None, time.monotonic() + _LISTENER_CHECK_INTERVAL
+                self.notifies = True
+                wake(0, None)
+            for notice in connection.notifies(timeout=1):
+                delay, _, id = notice.payload.partition(" ")
+                wake(int(delay) / 1000 if delay.isdecimal() else 0, id or None)

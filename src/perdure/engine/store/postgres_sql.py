@@ -2,13 +2,14 @@
 
 from functools import lru_cache
 
-from perdure.engine.store.base import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, Row
+from perdure.engine.store.base import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
 from perdure.engine.store.schema import NUMBERS, TABLES
 
 WORDS = {
     # Ids sort as in Python and in SQLite, and an upgrade of the system's locales cannot corrupt an index.
     "key": 'TEXT COLLATE "C"',
     "clustered": "",
+    "unless_locked": "FOR UPDATE SKIP LOCKED",
     "among": "= ANY(ARRAY(",
     "now": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
 }
@@ -28,25 +29,56 @@ EXTRA_MIGRATIONS = [
 # For connections that are ours alone. A plan is made once, perhaps while the tables are empty, and must not scan them.
 SESSION_SETTINGS = """SET enable_seqscan = off; SET enable_bitmapscan = off; SET enable_hashjoin = off;
     SET enable_mergejoin = off; SET jit = off; SET plan_cache_mode = force_generic_plan;
-    SET default_transaction_isolation = 'read committed';
+    SET default_transaction_isolation = 'read committed'; SET tcp_user_timeout = '10s';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+ABOUT_CONNECTION = "SELECT pg_backend_pid(), current_setting('transaction_read_only')"
+# Behind a pooler the process is not known, so any statement that has been running for a while may be ours.
+IS_RUNNING = """SELECT FROM pg_stat_activity WHERE state <> 'idle' AND wait_event_type IS DISTINCT FROM 'Client'
+    AND coalesce(pid = %s, usename = current_user AND query_start < clock_timestamp() - interval '0.5s') LIMIT 1"""
 
-# A worker that freezes with rows locked must not keep them for ever.
-BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '60s'"
+# The caller's own setting stands, if there is one.
+LIMIT_LOCK_WAITS = "SELECT set_config('lock_timeout', ?, true) WHERE current_setting('lock_timeout') = '0'"
+UNLIMIT_LOCK_WAITS = "SELECT set_config('lock_timeout', '0', true)"
+
+
+def begin(seconds: int) -> str:
+    """The server ends the transaction of a process that freezes, so that others get its locks."""
+    return f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'"
+
+
+def _size_before(texts: tuple[str, ...]) -> str:
+    """The size of the rows before this one. A long text has its length at hand, so it is not read for this."""
+    size = " + ".join(f"coalesce(octet_length({name}), 0)" for name in texts)
+    return f"coalesce(sum({size}) OVER (ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING), 0)"
+
+
+@lru_cache(maxsize=256)
+def page(sql: str, texts: tuple[str, ...], lock: bool) -> str:
+    """Each row has one more column at its end. The last parameter is the page's size."""
+    locking = "FOR NO KEY UPDATE SKIP LOCKED" if lock else ""
+    return f"SELECT * FROM (SELECT *, {_size_before(texts)} AS used FROM ({sql} {locking}) found) sized WHERE used < ?"
+
 
 _IDS = "ANY(ARRAY(SELECT json_array_elements_text(?::text::json)))"
-LOAD = f"""SELECT {{now}}, found.* FROM (SELECT) one
-    LEFT JOIN (SELECT {COLUMNS} FROM {{p}}instances WHERE id = {_IDS}) found ON TRUE"""
+LOAD_ONE = f"SELECT {{now}}, {COLUMNS} FROM (SELECT) one LEFT JOIN {{p}}instances ON id = ?"
+# A row for which the page has no room comes without its texts.
+_IF_ROOM = ", ".join(f"CASE WHEN used < {PAGE_BYTES} THEN {it} END" if it in ROW_TEXTS else it for it in Row._fields)
+LOAD = f"""SELECT {{now}}, {_IF_ROOM} FROM (SELECT) one LEFT JOIN (
+    SELECT {COLUMNS}, {_size_before(ROW_TEXTS)} AS used FROM {{p}}instances WHERE id = {_IDS}) found ON TRUE"""
 LOCK = f"SELECT FROM {{p}}instances WHERE id = {_IDS} ORDER BY id FOR NO KEY UPDATE"
 SEEN = """SELECT found.* FROM json_array_elements(?::text::json) wanted, LATERAL (
     SELECT instance, event_id FROM {p}seen WHERE instance = wanted->>0 AND event_id = wanted->>1 LIMIT 1) found"""
+
+_HOLDS = """CASE kind WHEN 'lease' THEN (SELECT strpos(agenda, mark) > 0 FROM {p}instances WHERE id = key)
+    ELSE (SELECT due::text = mark FROM {p}schedules WHERE name = key) END"""
 
 # It waits for a write that is still under way, and makes one that has yet to arrive fail.
 FENCE = """INSERT INTO {p}writers AS old SELECT ?, ?, NULL, {now} WHERE set_config('lock_timeout', '1s', true) <> ''
     ON CONFLICT (name) DO UPDATE
     SET serial = excluded.serial, lost = CASE WHEN old.serial = excluded.serial THEN old.lost END
     RETURNING lost"""
-FORGET_WRITERS = "DELETE FROM {p}writers WHERE at < {now} - 86400000"
+FORGET_WRITERS = """DELETE FROM {p}writers WHERE name IN (
+    SELECT name FROM {p}writers WHERE at < {now} - 86400000 FOR UPDATE SKIP LOCKED)"""
 
 _FIRST_COLUMN = {"full": FIRST_MUTABLE, "light": FIRST_PLAN}
 
@@ -57,6 +89,9 @@ def _rows(columns: tuple[str, ...]) -> str:
         for index, name in enumerate(columns)
     ]
     return f"SELECT {', '.join(fields)} FROM jsonb_array_elements(?::text::jsonb) item"
+
+
+UNMET = f"SELECT * FROM ({_rows(Precondition._fields)}) asked WHERE ({_HOLDS}) IS NOT TRUE"
 
 
 def _same(column: str, other: str) -> str:
@@ -73,13 +108,13 @@ def write(rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...
     """
     parts = []
     for kind in rows:
-        columns = Row._fields if kind == "new" else ("id", *Row._fields[_FIRST_COLUMN[kind] :])
+        columns = Row._fields + Precondition._fields if kind == "new" else ("id", *Row._fields[_FIRST_COLUMN[kind] :])
         parts.append(f"{kind}_rows AS MATERIALIZED ({_rows(columns)})")
         if kind == "new":
             # There is no SKIP LOCKED for an id that an open transaction has inserted.
-            impatient = "WHERE (SELECT set_config('lock_timeout', '10ms', true)) <> ''" if is_own else ""
-            parts.append(f"""new_done AS (INSERT INTO {{p}}instances SELECT * FROM new_rows {impatient}
-                ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
+            impatient = "AND (SELECT set_config('lock_timeout', '10ms', true)) <> ''" if is_own else ""
+            parts.append(f"""new_done AS (INSERT INTO {{p}}instances SELECT {COLUMNS} FROM new_rows
+                WHERE (kind IS NULL OR {_HOLDS}) {impatient} ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
         else:
             assignments = ", ".join(f"{name} = new.{name}" for name in columns[1:])
             parts.append(f"""{kind}_done AS (UPDATE {{p}}instances old SET {assignments} FROM {kind}_rows new, LATERAL (

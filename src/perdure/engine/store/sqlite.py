@@ -1,30 +1,39 @@
 """One SQLite file, which several processes on one machine may share."""
 
 import os
+import shutil
 import sqlite3
 import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import cache
-from operator import itemgetter
+from functools import cache, partial
+from operator import itemgetter, methodcaller
 from typing import Any
 
 from perdure.engine.store.base import (
     COLUMNS,
     FIRST_MUTABLE,
     FIRST_PLAN,
+    PAGE_BYTES,
     CallerConflictError,
     Change,
     DatabaseError,
+    Loaded,
+    Precondition,
     Row,
     Session,
     Store,
     UnavailableError,
+    UnknownOutcomeError,
+    UnusableError,
+    size_of,
 )
 from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.schema import TABLES
+from perdure.engine.store.sqlite_pool import SqlitePool
 from perdure.engine.store.upgrade import upgrade
+from perdure.engine.store.urls import MEMORY, SqliteUrl
 from perdure.errors import StoreError, UsageError
 
 _WORDS = {
@@ -32,6 +41,7 @@ _WORDS = {
     "key": "TEXT",
     "among": "IN (SELECT * FROM (",
     "clustered": "WITHOUT ROWID",
+    "unless_locked": "",
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
 }
 _EXTRA_MIGRATIONS = [
@@ -42,12 +52,17 @@ _EXTRA_MIGRATIONS = [
     ],
 ]
 _BUSY_SECONDS = 0.5
-_MAX_IDLE_CONNECTIONS = 4
+# RETURNING came with this version.
+_LEAST_VERSION = (3, 35)
 _IDS_A_QUERY = 50
 _ENTRIES_A_STATEMENT = 25
 
 _NOW = f"SELECT {_WORDS['now']}"
 _INSERT = f"INSERT INTO perdure_instances VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT DO NOTHING"
+_HOLDS = {
+    "lease": "SELECT 1 FROM perdure_instances WHERE id = ? AND instr(agenda, ?)",
+    "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
+}
 _ADD = {
     table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))})"
     for table, (columns, _) in TABLES.items()
@@ -68,10 +83,9 @@ def _update(first: int, *is_null: bool) -> tuple[str, Callable[[Row], tuple[Any,
     """A statement and what picks its parameters. Binding `None` is slow, so the statement has the NULLs."""
     nulls = {name for name, null in zip(Row._fields[FIRST_PLAN + 1 :], is_null, strict=True) if null}
     names = [name for name in Row._fields[first:] if name not in nulls]
-    assignments = [f"{name} = ?{number}" for number, name in enumerate(names, 2)] + [f"{it} = NULL" for it in nulls]
-    condition = f"id = ?1 AND revision = ?{names.index('revision') + 2} - 1"
-    pick = itemgetter(0, *map(Row._fields.index, names))
-    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE {condition}", pick
+    assignments = [f"{name} = ?" for name in names] + [f"{name} = NULL" for name in nulls]
+    pick = itemgetter(*map(Row._fields.index, (*names, "id", "revision")))
+    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE id = ? AND revision = ? - 1", pick
 
 
 @cache
@@ -85,24 +99,48 @@ def _load(count: int) -> str:
     return f"SELECT {COLUMNS} FROM perdure_instances WHERE id IN ({','.join('?' * count)})"
 
 
+def _take_page(cursor: Any, texts: Sequence[str], size: int) -> list[Any]:
+    """SQLite reads a row only when it is asked for."""
+    columns, rows = [each[0] for each in cursor.description], []
+    places = [columns.index(name) for name in texts]
+    for row in cursor:
+        rows.append(row)
+        for place in places:
+            size -= len(row[place] or "")
+        if size <= 0:
+            break
+    cursor.close()
+    return rows
+
+
+_fetch_all = methodcaller("fetchall")
+
+
 class SqliteSession(Session):
-    def __init__(self, store: "SqliteStore", connection: sqlite3.Connection, cursor: Any = None) -> None:
+    def __init__(self, store: "SqliteStore", connection: Any = None) -> None:
+        """It keeps to a `connection` that it is given, and otherwise borrows from the store's pool."""
         self.store = store
         self.connection = connection
-        self.cursor = cursor or connection.cursor()
+        self.borrows = connection is None
 
     def __exit__(self, *details: Any) -> None:
-        try:
-            if self.connection.in_transaction:
-                self.connection.rollback()
-        finally:
-            self.store.give_back(self.connection)
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            try:
+                connection.rollback()
+            finally:
+                self.store.pool.give_back(connection)
 
-    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+    def run(self, sql: str, parameters: Sequence[Any] = (), read: Callable[[Any], list[Any]] = _fetch_all) -> list[Any]:
+        connection = self.connection = self.connection or self.store.pool.take(self.store.path, self.store.connect)
         try:
-            return self.cursor.execute(sql, parameters).fetchall()
+            return read(connection.execute(sql, parameters))
         except sqlite3.Error as error:
             raise self.fault(error) from error
+        finally:
+            if self.borrows and not connection.in_transaction:
+                self.connection = None
+                self.store.pool.give_back(connection)
 
     def fault(self, error: sqlite3.Error) -> StoreError:
         return self.store.fault(error)
@@ -111,24 +149,50 @@ class SqliteSession(Session):
         return self.run(_spelled(sql), parameters)
 
     def in_transaction(self) -> bool:
-        return self.connection.in_transaction
+        return self.connection is not None and bool(self.connection.in_transaction)
 
-    def load(self, ids: Collection[str]) -> tuple[int, list[Row]]:
-        wanted, rows = list(ids), list[Row]()
+    def page(
+        self, sql: str, parameters: Sequence[Any], texts: Sequence[str], size: int = PAGE_BYTES, lock: bool = False
+    ) -> list[Any]:
+        return self.run(_spelled(sql), parameters, partial(_take_page, texts=texts, size=size))
+
+    def load(self, ids: Collection[str]) -> Loaded:
+        wanted, rows, size = list(ids), list[Row](), 0
+
+        def read(cursor: Any) -> list[Any]:
+            nonlocal size
+            for each in cursor:
+                rows.append(row := tuple.__new__(Row, each))
+                size += size_of(row)
+                if size >= PAGE_BYTES:
+                    cursor.close()
+                    break
+            return rows
+
         for start in range(0, len(wanted), _IDS_A_QUERY):
             some = wanted[start : start + _IDS_A_QUERY]
-            rows += [tuple.__new__(Row, each) for each in self.run(_load(len(some)), some)]
-        return self.run(_NOW)[0][0], rows
+            self.run(_load(len(some)), some, read)
+            if size >= PAGE_BYTES:
+                found = {row.id for row in rows}
+                return Loaded(self.run(_NOW)[0][0], rows, [id for id in wanted if id not in found])
+        return Loaded(self.run(_NOW)[0][0], rows, [])
+
+    def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
+        return {each for each in preconditions if not self.run(_HOLDS[each.kind], (each.key, each.mark))}
 
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return {key for key in keys if self.run("SELECT 1 FROM perdure_seen WHERE instance = ? AND event_id = ?", key)}
 
     def lock(self, ids: Collection[str]) -> None:
-        if not self.connection.in_transaction:
+        if not self.in_transaction():
             self.run("BEGIN IMMEDIATE")
 
     def lock_name(self, name: str) -> None:
         self.lock(())
+
+    def try_lock_name(self, name: str) -> bool:
+        self.lock(())
+        return True
 
     def write(self, changes: Sequence[Change]) -> set[str]:
         self.lock(())
@@ -140,14 +204,21 @@ class SqliteSession(Session):
         return lost
 
     def commit(self) -> None:
-        self.run("COMMIT")
+        try:
+            if self.in_transaction():
+                self.run("COMMIT")
+        except UnavailableError:
+            raise
+        except DatabaseError as error:
+            raise UnknownOutcomeError(f"the outcome of the commit is unknown: {error}") from error
 
     def apply(self, changes: Sequence[Change]) -> set[str]:
-        execute, lost, entries = self.cursor.execute, set(), list[Any]()
+        execute, lost, entries = self.connection.execute, set(), list[Any]()
         for change in changes:
             row = change.row
-            if row.revision == 1:
-                written = execute(_INSERT, row).rowcount
+            if change.is_new:
+                is_obsolete = change.precondition is not None and self.unmet([change.precondition])
+                written = 0 if is_obsolete else execute(_INSERT, row).rowcount
             else:
                 wake, lane, ready, until, incident, agenda = row[FIRST_PLAN + 1 :]
                 first = FIRST_PLAN if change.is_light else FIRST_MUTABLE
@@ -180,12 +251,12 @@ class JoinedSqliteSession(SqliteSession):
     """A savepoint in the caller's transaction. If there is none yet it begins one, as a write of theirs would."""
 
     def __init__(self, store: "SqliteStore", lent: Lent) -> None:
-        super().__init__(store, lent.raw, lent)
+        super().__init__(store, lent)
         self.lent = lent
         self.is_open = self.has_begun = False
 
     def __exit__(self, *details: Any) -> None:
-        if self.is_open and self.connection.in_transaction:
+        if self.is_open and self.lent.raw.in_transaction:
             self.is_open = False
             for statement in ["ROLLBACK"] if self.has_begun else ["ROLLBACK TO perdure", "RELEASE perdure"]:
                 self.run(statement)
@@ -200,7 +271,7 @@ class JoinedSqliteSession(SqliteSession):
 
     def lock(self, ids: Collection[str]) -> None:
         if not self.is_open:
-            self.has_begun = not self.connection.in_transaction
+            self.has_begun = not self.lent.raw.in_transaction
             if self.has_begun:
                 self.run("BEGIN IMMEDIATE")
             self.run("SAVEPOINT perdure")
@@ -210,38 +281,35 @@ class JoinedSqliteSession(SqliteSession):
             self.run("DELETE FROM perdure_migrations WHERE FALSE")
 
     def commit(self) -> None:
-        self.run("COMMIT" if self.has_begun and self.lent.commits_by_itself else "RELEASE perdure")
-        self.is_open = False
+        if self.is_open:
+            self.run("COMMIT" if self.has_begun and self.lent.commits_by_itself else "RELEASE perdure")
+            self.is_open = False
 
 
 class SqliteStore(Store):
     poll_interval = 0.1
 
-    def __init__(self, location: str, migrate: bool) -> None:
-        """`location` follows `sqlite://`: one slash for a relative path, two for an absolute one."""
-        if not location.startswith("/") or location == "/":
-            raise UsageError("write 'sqlite:///orders.db' for a relative path, or 'sqlite:////data/orders.db'")
-        self.path = location[1:] if location == "/:memory:" else os.path.abspath(os.path.expanduser(location[1:]))
+    def __init__(self, url: SqliteUrl, migrate: bool) -> None:
+        self.path = url.path
+        self.must_exist = url.must_exist
         self.migrate = migrate
-        self.scratch: tempfile.TemporaryDirectory[str] | None = None
-        self.idle: list[sqlite3.Connection] = []
-        self.lent = 0
-        self.guard = threading.Condition()
+        self.pool = SqlitePool()
+        self.scratch_lock = threading.Lock()
         self.is_checked = False
 
-    def session(self, connection: Any = None) -> Session:
-        if connection is not None:
-            return self.join(lent(connection))
-        with self.guard:
-            found = self.idle.pop() if self.idle else None
-            self.lent += 1
-        if found is None:
-            try:
-                found = self.connect()
-            except BaseException:
-                self.give_back(None)
-                raise
-        return SqliteSession(self, found)
+    def session(self, connection: Any = None, timeout: float | None = None) -> Session:
+        """A statement waits for the file's lock only briefly, so `timeout` is left to the caller's retries."""
+        if self.path == MEMORY:
+            self.make_scratch_file()
+        return SqliteSession(self) if connection is None else self.join(lent(connection))
+
+    def make_scratch_file(self) -> None:
+        """Connections cannot share a database in memory safely, so it is a file that goes with the engine."""
+        with self.scratch_lock:
+            if self.path == MEMORY:
+                folder = tempfile.mkdtemp(prefix="perdure-")
+                weakref.finalize(self, _remove_scratch_folder, folder, os.getpid())
+                self.path = os.path.join(folder, "scratch.db")
 
     def join(self, given: Lent) -> Session:
         if given.dialect != "sqlite":
@@ -252,8 +320,7 @@ class SqliteStore(Store):
             raise UsageError(f"this engine is on {self.path}, but the connection is to {file or 'memory'}")
         if not self.is_checked:
             try:
-                with self.session():
-                    pass
+                self.pool.give_back(self.pool.take(self.path, self.connect))
             except UnavailableError:
                 # The caller may hold the lock that a connection of our own needs, so the tables are made in theirs.
                 with session:
@@ -261,12 +328,11 @@ class SqliteStore(Store):
         return session
 
     def connect(self) -> sqlite3.Connection:
-        with self.guard:
-            _OPEN.add(self)
-            if self.path == ":memory:":
-                # Connections cannot share a database in memory safely, so it is a file that goes with the engine.
-                self.scratch = tempfile.TemporaryDirectory(prefix="perdure-")
-                self.path = os.path.join(self.scratch.name, "scratch.db")
+        if sqlite3.sqlite_version_info < _LEAST_VERSION:
+            least = ".".join(map(str, _LEAST_VERSION))
+            raise UnusableError(f"perdure needs SQLite {least} or newer, and this Python has {sqlite3.sqlite_version}")
+        if self.must_exist and not os.path.exists(self.path):
+            raise UnusableError(f"there is no database at {self.path}, and the URL's mode=rw forbids making one")
         try:
             connection = sqlite3.connect(
                 self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
@@ -288,50 +354,17 @@ class SqliteStore(Store):
             raise
         return connection
 
-    def give_back(self, connection: sqlite3.Connection | None) -> None:
-        with self.guard:
-            self.lent -= 1
-            if connection is not None and len(self.idle) < _MAX_IDLE_CONNECTIONS:
-                self.idle.append(connection)
-            elif connection is not None:
-                connection.close()
-            if not self.lent:
-                self.guard.notify_all()
-
     def fault(self, error: sqlite3.Error) -> StoreError:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         passes = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_FULL)
-        return (UnavailableError if passes else DatabaseError)(f"{self.path}: {error}")
+        is_unusable = code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
+        kind = UnavailableError if passes else UnusableError if is_unusable else DatabaseError
+        return kind(f"{self.path}: {error}")
 
     def close(self) -> None:
-        with self.guard:
-            while self.idle:
-                self.idle.pop().close()
+        self.pool.close()
 
 
-# A connection that crosses a fork makes the child believe it has the parent's file locks, and that can lose commits.
-_OPEN: "weakref.WeakSet[SqliteStore]" = weakref.WeakSet()
-_PAUSED: list[SqliteStore] = []
-
-
-def _before_fork() -> None:
-    for store in list(_OPEN):
-        store.guard.acquire()
-        _PAUSED.append(store)
-        store.guard.wait_for(lambda: not store.lent, 2 * _BUSY_SECONDS)  # noqa: B023
-        store.close()
-
-
-def _after_fork_in_parent() -> None:
-    while _PAUSED:
-        _PAUSED.pop().guard.release()
-
-
-def _after_fork_in_child() -> None:
-    while _PAUSED:
-        store = _PAUSED.pop()
-        store.guard, store.lent = threading.Condition(), 0
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)
+def _remove_scratch_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child that exits must leave its parent's database alone
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,28 +1,21 @@
 import asyncio
-import socket
-import subprocess
-import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
 
 import psycopg
 import pytest
 
 import perdure
 from tests.engine.charts import Gate, counter, expr, job
-from tests.postgres import UNPRIVILEGED, Postgres, open_folder
-from tests.servers import free_port, is_listening, program
+from tests.engine.outages import listening
+from tests.postgres import Postgres, pooler
+from tests.proxy import Proxy
+from tests.servers import free_port
 from tests.waiting import until, working
 
 
 @pytest.fixture
 def url(postgres_url):
     return postgres_url
-
-
-def listening(engine):
-    until(lambda: engine._runtime.store.notifies)
-    return engine
 
 
 def test_schemas_keep_engines_apart(engines):
@@ -111,64 +104,18 @@ def test_a_cancelled_async_call_writes_nothing_later(url, engines):
         asyncio.run(main(holder))
 
 
-class Cutter:
-    """A proxy that cuts a connection at the next message holding `marker`: before it, after it, or delaying it."""
-
-    def __init__(self, port):
-        self.port, self.marker, self.when, self.cuts, self.delayed = port, None, None, 0, []
-        self.server = socket.create_server(("127.0.0.1", 0))
-        threading.Thread(target=self.accept, daemon=True).start()
-
-    def accept(self):
-        with suppress(OSError):
-            while True:
-                client, server = self.server.accept()[0], socket.create_connection(("127.0.0.1", self.port))
-                for ends in ((client, server, True), (server, client, False)):
-                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
-
-    def pump(self, source, target, is_request):
-        with closing(source), suppress(OSError):
-            while data := source.recv(1 << 20):
-                if is_request and self.marker and self.marker in data:
-                    self.marker, self.cuts = None, self.cuts + 1
-                    if self.when == "delayed":
-                        self.delayed.append((target.dup(), data))
-                    source.shutdown(socket.SHUT_RDWR)
-                    if self.when == "after":
-                        target.sendall(data)
-                    return
-                target.sendall(data)
-
-
-@pytest.mark.parametrize("when", ["before", "after", "delayed"])
-def test_a_commit_whose_reply_is_lost_is_applied_once_even_without_an_event_id(url, postgres, when):
-    proxy = Cutter(postgres.port)
-    address = url.replace(str(postgres.port), str(proxy.server.getsockname()[1])) + "?sslmode=disable"
-    with closing(proxy.server), perdure.Engine(address, [counter()]) as engine:
+@pytest.mark.parametrize("fate", ["before", "after", "delayed"])
+def test_a_commit_whose_reply_is_lost_is_applied_once_even_without_an_event_id(url, postgres, fate):
+    with Proxy(postgres.port) as proxy, perdure.Engine(proxy.url(url), [counter()]) as engine:
         engine.start("counter", "c")
         for number, call in enumerate([engine.send] * 3 + [engine.enqueue] * 3):
-            proxy.marker, proxy.when = f"marked {number}".encode(), when
+            proxy.trap(f"marked {number}", fate)
             call("c", {"type": "ADD", "tag": f"marked {number}"})
-        for server, data in proxy.delayed:
-            with closing(server):
-                server.sendall(data)
+        engine.close()
+        proxy.resume()
+        until(lambda: not proxy.links)
         engine.work(until_idle=True)
-        assert (proxy.cuts, engine.get("c").context["tags"]) == (6, [f"marked {number}" for number in range(6)])
-
-
-@contextmanager
-def pooler(postgres):
-    binary, folder, port = program("pgbouncer", "apt install pgbouncer", "/usr/sbin"), open_folder(), free_port()
-    (folder / "users").write_text('"postgres" ""')
-    settings = f"listen_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = users"
-    settings += "\npool_mode = transaction\ndefault_pool_size = 3\nserver_round_robin = 1"
-    (folder / "ini").write_text(f"[databases]\n* = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\n{settings}\n")
-    with subprocess.Popen([binary, "ini"], cwd=folder, stderr=subprocess.DEVNULL, **UNPRIVILEGED) as process:
-        try:
-            until(lambda: is_listening(port))
-            yield port
-        finally:
-            process.kill()
+        assert (proxy.sprung, engine.get("c").context["tags"]) == (6, [f"marked {number}" for number in range(6)])
 
 
 def test_it_works_behind_a_transaction_mode_pooler(url, postgres):

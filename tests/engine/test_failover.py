@@ -105,6 +105,25 @@ def test_a_standby_is_read_while_it_is_alone_and_written_once_it_is_promoted(clu
         cluster.promote()
 
 
+def test_reads_return_to_the_primary_after_it_has_refused_one_connection(cluster):
+    """A standby may lag, so its connection must not stay in use beside one to the primary."""
+
+    def is_on_standby(session):
+        return session.query("SELECT pg_is_in_recovery()")[0][0]
+
+    with (
+        Proxy(cluster.primary.port) as proxy,
+        perdure.Engine(url_of(proxy, cluster.standby) + "?sslmode=disable") as engine,
+    ):
+        with engine._runtime.store.session() as first, engine._runtime.store.session() as second:
+            first.freeze()
+            proxy.trap("perdure", "before")
+            second.freeze()
+            assert (is_on_standby(first), is_on_standby(second)) == (False, True)
+            first.commit()
+        until(lambda: not engine._runtime.read(is_on_standby), SOON)
+
+
 def test_work_goes_on_after_a_read_only_spell(postgres, postgres_url):
     database = postgres_url.rpartition("/")[2]
     with undisturbed_by_the_block(postgres_url) as sender:

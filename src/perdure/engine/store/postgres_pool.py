@@ -94,13 +94,17 @@ class PostgresPool:
         self.changed = threading.Condition(self.lock)
         self.idle: list[Connection] = []
         self.count = self.waiters = self.generation = 0
+        # The generation that began when the engine was last closed. Older work may end, but opens no connection.
+        self.closed_at = 0
         self.last_writable: dict[str, Any] | None = None
 
     def take(self, timeout: float) -> Connection:
         deadline = time.monotonic() + timeout
         with self.lock:
-            while self.idle and self.idle[0].expires_at < deadline - timeout:
-                self.idle.pop(0).close()
+            # One to a read-only server expires soon, wherever in the list it is.
+            for expired in [each for each in self.idle if each.expires_at < deadline - timeout]:
+                self.idle.remove(expired)
+                expired.close()
                 self.count -= 1
             while not self.idle and self.count >= MAX_CONNECTIONS:
                 self.waiters += 1
@@ -136,10 +140,15 @@ class PostgresPool:
         discard(connection)
 
     def reset(self, generation: int | None = None) -> None:
-        """Close the idle connections, and the others when they come back. A `generation` is reset only once."""
+        """Close the idle connections, and the others when they come back. A `generation` is reset only once.
+
+        Without one, the engine is being closed.
+        """
         with self.lock:
             if generation in (None, self.generation):
                 self.generation += 1
+                if generation is None:
+                    self.closed_at = self.generation
                 self.count -= len(self.idle)
                 while self.idle:
                     self.idle.pop().close()
@@ -147,11 +156,11 @@ class PostgresPool:
 
     def connect(self, timeout: float, if_unused: Callable[[Connection | None], None]) -> Connection:
         """Connecting has a thread of its own, since looking up a name cannot be given a time limit."""
-        made: Future[Connection] = Future()
+        made, generation = Future[Connection](), self.generation
 
         def run() -> None:
             try:
-                made.set_result(self._connect_to_best())
+                made.set_result(self._connect_to_best(generation))
             except BaseException as error:
                 made.set_exception(fault_of(error) if isinstance(error, psycopg.Error) else error)
 
@@ -165,7 +174,7 @@ class PostgresPool:
                 raise UnavailableError(f"PostgreSQL: no connection was made in {timeout:.1f} seconds") from None
             raise
 
-    def _connect_to_best(self) -> Connection:
+    def _connect_to_best(self, generation: int) -> Connection:
         """The first server that takes writes, or else one that can at least be read."""
         options = {**_DEFAULTS, "fallback_application_name": "perdure", **self.url.options, "client_encoding": "utf8"}
         servers = sorted(conninfo_attempts(options), key=lambda server: server != self.last_writable)
@@ -173,7 +182,7 @@ class PostgresPool:
         readable, errors = None, list[psycopg.Error]()
         for server in servers:
             try:
-                connection = self._connect_to({"connect_timeout": patience, **server})
+                connection = self._connect_to({"connect_timeout": patience, **server}, generation)
             except psycopg.Error as error:
                 errors.append(error)
                 continue
@@ -187,8 +196,7 @@ class PostgresPool:
             raise psycopg.OperationalError("; ".join(dict.fromkeys(map(str, errors))))
         return readable
 
-    def _connect_to(self, options: dict[str, Any]) -> Connection:
-        generation = self.generation
+    def _connect_to(self, options: dict[str, Any], generation: int) -> Connection:
         connection = Connection.connect(autocommit=True, prepare_threshold=None, **options)
         try:
             connection.shared_cursor, connection.generation = connection.cursor(), generation
@@ -208,6 +216,8 @@ class PostgresPool:
 
     def _is_running(self, silent: Connection, timeout: float) -> bool:
         """A slow statement and a dead connection look alike, except from the server's side."""
+        if silent.generation < self.closed_at:
+            return True  # its time limit still ends the wait
         pid = silent.info.backend_pid if silent.is_direct else None
         try:
             with contextlib.closing(self.connect(timeout, discard)) as other:

@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 
 import psycopg
@@ -13,9 +14,11 @@ import psycopg
 import perdure
 from tests.engine.charts import expr
 from tests.engine.program import note
+from tests.faults import hearts, lives
 from tests.faults.logs import Tail, acknowledgements_of, effects_of
 from tests.faults.plan import Plan, Sizes
 
+LEASE_SECONDS = 2
 PARTS = ("debit", "credit")
 AUDIT_EFFECTS = ("opened", "examined", "closed")
 OWN_TABLE = "CREATE TABLE payments (tag integer)"
@@ -107,7 +110,7 @@ class Sender:
 
     def transact(self, call):
         """The application's own rows go with the events. An event that is rolled back first must leave no trace."""
-        with psycopg.connect(self.url) as connection:
+        with psycopg.connect(self.url, target_session_attrs="read-write") as connection:
             account = call.events[0].account
             start = {"start": "account", "input": self.plan.steps[account]}
             self.engine.send(account, {"type": "ADD", "tag": "undone"}, connection=connection, **start)
@@ -142,12 +145,33 @@ def end_with_parent():
     os._exit(1)
 
 
+def or_exit(call, *arguments):
+    """A thread that fails takes its process with it, so that the run notices."""
+    try:
+        call(*arguments)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def engine_on(url, folder):
+    machines = [
+        account(),
+        lives.chart(),
+        *hearts.charts(folder, lambda *what, **when: engine.send_later(*what, **when)),
+    ]
+    # One sender may fall far behind another, and its numbers with it.
+    options = {"lease": f"{LEASE_SECONDS}s", "gap_timeout": "1 day", "limits": hearts.LIMITS}
+    engine = perdure.Engine(url, machines, deps=effects_of(folder), **options)
+    return engine
+
+
 def main(role, number, url, folder, sizes):
     threading.Thread(target=end_with_parent, daemon=True).start()
-    # One sender may fall far behind another, and its numbers with it.
-    engine = perdure.Engine(url, [account()], deps=effects_of(Path(folder)), lease="2s", gap_timeout="1 day")
+    engine = engine_on(url, Path(folder))
     if role == "worker":
         return engine.work()
+    threading.Thread(target=or_exit, args=[lives.keep_touching, url, Path(folder), number], daemon=True).start()
     plan = Plan(Sizes(**json.loads(sizes)))
     Sender(engine, url, plan).run(plan.calls[int(number)], acknowledgements_of(Path(folder), number))
     end_with_parent()

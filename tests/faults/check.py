@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import psycopg
 
 from tests.faults.application import AUDIT_EFFECTS, PARTS
-from tests.faults.logs import Tail, acknowledgements_of, effects_of
+from tests.faults.hearts import longest_stalls
+from tests.faults.lives import STEPS, Life
+from tests.faults.logs import Tail, acknowledgements_of, beats_of, effects_of, touches_of
 
 CHECKPOINT_INTERVAL = 100
+# In seconds. A heart may have to wait out several faults in a row, each for a lease or a lock, on a busy machine.
+LONGEST_STALL = 20
+_CHARTS_WITHOUT_END = ("timed", "scheduled", "life", "offspring")
 
 
 @dataclass
@@ -24,13 +29,32 @@ class Stored:
 
 
 @dataclass
+class Watched:
+    """What the supervisor saw: the lives that it purged, when no server took writes, and when the run ended."""
+
+    lives: list[Life]
+    outages: list[tuple[float, float]]
+    end: float
+
+
+@dataclass
 class Evidence:
-    """`acknowledged` has (tag, outcome, version), and `effects` has (instance, name, key), in the order written."""
+    """`acknowledged` has (tag, outcome, version), and `effects` has (instance, name, key), in the order written.
+
+    `beats` has (heart, time), and `touches` has (id, life, tag).
+    """
 
     acknowledged: list[tuple[int, str, int]]
     effects: list[tuple[str, str, str]]
     instances: dict[str, Stored]
     own_rows: list[int]
+    beats: list[tuple[str, float]]
+    touches: list[tuple[str, int, str]]
+    watched: Watched
+
+    @property
+    def stalls(self):
+        return longest_stalls(self.beats, self.watched.outages, self.watched.end)
 
 
 def every(engine, **filters):
@@ -38,6 +62,10 @@ def every(engine, **filters):
     while page := engine.list(after=after, limit=1000, **filters):
         yield from page
         after = page[-1].cursor
+
+
+def planned(engine):
+    return (it for it in every(engine) if it.chart not in _CHARTS_WITHOUT_END)
 
 
 def unfinished(it):
@@ -70,7 +98,7 @@ def _stored(engine, it):
     return Stored(it.parent, unfinished(it), it.context.get("steps", []), journal, replays, is_same)
 
 
-def gather(plan, engine, url, folder):
+def gather(plan, engine, url, folder, watched):
     acknowledged = []
     for sender, calls in enumerate(plan.calls):
         for call, line in zip(calls, Tail(acknowledgements_of(folder, sender)).read(), strict=False):
@@ -80,11 +108,14 @@ def gather(plan, engine, url, folder):
     with psycopg.connect(url) as connection:
         own_rows = [tag for (tag,) in connection.execute("SELECT tag FROM payments")]
     effects = [tuple(line) for line in Tail(effects_of(folder)).read()]
-    return Evidence(acknowledged, effects, {it.id: _stored(engine, it) for it in every(engine)}, own_rows)
+    beats = [(heart, float(moment)) for heart, moment in Tail(beats_of(folder)).read()]
+    touches = [(id, int(life), tag) for id, life, tag in Tail(touches_of(folder)).read()]
+    instances = {it.id: _stored(engine, it) for it in planned(engine)}
+    return Evidence(acknowledged, effects, instances, own_rows, beats, touches, watched)
 
 
 def violations(plan, evidence):
-    checks = (_instances, _acknowledgements, _events, _order, _own_rows, _keys, _effects, _journals)
+    checks = (_instances, _acknowledgements, _events, _order, _own_rows, _keys, _effects, _journals, _lives, _stalls)
     return [violation for check in checks for violation in check(plan, evidence)]
 
 
@@ -179,3 +210,23 @@ def _journals(plan, evidence):
         for end, steps in it.replays.items():
             if steps != it.steps[: sum(version <= end for version, _, _ in it.journal)]:
                 yield f"journal: {id} does not replay to version {end}"
+
+
+def _lives(plan, evidence):
+    """Each life took its own steps and no other's, and kept the events that were acknowledged in its name."""
+    kept = Counter()
+    for life in evidence.watched.lives:
+        name = f"life {life.number} of {life.id}"
+        if life.context["life"] != life.number:
+            yield f"mixed up: {name} ended with the context of life {life.context['life']}"
+        yield from _once_each(f"in {name}, step", [f"{step}/{life.number}" for step in STEPS], life.context["steps"])
+        kept.update((life.id, life.number, tag) for tag in life.context["touches"])
+    yield from (f"lost: in life {n} of {id}, touch {tag}" for id, n, tag in evidence.touches if not kept[id, n, tag])
+    tags = Counter(tag for _, _, tag in kept.elements())
+    yield from (f"doubled: touch {tag}" for tag, count in tags.items() if count > 1)
+
+
+def _stalls(plan, evidence):
+    for heart, seconds in evidence.stalls.items():
+        if seconds > LONGEST_STALL:
+            yield f"stalled: {heart} did not beat for {seconds:.1f} seconds in which the database took writes"

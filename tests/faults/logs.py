@@ -11,6 +11,16 @@ def acknowledgements_of(folder, sender):
     return folder / f"acknowledged-{sender}"
 
 
+def beats_of(folder):
+    """A line for each beat, with the heart and the time on the machine's monotonic clock."""
+    return folder / "beats"
+
+
+def touches_of(folder):
+    """A line for each acknowledged event to a reused id, with the id, the life that took it, and its tag."""
+    return folder / "touches"
+
+
 class Tail:
     """Reads the whole lines that a file has gained."""
 

@@ -17,6 +17,9 @@ class Sizes:
     senders: int = 4
     kills: int = 200
     restarts: int = 10
+    failovers: int = 4
+    freezes: int = 40
+    silences: int = 20
     seed: int = 1
 
 

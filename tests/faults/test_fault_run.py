@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 
 from tests.faults import run
-from tests.faults.check import violations
+from tests.faults.check import LONGEST_STALL, violations
+from tests.faults.hearts import HEARTS, SCHEDULED
 from tests.faults.plan import Sizes
 
-SHORT = Sizes(events=2000, instances=200, kills=12, restarts=2)
+SHORT = Sizes(events=2000, instances=200, kills=12, restarts=2, failovers=1, freezes=2, silences=1)
 BUSY = "a0"
 
 pytestmark = pytest.mark.xdist_group("faults")
@@ -18,9 +19,14 @@ def result(tmp_path_factory):
     return run.run(SHORT, tmp_path_factory.mktemp("faults"))
 
 
-def test_the_guarantees_hold_through_kills_and_restarts(result):
+def test_the_guarantees_hold_through_every_kind_of_fault(result):
     assert result.violations == [], result.summary()
     assert (result.kills, result.counts["restarts"]) == (SHORT.kills, SHORT.restarts)
+    for kind in ("failovers", "freezes", "silences"):
+        assert result.counts[kind] == getattr(SHORT, kind)
+    assert max(life.number for life in result.evidence.watched.lives) > SHORT.freezes, "too few ids were reused"
+    assert result.evidence.touches, "no sender reached a reused id"
+    assert f"{max(result.evidence.stalls.values()):.1f} s at the longest" in result.summary()
     assert result.repeats > 0, "no fault came in the middle of an effect"
     assert {outcome for _, outcome, _ in result.evidence.acknowledged} == {"applied", "waiting", "duplicate"}
     assert result.evidence.instances[BUSY].replays, "no journal reached a checkpoint"
@@ -101,6 +107,56 @@ def spoil_a_replay(plan, evidence):
     evidence.instances[BUSY].replays[99].pop()
 
 
+def two_lives(evidence):
+    """A life that took an event from a sender, and another life of its id."""
+    id, number, _ = evidence.touches[0]
+    lives = {life.number: life for life in evidence.watched.lives if life.id == id}
+    return lives.pop(number), lives.popitem()[1]
+
+
+def overwrite_a_life_with_another(plan, evidence):
+    one, other = two_lives(evidence)
+    other.context = one.context
+
+
+def deliver_a_message_to_another_life(plan, evidence):
+    one, other = two_lives(evidence)
+    other.context["steps"].append(f"REPORT/{one.number}")
+
+
+def lose_a_firing(plan, evidence):
+    life, _ = two_lives(evidence)
+    life.context["steps"].remove(f"ALARM/{life.number}")
+
+
+def move_a_touch_to_another_life(plan, evidence):
+    one, other = two_lives(evidence)
+    other.context["touches"], one.context["touches"] = one.context["touches"], []
+
+
+def repeat_a_touch_in_another_life(plan, evidence):
+    one, other = two_lives(evidence)
+    other.context["touches"] += one.context["touches"]
+
+
+def pause_the_run(evidence, beating=()):
+    """Add a stretch after the end, in which only these hearts beat. All beat once it is over."""
+    began = evidence.watched.end
+    evidence.watched.end += LONGEST_STALL + 1
+    evidence.beats += [(heart, began + second) for heart in beating for second in range(LONGEST_STALL + 1)]
+    evidence.beats += [(heart, evidence.watched.end) for heart in HEARTS]
+    return began, evidence.watched.end
+
+
+def stall_one_heart(plan, evidence):
+    pause_the_run(evidence, set(HEARTS) - {SCHEDULED})
+
+
+def stop_a_heart_for_good(plan, evidence):
+    pause_the_run(evidence, HEARTS)
+    evidence.beats = [each for each in evidence.beats if each[0] != "heart-1"]
+
+
 @pytest.mark.parametrize(
     ("plant", "expected"),
     [
@@ -119,12 +175,25 @@ def spoil_a_replay(plan, evidence):
         (double_an_own_row, "doubled: the application's row"),
         (leave_an_instance_open, "stuck: a0"),
         (spoil_a_replay, "journal: a0 does not replay"),
+        (overwrite_a_life_with_another, "mixed up: life"),
+        (deliver_a_message_to_another_life, "unexpected: in life"),
+        (lose_a_firing, "step ALARM"),
+        (move_a_touch_to_another_life, "lost: in life"),
+        (repeat_a_touch_in_another_life, "doubled: touch"),
+        (stall_one_heart, "stalled: heart-scheduled"),
+        (stop_a_heart_for_good, "stalled: heart-1"),
     ],
 )
 def test_the_checker_notices_what_is_planted_in_a_real_record(result, plant, expected):
     evidence = deepcopy(result.evidence)
     plant(result.plan, evidence)
     assert any(expected in each for each in set(violations(result.plan, evidence)) - set(result.violations))
+
+
+def test_an_outage_of_the_database_is_no_stall(result):
+    evidence = deepcopy(result.evidence)
+    evidence.watched.outages.append(pause_the_run(evidence))
+    assert evidence.stalls == pytest.approx(result.evidence.stalls, abs=0.001)
 
 
 @pytest.mark.parametrize(("found", "status"), [([], 0), (["lost: event 7"], 1)])

@@ -1,8 +1,25 @@
+import threading
+
 import pytest
 
 import perdure
 from perdure.testing import VirtualClock
+from tests.engine.charts import Gate
 from tests.postgres import Postgres
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    Gate.any_expired = threading.Event()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    finally:
+        if Gate.any_expired.is_set():
+            pytest.fail("a gate was not opened in time")
 
 
 @pytest.fixture(scope="session")

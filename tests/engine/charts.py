@@ -73,12 +73,21 @@ class Flaky:
 
 
 class Gate:
-    """A function that waits until it is opened."""
+    """A function that waits until it is opened. If that takes too long, the test that made it fails."""
+
+    patience = 30
+    # The engine would retry a mere exception, so each test has an event here, which is checked when it ends.
+    any_expired = threading.Event()
 
     def __init__(self):
-        self.calls, self.opened = [], threading.Event()
+        self.calls, self.opened, self.expired = [], threading.Event(), Gate.any_expired
 
     def __call__(self, effect):
         self.calls.append(effect)
-        assert self.opened.wait(30), "the gate was not opened within 30 seconds"
+        self.wait()
         return effect.attempt
+
+    def wait(self):
+        if self.expired.is_set() or not self.opened.wait(self.patience):
+            self.expired.set()
+            raise AssertionError(f"a gate was not opened within {self.patience} seconds")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 import perdure
-from tests.engine.charts import Flaky, counter, expr, job
+from tests.engine.charts import Flaky, Gate, counter, expr, job
 from tests.waiting import until, working
 
 
@@ -77,11 +77,11 @@ def test_after_its_last_retry_a_failure_goes_to_on_error(engines, error, invoke,
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_an_attempt_that_times_out_is_retried_and_its_outcome_called_unknown(engines, is_async):
-    release, attempts = threading.Event(), []
+    release, attempts = Gate(), []
 
     def hang(effect):
         attempts.append(effect)
-        release.wait(30)
+        release.wait()
 
     async def wait(effect):
         attempts.append(effect)
@@ -90,19 +90,19 @@ def test_an_attempt_that_times_out_is_retried_and_its_outcome_called_unknown(eng
     engine = engines(job(wait if is_async else hang, timeout=30), max_concurrent_jobs=1)
     engine.start("job", "j")
     engine.work(until_idle=True)
-    release.set()
+    release.opened.set()
     assert engine.result("j")["type"] == "TimeoutError" and "outcome is unknown" in engine.result("j")["message"]
     assert [each.cancelled for each in attempts] == [True] * 3
 
 
 @pytest.mark.parametrize("is_async", [False, True])
 def test_actors_run_side_by_side_up_to_the_limit(engines, is_async):
-    running, peaks, release = set(), [], threading.Event()
+    running, peaks, release = set(), [], Gate()
 
     def plain(input):
         running.add(input)
         peaks.append(len(running))
-        release.wait(30)
+        release.wait()
         running.remove(input)
         return input * 2
 
@@ -113,7 +113,7 @@ def test_actors_run_side_by_side_up_to_the_limit(engines, is_async):
     with working(engines(machine, max_concurrent_jobs=4)) as engine:
         engine.start("job", "j", list(range(50)))
         until(lambda: len(running) == 4)
-        release.set()
+        release.opened.set()
         assert engine.result("j", 30) == list(range(0, 100, 2))
     assert max(peaks) == 4
 
@@ -145,12 +145,12 @@ def test_stopping_an_actor_cancels_an_async_function(engines, elsewhere):
 
 
 def test_a_late_result_is_journaled_and_does_not_count_for_a_later_entry(engines):
-    calls, releases = [], [threading.Event(), threading.Event()]
+    calls, releases = [], [Gate(), Gate()]
 
     def work(effect):
         calls.append(effect)
         number = len(calls)
-        releases[number - 1].wait(30)
+        releases[number - 1].wait()
         return number
 
     with working(engines(job(work))) as engine:
@@ -158,10 +158,10 @@ def test_a_late_result_is_journaled_and_does_not_count_for_a_later_entry(engines
         until(lambda: calls)
         engine.send_many([("j", "ABORT"), ("j", "AGAIN")])
         until(lambda: len(calls) == 2 and calls[0].cancelled)
-        releases[0].set()
+        releases[0].opened.set()
         late = until(lambda: engine.history("j", after=3))[0]
         assert (late.outcome, late.event["output"], engine.get("j").state) == ("late", 1, "working")
-        releases[1].set()
+        releases[1].opened.set()
         assert engine.result("j", 30) == 2
 
 
@@ -189,11 +189,11 @@ def test_stopping_an_actor_ends_its_retries(engines, clock):
 @pytest.mark.parametrize("depth", [0, 1, 2])
 @pytest.mark.parametrize("settle", [False, True])
 def test_with_settle_a_refund_cannot_overtake_the_charge(engines, settle, depth):
-    order, release = [], threading.Event()
+    order, release = [], Gate()
 
     def charge():
         order.append("charging")
-        release.wait(30)
+        release.wait()
         order.append("charged")
 
     work = charge
@@ -208,7 +208,7 @@ def test_with_settle_a_refund_cannot_overtake_the_charge(engines, settle, depth)
             until(lambda: order.count("charging") == 2)
         else:
             until(lambda: "refund" in order)
-        release.set()
+        release.opened.set()
         until(lambda: not engine.get("j").effects and "charged" in order)
     assert (order.index("charged") < order.index("refund")) == settle
 
@@ -271,11 +271,11 @@ def test_unbound_names_and_lambdas_are_refused_up_front_in_one_message(url):
 
 @pytest.mark.parametrize("depth", [0, 2])
 def test_with_settle_a_refund_cannot_overtake_a_charge_that_has_timed_out(engines, depth):
-    attempts, order, release = [], [], threading.Event()
+    attempts, order, release = [], [], Gate()
 
     def charge(effect):
         attempts.append(effect)
-        release.wait(30)
+        release.wait()
         order.append("charged")
 
     work, limit = charge, {"timeout": 10}
@@ -287,6 +287,6 @@ def test_with_settle_a_refund_cannot_overtake_a_charge_that_has_timed_out(engine
         engine.send("j", "ABORT")
         with pytest.raises(perdure.ResultTimeoutError):
             engine.result("j", timeout=0.2)
-        release.set()
+        release.opened.set()
         until(lambda: len(order) == 2)
     assert order == ["charged", "refund"]

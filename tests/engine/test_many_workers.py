@@ -1,4 +1,3 @@
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -26,12 +25,12 @@ def test_a_newer_schema_is_refused_and_an_older_one_on_request(engines):
 
 
 def test_a_named_limit_holds_across_workers_and_holds_up_nothing_else(engines):
-    running, peaks, release = set(), [], threading.Event()
+    running, peaks, release = set(), [], Gate()
 
     def work(effect):
         running.add(effect.instance_id)
         peaks.append(len(running))
-        release.wait(30)
+        release.wait()
         running.remove(effect.instance_id)
 
     machines = [job(work), counter(["free"], free=lambda: None)]
@@ -44,7 +43,7 @@ def test_a_named_limit_holds_across_workers_and_holds_up_nothing_else(engines):
         until(lambda: len(running) == 2)
         sender.send_many([perdure.Message("c", "ADD", start="counter"), ("c", "CLOSE")])
         assert sender.result("c", 30) == 1
-        release.set()
+        release.opened.set()
         assert [sender.result(number, 30) for number in range(30)] == [None] * 30
     assert (max(peaks), len(peaks)) == (2, 30)
 

@@ -4,7 +4,7 @@ import pytest
 
 import perdure
 from perdure import Message
-from tests.engine.charts import counter
+from tests.engine.charts import counter, job
 
 
 @pytest.fixture
@@ -80,6 +80,56 @@ def test_cancelling_journals_the_events_that_waited(engine, gap):
     engine.work(until_idle=True)
     assert [(each.event["tag"], each.outcome) for each in engine.history("c")[-2:]] == [(4, "ignored"), (6, "ignored")]
     assert engine.get("c").incident is None
+
+
+def ending():
+    """A chart that ends on CLOSE, after two minutes, or with the result of its child."""
+    on = {"ADD": {"context": {"added": True}}, "CLOSE": "closed"}
+    waiting = {"on": on, "after": {"2m": "closed"}, "invoke": {"id": "kid", "src": "kid", "onDone": "closed"}}
+    chart = {"id": "ending", "initial": "open", "states": {"open": waiting, "closed": {"type": "final"}}}
+    return perdure.load(chart, actors={"kid": counter()})
+
+
+ENDS = {
+    "send": lambda engine, clock, id: engine.send(id, "CLOSE"),
+    "numbered send": lambda engine, clock, id: engine.send(id, "CLOSE", sequence_id=1),
+    "queued event": lambda engine, clock, id: engine.enqueue(id, "CLOSE"),
+    "timer": lambda engine, clock, id: clock.advance("2m"),
+    "result": lambda engine, clock, id: engine.send(engine.list(parent=id)[0].id, "CLOSE"),
+    "cancel": lambda engine, clock, id: engine.cancel(id),
+    "parent": lambda engine, clock, id: engine.send("p", "ABORT"),
+}
+
+
+@pytest.mark.parametrize("when", ["waiting", "reported", "after the end"])
+@pytest.mark.parametrize("end", ENDS)
+def test_a_gap_is_no_incident_on_a_finished_instance(engines, clock, end, when):
+    engine, id = engines(job(ending()), gap_timeout="1m", clock=clock), "p:work:1"
+
+    def leave_gaps():
+        for source, number in (("a", 3), ("a", 6), ("b", 2)):
+            engine.send(id, "ADD", sequence_id=number, source=source)
+
+    def wait(duration):
+        clock.advance(duration)
+        engine.work(until_idle=True)
+
+    engine.start("job", "p")
+    wait(0)
+    if when != "after the end":
+        leave_gaps()
+    if when == "reported":
+        wait("1m")
+        assert engine.get(id).incident.kind == "gap"
+    ENDS[end](engine, clock, id)
+    wait(0)
+    if when == "after the end":
+        leave_gaps()
+    assert (engine.get(id).status != "active", engine.list(incident=True)) == (True, [])
+    wait("1h")
+    assert (engine.list(incident=True), engine.get(id).waiting_events, engine.get(id).due_at) == ([], 0, None)
+    assert [each.outcome for each in engine.history(id) if each.event["type"] == "ADD"] == ["ignored"] * 3
+    assert engine.purge(0, chart="ending") == 2
 
 
 def test_an_event_older_than_the_last_one_is_stale(engine, caplog):

@@ -93,3 +93,25 @@ def test_an_approval_and_its_timeout_never_both_win(engines):
         results = [sender.result(id, 30) for id in range(40)]
     assert results == ["approved" if outcome == "applied" else "expired" for outcome in outcomes]
     assert sorted(map(int, ended)) == list(range(40))
+
+
+@pytest.mark.parametrize("is_queued", [False, True])
+@pytest.mark.parametrize(("early", "outcome"), [(1, "approved"), (0, "expired")])
+def test_a_timer_wins_over_an_event_of_the_same_millisecond(engines, clock, is_queued, early, outcome):
+    engine = engines(approval(), clock=clock)
+    engine.start("approval", "a")
+    clock.advance(3_600_000 - early)
+    (engine.enqueue if is_queued else engine.send)("a", "APPROVE")
+    clock.advance("1m")
+    engine.work(until_idle=True)
+    assert engine.result("a", 0) == outcome
+
+
+def test_transitions_do_not_go_back_in_time_when_the_clock_does(engines, clock):
+    states = {"idle": {"on": {"GO": "waiting"}}, "waiting": {"after": {"1m": "idle"}}}
+    machine, began = perdure.load({"id": "m", "initial": "idle", "states": states}), clock.now()
+    engines(machine, clock=clock).start("m", "m")
+    behind = engines(machine, clock=type(clock)(began - 3_600_000))
+    behind.send("m", "GO")
+    assert [each.at for each in behind.history("m")] == [began, began]
+    assert (behind.get("m").entered_at, behind.get("m").timers[0].due) == (began, began + 60_000)

@@ -122,3 +122,25 @@ def test_an_engine_connects_afresh_after_a_fork(engines):
 def test_a_misspelt_limit_is_pointed_out(engines, caplog):
     engines(job(lambda: None), limits={"wokr": 1, "another_workers": 1}).work(until_idle=True)
     assert caplog.messages == ["The limit on 'wokr' holds for no action or actor of this worker; did you mean 'work'?"]
+
+
+def test_while_work_waits_new_events_get_only_half_the_slots(engines, monkeypatch):
+    first, later = Gate(), Gate()
+    engine = engines(job(first), job(later, "later"), max_concurrent_jobs=4)
+    for number in range(5):
+        engine.start("job", number)
+    with working(engine):
+        until(lambda: len(first.calls) == 4 and engine._runtime.worker.has_backlog)
+        # With the poller held up, only the reserve keeps slots for the instance that waits.
+        polls, is_held, worker = Gate(), threading.Event(), engine._runtime.worker
+        monkeypatch.setattr(worker.poller, "make_round", lambda: is_held.set() or polls.wait())
+        until(is_held.is_set)
+        first.opened.set()
+        until(lambda: len(engine.list(status="done")) == 4)
+        for number in range(4):
+            engine.start("later", f"later {number}")
+        claimed = len(worker.jobs)
+        monkeypatch.undo()
+        polls.opened.set(), later.opened.set()
+        until(lambda: len(engine.list(status="done")) == 9)
+    assert claimed == 2

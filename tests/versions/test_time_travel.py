@@ -77,6 +77,45 @@ def test_a_rollback_keeps_a_child_that_ran_then_and_stops_a_later_one(engines):
     assert [each.status for each in engine.list(parent="j")] == ["stopped"] * 2
 
 
+@pytest.mark.parametrize("end", ["done", "cancelled", "left by its parent", "parent cancelled"])
+def test_a_child_that_has_ended_is_not_rolled_back(engines, end):
+    engine, child = engines(job(counter())), "j:work:1"
+    engine.start("job", "j")
+    engine.work(until_idle=True)
+    if end.endswith("cancelled"):
+        engine.cancel(child if end == "cancelled" else "j")
+    else:
+        engine.send(*((child, "CLOSE") if end == "done" else ("j", "ABORT")))
+    engine.work(until_idle=True)
+    before = engine.get(child)
+    with pytest.raises(perdure.UsageError, match="child that has ended.*roll back the parent 'j'"):
+        engine.rollback(child, to=1)
+    assert engine.get(child) == before and before.status != "active"
+
+
+def test_a_child_that_runs_is_rolled_back_and_still_reports(engines):
+    engine = engines(job(counter()))
+    engine.start("job", "j")
+    engine.work(until_idle=True)
+    engine.send_many([("j:work:1", "ADD")] * 2)
+    engine.rollback("j:work:1", to=2)
+    engine.send("j:work:1", "CLOSE")
+    engine.work(until_idle=True)
+    assert engine.result("j", 0) == 1
+
+
+def test_a_detached_child_that_has_ended_is_rolled_back(engines):
+    spawn = {"type": "@perdure.spawn", "src": "work", "id": "work", "detached": True}
+    engine = engines(perdure.load({"id": "job", "entry": spawn}, actors={"work": counter()}))
+    engine.start("job", "j")
+    engine.work(until_idle=True)
+    engine.cancel("j")
+    engine.send("j:work:1", "CLOSE")
+    engine.work(until_idle=True)
+    assert engine.rollback("j:work:1", to=1).status == "active"
+    assert engine.send("j:work:1", "ADD").outcome == "applied"
+
+
 def test_a_paused_instance_takes_no_event_timer_or_effect_until_it_is_resumed(engines, clock):
     charge = Flaky(0)
     engine = engines(first(charge=charge), clock=clock)

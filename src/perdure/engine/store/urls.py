@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +23,7 @@ _CLIENT_PARAMETERS = {
     *("connection_limit", "pool_timeout", "socket_timeout", "timeout", "command_timeout", "max_connections"),
     *("prepare_threshold", "prepared_statement_cache_size", "statement_cache_size", "supa", "uselibpqcompat"),
     *("cached_statements", "check_same_thread", "detect_types", "isolation_level", "transaction_mode", "cache"),
+    "workaround",
 }
 _SCHEMA_PARAMETERS = {"schema", "currentschema", "search_path"}
 _SSL_MODES = {"true": "require", "1": "require", "no-verify": "require", "false": "disable", "0": "disable"}
@@ -43,23 +44,31 @@ class SqliteUrl:
 class PostgresUrl:
     """`options` are libpq's. `is_pooled` says that the URL names a pooler in transaction mode."""
 
-    options: dict[str, Any]
+    options: dict[str, Any] = field(repr=False)
     is_pooled: bool = False
 
 
 def read_url(url: Any, schema: str) -> SqliteUrl | PostgresUrl:
     """Raises `UsageError`, with the cause, for a URL whose meaning cannot be honoured."""
-    # The text of a SQLAlchemy URL has stars in place of its password.
-    text = url.render_as_string(hide_password=False) if hasattr(url, "render_as_string") else str(url)
+    text = _text_of(url)
     scheme, separator, rest = text.strip().partition("://")
     database, _, driver = scheme.lower().removeprefix("jdbc:").partition("+")
     if separator and database in _POSTGRES_SCHEMES:
         return _postgres(rest, schema)
     if not separator or database not in _SQLITE_SCHEMES:
         raise UsageError(f"{_FORMS}; remove the quotes around this one" if scheme[:1] in ("'", '"') else _FORMS)
-    if driver in _FOREIGN_SQLITE_DRIVERS:
+    if driver in _FOREIGN_SQLITE_DRIVERS and not (rest.startswith("/") and os.path.isfile(_absolute(rest[1:]))):
         raise UsageError(f"the driver {driver!r} is not supported; perdure opens plain SQLite files")
     return _sqlite(rest, text.lstrip().partition("://")[2])
+
+
+def _text_of(url: Any) -> str:
+    """SQLAlchemy's objects hide their password from `str`, and write a space in a parameter as a plus."""
+    if not hasattr(url, "render_as_string"):
+        return str(url)
+    text: str = url.render_as_string(hide_password=False)
+    address, mark, query = text.partition("?")
+    return address + mark + query.replace("+", "%20")
 
 
 def _parameters(query: str) -> list[tuple[str, str]]:
@@ -80,7 +89,7 @@ def _sqlite(location: str, verbatim: str) -> SqliteUrl:
     path = unquote(path[1:])
     if parameters.pop("uri", "") in _YES or path.startswith("file:"):
         path = re.sub(r"^file:(//(localhost)?(?=/))?", "", path)
-    if path != verbatim[1:] and verbatim.startswith("/") and _is_named_verbatim(_absolute(verbatim[1:]), path):
+    if path != verbatim[1:] and verbatim.startswith("/") and _is_named_verbatim(verbatim[1:], path):
         return SqliteUrl(_absolute(verbatim[1:]))
     mode = parameters.pop("mode", "rwc")
     if mode not in ("rw", "rwc", "memory"):
@@ -90,10 +99,10 @@ def _sqlite(location: str, verbatim: str) -> SqliteUrl:
     return SqliteUrl(MEMORY if path in ("", MEMORY) or mode == "memory" else _absolute(path), mode == "rw")
 
 
-def _is_named_verbatim(verbatim: str, decoded: str) -> bool:
+def _is_named_verbatim(text: str, decoded: str) -> bool:
     """A path may really have `?` or `%` in it, and release 0.1 made its file under the whole text of the URL."""
-    folder = os.path.dirname(verbatim)
-    if folder != os.path.dirname(_absolute(decoded)) and os.path.isdir(folder):
+    verbatim = _absolute(text)
+    if re.search("[?%]", os.path.dirname(text)) and os.path.isdir(os.path.dirname(verbatim)):
         return True
     if os.path.exists(verbatim) and "?" in os.path.basename(verbatim):
         message = "The engine keeps to the file %r, not %r; to move, export it, delete it, and import the export"
@@ -111,31 +120,43 @@ def _postgres(location: str, schema: str) -> PostgresUrl:
     credentials = match[0] if (match := re.match(r"[^@/?:]*(:[^@/]*)?@", location)) else ""
     address, _, query = location.removeprefix(credentials).partition("?")
     try:
-        options = psycopg.conninfo.conninfo_to_dict(f"postgresql://{credentials}{address}")
+        options = psycopg.conninfo.conninfo_to_dict(f"postgresql://{credentials}{address}".replace(" ", "%20"))
     except psycopg.Error:
         raise UsageError(_UNREADABLE) from None
+    if address.startswith("//") and address.count("/") > 2:
+        # django-environ writes the folder of a socket before the database.
+        options["host"], _, options["dbname"] = unquote(address[1:]).rpartition("/")
     known = {each.keyword.decode() for each in psycopg.pq.Conninfo.get_defaults()}
     hosts, is_pooled = list[str](), False
     if not re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
         raise UsageError(_UNREADABLE)
     for name, encoded in _parameters(query):
-        # SQLAlchemy writes a space as a plus, which only `options` is likely to have.
-        value = unquote(encoded.replace("+", " ") if name == "options" else encoded)
-        if name in ("ssl", "sslmode", "requiressl"):
-            options["sslmode"] = _SSL_MODES.get(value.lower(), value.lower())
+        value = unquote(_with_spaces(encoded) if name == "options" else encoded)
+        if name in ("ssl", "sslmode"):
+            if name == "sslmode" or "sslmode" not in options:  # `ssl=true` must not weaken `sslmode=verify-full`
+                options["sslmode"] = _SSL_MODES.get(value.lower(), value.lower())
+        elif name == "requiressl":
+            options["sslmode"] = "require" if value.lower() in _YES else "prefer"
+        elif name == "unix_sock" and (socket := re.fullmatch(r"(/.*)/\.s\.PGSQL\.(\d+)", value)):
+            options["host"], options["port"] = socket.groups()
         elif name == "host":
             hosts += value.split(",")
         elif name in known:
             options[name] = value
         elif name == "pgbouncer":
             is_pooled = value.lower() in _YES
-        elif name.lower() in _SCHEMA_PARAMETERS:
+        elif name.lower() in _SCHEMA_PARAMETERS and "@" not in encoded:
             _check_schema(name, value, schema)
         elif name.lower() not in _CLIENT_PARAMETERS:
-            raise _unknown(name, known, "@" in query)
+            raise _unknown(name, known, "@" in query or re.search(r"password=.*&[^=&]+(&|$)", query) is not None)
     if not re.fullmatch(r"[\d,]*", str(options.get("port", ""))):
         raise UsageError("the PostgreSQL URL's parameter 'port' must be a number")
     return PostgresUrl({**options, **_hosts(hosts, str(options.get("port", "")))}, is_pooled)
+
+
+def _with_spaces(options: str) -> str:
+    """SQLAlchemy writes a space as a plus. But a plus is itself beside a `%20`, and in a time zone such as `GMT+3`."""
+    return options if "%20" in options else re.sub(r"\+(?!\d)", " ", options)
 
 
 def _hosts(hosts: list[str], port: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ from perdure.engine import (
     inbox,
     jobs,
     journal,
+    pages,
     poller,
     request_queue,
     run,
@@ -40,7 +41,7 @@ def virtual_threads_and_time(clock, random):
     threads = SimpleNamespace(**vars(threading))
     threads.Condition = lambda lock: SimpleNamespace(wait=sleep, notify=nothing, notify_all=nothing)
     with ExitStack() as stack:
-        for module in (commit, committer, jobs, poller, run, runtime, worker):
+        for module in (commit, committer, jobs, pages, poller, runtime, worker):
             stack.enter_context(patch.object(module, "time", time))
         stack.enter_context(patch.multiple(committer, threading=threads, start_thread=lambda *arguments: True))
         stack.enter_context(patch.object(request_queue, "random", random))

@@ -2,6 +2,7 @@ import pytest
 
 import perdure
 from perdure import Migration
+from perdure.engine import listing
 from tests.engine.charts import counter
 from tests.versions.charts import MIGRATION, first, second
 
@@ -53,22 +54,22 @@ def test_cancelling_in_bulk_does_not_widen_its_filters(old, filters):
 
 
 def test_cancelling_in_bulk_spares_an_instance_that_has_moved_on(old, monkeypatch):
-    def overtaken(**filters):
+    def overtaken(runtime, **filters):
         found = perdure.Engine.list(old, **filters)
         old.send("p", "LEAVE")
         return found
 
-    monkeypatch.setattr(old, "list", overtaken)
+    monkeypatch.setattr(listing, "outlines", overtaken)
     assert (old.cancel_many(state="busy").passed, old.get("p").status) == (0, "active")
 
 
 def test_cancelling_a_version_spares_an_instance_that_was_migrated_meanwhile(engines, old, monkeypatch):
-    def overtaken(**filters):
+    def overtaken(runtime, **filters):
         found = perdure.Engine.list(old, **filters)
         engines(parent("2", job=counter())).migrate("parent")
         return found
 
-    monkeypatch.setattr(old, "list", overtaken)
+    monkeypatch.setattr(listing, "outlines", overtaken)
     assert old.cancel_many(chart="parent", version="1").passed == 0
     assert (old.get("p").chart_version, old.get("p").status) == ("2", "active")
 

@@ -70,7 +70,7 @@ def test_an_export_moves_a_database_whole(source, engines, clock):
         (lambda lines: [line.replace('"version":1,', '"version":"1",') for line in lines], "unfit value for 'version'"),
         (lambda lines: [line.replace('"context":"{', '"context":"') for line in lines], "its context is not JSON"),
         (lambda lines: [line.replace("ADD", "SUB") for line in lines], "does not match its hash"),
-        (lambda lines: [lines[0].replace("1", "99"), *lines[1:]], "schema 99"),
+        (lambda lines: [lines[0].replace("2", "99"), *lines[1:]], "schema 99"),
     ],
 )
 def test_a_damaged_export_imports_nothing(source, engines, spoil, reason):

@@ -6,6 +6,7 @@ import click
 
 from perdure.cli.options import Function, duration_option
 from perdure.cli.reports import counted
+from perdure.engine import listing
 from perdure.engine.engine import Engine
 
 _MAX_COUNTED = 1000
@@ -31,7 +32,7 @@ def chosen(filters: dict[str, Any]) -> dict[str, Any]:
 
 
 def confirm(engine: Engine, verb: str, filters: dict[str, Any]) -> None:
-    count = len(engine.list(**filters, limit=_MAX_COUNTED + 1))
+    count = len(listing.outlines(engine._runtime, **filters, limit=_MAX_COUNTED + 1))
     if count:
         amount = f"more than {counted(_MAX_COUNTED)}" if count > _MAX_COUNTED else counted(count)
         click.confirm(f"{verb} {amount}?", abort=True, err=True)

@@ -6,6 +6,7 @@ from typing import Any
 from perdure.chart.data import Event, kind_name
 from perdure.chart.model import Invoke
 from perdure.core.calling import Callee
+from perdure.core.snapshot import Ledger
 from perdure.core.step import Step
 from perdure.errors import DataError
 
@@ -41,10 +42,19 @@ def begin(
 
 
 def _start_more(step: Step, id: str, fan: dict[str, Any], count: int, callee: Callee | None) -> None:
-    waiting = fan["waiting"]
-    step.own().fans[id] = {**fan, "waiting": waiting[count:]}
-    for index, input in enumerate(waiting[:count], len(fan["outputs"]) - len(waiting)):
+    waiting = step.own_list(fan["waiting"])
+    first, starting = len(fan["outputs"]) - len(waiting), waiting[:count]
+    del waiting[:count]
+    step.own().fans[id] = {**fan, "waiting": waiting}
+    for index, input in enumerate(starting, first):
         step.start(f"{id}[{index}]", input, {**fan["actor"], "fan": id, "index": index}, fan["retry"], callee)
+
+
+def goes_on(ledger: Ledger, id: str, has_failed: bool) -> bool:
+    """Whether an item's result only starts the next item, which takes no transition and cannot fail."""
+    fan = ledger.fans[id]
+    is_id_free = not fan["waiting"] or f"{id}[{len(fan['outputs']) - len(fan['waiting'])}]" not in ledger.actors
+    return fan["left"] > 1 and (fan["collect"] or not has_failed) and is_id_free
 
 
 def item_ended(step: Step, actor: dict[str, Any], result: Event, callee: Callee | None) -> Event | None:
@@ -55,7 +65,7 @@ def item_ended(step: Step, actor: dict[str, Any], result: Event, callee: Callee 
         step.stop(id)
         return {"type": f"xstate.error.actor.{id}", "error": result["error"], "actorId": id, "index": index}
     output = result.get("output")
-    outputs = fan["outputs"].copy()
+    outputs = step.own_list(fan["outputs"])
     outputs[index] = {"output": output, "error": result.get("error")} if fan["collect"] else output
     if fan["left"] == 1:
         del step.own().fans[id]

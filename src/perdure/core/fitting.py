@@ -192,7 +192,7 @@ class Fitting:
         for id, src in running.items():
             if id not in self.actors and (id in declared or src not in self.machine.program.compiled.actors):
                 self._orphan("running actor", id, self.step.stop)
-        actors, ledger.actors = ledger.actors, {}
+        actors, ledger.actors, ledger.may_have_renames = ledger.actors, {}, True
         for id, actor in actors.items():
             fan = actor.get("fan")
             name = self.actors.get(id, id) if fan is None else self.actors.get(fan, fan) + id[len(fan) :]

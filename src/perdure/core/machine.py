@@ -22,7 +22,7 @@ from perdure.core.operations import name_of
 from perdure.core.program import Program
 from perdure.core.restore import restore
 from perdure.core.snapshot import STOP, Snapshot
-from perdure.core.step import Step
+from perdure.core.step import Scratch, Step
 from perdure.errors import ChartError, DataError, Problem, UsageError
 
 _MAX_PLAIN_TYPES = 1000
@@ -215,14 +215,25 @@ class Machine(Embeddable):
         return step
 
     def step(
-        self, snapshot: Snapshot, event: Event, now: int | None, deps: Any = None, replay: Replay | None = None
+        self,
+        snapshot: Snapshot,
+        event: Event,
+        now: int | None,
+        deps: Any = None,
+        replay: Replay | None = None,
+        scratch: Scratch | None = None,
     ) -> Step:
-        """A transition with its outcome, and the answers that `replay` needs to repeat it without any function."""
+        """A transition with its outcome, and the answers that `replay` needs to repeat it without any function.
+
+        With `scratch`, the result of one item of a fan-out may change `snapshot` if an earlier such step made it.
+        """
         step = Step()
         step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
         step.event, step.effects, step.now, step.deps, step.answers = event, [], now, deps, []
         if replay is not None:
             step.replay = _recall(replay)
+        if scratch is not None:
+            step.scratch = scratch
         type = event["type"]
         if type in self.plain_types:
             self.program.advance_usually(step, type)

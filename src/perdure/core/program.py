@@ -176,6 +176,8 @@ class Program:
         if actor is None or step.event.get("token", actor["token"]) != actor["token"]:
             step.outcome = "late"
             return
+        if step.scratch is not None and "fan" in actor and fans.goes_on(step.ledger, actor["fan"], failed):
+            step.own_in_place()
         del step.own().actors[id]
         step.end_time_limit(id)
         field = "error" if failed else "output"

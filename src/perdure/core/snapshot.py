@@ -36,6 +36,8 @@ class Ledger:
     released: int | None = None
     # Whether an event needs nothing but its transitions.
     plain: bool = True
+    # It turns false once a search has shown that no migration has renamed an actor, to spare further searches.
+    may_have_renames: bool = field(default=True, compare=False)
 
     def draft(self) -> "Ledger":
         """A copy whose collections may be changed. Their members are shared, so replace those and never edit them."""
@@ -52,16 +54,16 @@ class Ledger:
             self.fans.copy(),
             self.deferred.copy(),
             self.released,
+            may_have_renames=self.may_have_renames,
         )
 
     def actor_id(self, started_as: str, token: Any) -> str:
         """An actor's id now, which a migration may have changed while it ran."""
-        if self.actors.get(started_as, {}).get("token") == token:
+        if not self.may_have_renames or self.actors.get(started_as, {}).get("token") == token:
             return started_as
-        renamed = (
-            id for id, actor in self.actors.items() if actor.get("was") == started_as and actor["token"] == token
-        )
-        return next(renamed, started_as)
+        renamed = {(actor["was"], actor["token"]): id for id, actor in self.actors.items() if "was" in actor}
+        self.may_have_renames = bool(renamed)
+        return renamed.get((started_as, token), started_as) if isinstance(token, int) else started_as
 
     def seal(self) -> None:
         """Call this when a draft is finished."""
@@ -69,7 +71,9 @@ class Ledger:
 
 
 _BLANK = Ledger()
-LEDGER_DEFAULTS = {each.name: getattr(_BLANK, each.name) for each in fields(Ledger) if each.name != "plain"}
+LEDGER_DEFAULTS = {
+    each.name: getattr(_BLANK, each.name) for each in fields(Ledger) if each.name not in ("plain", "may_have_renames")
+}
 
 
 class Snapshot:

@@ -14,6 +14,9 @@ from perdure.logs import logger
 
 StepOutcome = Literal["applied", "ignored", "deferred", "late"]
 
+# By identity, the ledgers and lists that earlier steps made and that nobody else has seen, so they need no copy.
+Scratch = dict[int, Any]
+
 MAX_DEFERRED = 1000
 MAX_EFFECTS = 50_000
 MAX_PENDING = 20_000
@@ -38,6 +41,7 @@ class Step(Scope):
     # The ledger as it was, once this step has a draft of its own.
     original: Ledger | None = None
     meter: Meter | None = None
+    scratch: Scratch | None = None
 
     @property
     def input(self) -> Any:
@@ -51,6 +55,23 @@ class Step(Scope):
         if self.original is None:
             self.original, self.ledger = self.ledger, self.ledger.draft()
         return self.ledger
+
+    def own_in_place(self) -> None:
+        """Change a scratch ledger without copying it. Only a step that cannot fail may do this."""
+        if self.scratch is not None and id(self.ledger) in self.scratch:
+            self.original = self.ledger
+        elif self.scratch is not None:
+            self.scratch.clear()
+            self.scratch[id(self.own())] = self.ledger
+
+    def own_list(self, items: list[Any]) -> list[Any]:
+        """A list of the ledger that this step may change."""
+        if self.scratch is None or id(self.ledger) not in self.scratch:
+            return items.copy()
+        if id(items) not in self.scratch:
+            items = items.copy()
+            self.scratch[id(items)] = items
+        return items
 
     def check(self, value: Any, name: str) -> Any:
         """One allowance for the whole step, or a loop that doubles a value could fill the memory."""

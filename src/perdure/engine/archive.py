@@ -8,8 +8,9 @@ from perdure.chart.data import dumps, is_unicode, loads
 from perdure.core.machine import hash_of
 from perdure.engine import upkeep
 from perdure.engine.agenda import Agenda
+from perdure.engine.pages import REFERS
 from perdure.engine.runtime import Runtime
-from perdure.engine.store.base import Row, Session, first_revision
+from perdure.engine.store.base import PAGE_BYTES, Row, Session, first_revision
 from perdure.engine.store.schema import MIGRATIONS, NUMBERS, OPTIONAL, TABLES
 from perdure.errors import DataError
 
@@ -40,8 +41,8 @@ def purge(runtime: Runtime, age: int, chart: str | None) -> int:
     """A parent goes only after its children. If its id were started again, it would take them for its own."""
     finished, before = "status <> 'active' AND entered_at <= ? AND incident_at IS NULL", runtime.read(runtime.now) - age
 
-    def sweep(condition: str, values: tuple[str, ...]) -> int:
-        pages = upkeep.pages(runtime, f"{finished} AND {condition}", (before, *values), None)
+    def sweep(condition: str, values: tuple[str, ...], has_index: bool = False) -> int:
+        pages = upkeep.pages(runtime, f"{finished} AND {condition}", (before, *values), None, has_index)
         return sum(remove(runtime.read(partial(_idle, rows=rows))) for rows in pages)
 
     def remove(rows: list[Row]) -> int:
@@ -52,7 +53,7 @@ def purge(runtime: Runtime, age: int, chart: str | None) -> int:
         def parents(session: Session) -> set[str]:
             return {id for (id,) in session.query(f"SELECT DISTINCT parent FROM {{p}}instances WHERE {among}", ids)}
 
-        children = sweep(among, ids) if runtime.read(parents) else 0
+        children = sweep(among, ids, True) if runtime.read(parents) else 0
         kept = runtime.read(parents)
         return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
 
@@ -71,7 +72,7 @@ def dump(runtime: Runtime) -> Iterator[str]:
             while True:
                 condition = f"WHERE ({key}) > ({', '.join('?' * size)})" if after else ""
                 sql = f"SELECT {', '.join(columns)} FROM {{p}}{table} {condition} ORDER BY {key} LIMIT {_PAGE}"
-                rows = session.query(sql, after)
+                rows = session.page(sql, after, [name for name in columns if name in _JSON] or columns[:1])
                 if not rows:
                     break
                 # A revision means something only in its own database, so the same instances give the same export.
@@ -106,7 +107,7 @@ def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         if name in _JSON and value:
             try:
                 for part in value.split("\n"):
-                    loads(part)
+                    loads(part.removeprefix(REFERS))
             except (ValueError, RecursionError):
                 raise DataError(f"line {number} is damaged: its {name} is not JSON") from None
     if table == "definitions" and hash_of(record["body"]) != record["hash"]:
@@ -122,17 +123,19 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
     header = next(records, (0, {}))[1]
     if header.get("perdure") != "export":
         raise DataError("this is not an export of perdure: its first line does not say so")
-    if header.get("schema") != len(MIGRATIONS):
-        raise DataError(f"the export has schema {header.get('schema')!r:.20}, and this perdure reads {len(MIGRATIONS)}")
+    # The rows of an earlier schema are valid in every later one.
+    if header.get("schema") not in range(1, len(MIGRATIONS) + 1):
+        known = f"this perdure reads those up to {len(MIGRATIONS)}"
+        raise DataError(f"the export has schema {header.get('schema')!r:.20}, and {known}")
     runtime.read(runtime.now)
     with runtime.store.session() as session:
         session.lock_name("import")
-        table, rows, count, instances = "", list[tuple[Any, ...]](), 0, 0
+        table, rows, size, count, instances = "", list[tuple[Any, ...]](), 0, 0, 0
         for number, record in records:
             following, row = ("", ()) if record.keys() == {"rows"} else _row(number, record)
-            if rows and (following != table or len(rows) >= _PAGE):
+            if rows and (following != table or len(rows) >= _PAGE or size >= PAGE_BYTES):
                 _insert(session, table, rows)
-                rows = []
+                rows, size = [], 0
             if not following:
                 if record["rows"] != count or next(records, None):
                     raise DataError(
@@ -142,6 +145,7 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
                 return instances
             table, count, instances = following, count + 1, instances + (following == "instances")
             rows.append(row)
+            size += sum(len(value) for value in row if isinstance(value, str))
     raise DataError("the export has been cut short, so nothing was imported")
 
 

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from perdure.engine import views
 from perdure.engine.catalog import Catalog
 from perdure.engine.records import DeadLetter, Instance
-from perdure.engine.store.base import COLUMNS, Place, Row, Session
+from perdure.engine.store.base import Place, Row, Session
 
 MAX_COUNT = 10_000
+_MAX_LETTERS_SIZE = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,8 +59,8 @@ def count_dead_letters(session: Session) -> Tally:
 
 
 def latest_incidents(session: Session, catalog: Catalog, limit: int) -> list[Instance]:
-    sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE incident_at IS NOT NULL ORDER BY incident_at DESC LIMIT ?"
-    return _instances(session, catalog, map(Row._make, session.query(sql, (limit,))))
+    sql = "SELECT id FROM {p}instances WHERE incident_at IS NOT NULL ORDER BY incident_at DESC LIMIT ?"
+    return _instances(session, catalog, session.load_all(id for (id,) in session.query(sql, (limit,))))
 
 
 def some_children(session: Session, catalog: Catalog, parent: str, limit: int) -> list[Instance]:
@@ -67,13 +68,13 @@ def some_children(session: Session, catalog: Catalog, parent: str, limit: int) -
     sql = """SELECT id FROM (SELECT id, status, entered_at FROM {p}instances WHERE parent = ? LIMIT ?) AS few
         ORDER BY status <> 'active', entered_at DESC, id LIMIT ?"""
     ids = [id for (id,) in session.query(sql, (parent, MAX_COUNT, limit))]
-    return _instances(session, catalog, sorted(session.load_all(ids), key=lambda row: ids.index(row.id)))
+    return _instances(session, catalog, session.load_all(ids))
 
 
 def _instances(session: Session, catalog: Catalog, rows: Iterable[Row]) -> list[Instance]:
-    return [views.described(session, catalog, row) for row in rows]
+    return [views.outline(session, catalog, row) for row in rows]
 
 
 def latest_dead_letters(session: Session, limit: int) -> list[DeadLetter]:
     sql = "SELECT instance, id, at, body FROM {p}dead_letters ORDER BY id DESC LIMIT ?"
-    return [views.dead_letter_of(*each) for each in session.query(sql, (limit,))]
+    return [views.dead_letter_of(*each) for each in session.page(sql, (limit,), ["body"], _MAX_LETTERS_SIZE)]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, dumps, loads
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, dumps
 from perdure.core.effects import Action, StartActor, StopActor
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
@@ -13,7 +13,7 @@ from perdure.durable.ids import child_id
 from perdure.engine import journal
 from perdure.engine.catalog import Catalog, Definition
 from perdure.engine.run import Run
-from perdure.engine.tasks import Task, unpack
+from perdure.engine.tasks import Task
 from perdure.errors import ConflictError, DataError, MigrationError, UsageError
 
 
@@ -37,7 +37,7 @@ def _adopt(run: Run, step: Step, event: dict[str, Any], started: list[StartActor
     has_moved = (snapshot.state, snapshot.status) != (run.snapshot.state, run.snapshot.status)
     if has_moved and event["type"] != "perdure.migrate":
         run.entered_at = run.time
-    run.snapshot, run.context_text = snapshot, dumps(snapshot.context)
+    run.adopt(snapshot)
     line_up(run, step)
     detail = {"started": [effect.to_json() for effect in started]} if started else {}
     run.journal("operator", dumps(event), detail, checkpoint=True)
@@ -124,10 +124,8 @@ def roll_back(run: Run, catalog: Catalog, version: int, restart_actors: bool) ->
 
 
 def _unfit_effects(run: Run, machine: Machine) -> Iterator[str]:
-    line, compiled = run.agenda.line, machine.program.compiled
-    pages = run.session.pages(run.id, line.name, line.first, line.end) if line.first < line.end else []
-    spilled = [task for _, body in pages for task in unpack(loads(body), None)]
-    for task in (*line.front, *spilled, *line.tail, *run.agenda.actors.values()):
+    compiled = machine.program.compiled
+    for task in (*run.agenda.line.every(run.pages), *run.agenda.actors.every()):
         is_gone = isinstance(task.effect, Action) and task.name not in compiled.actions
         if is_gone or (isinstance(task.effect, StartActor) and task.name not in compiled.actors):
             yield f"an effect has yet to call {task.name!r}, which the new chart does not name"
@@ -147,9 +145,7 @@ def _unfit_actor(run: Run, machine: Machine, id: str, token: int, src: str) -> I
 
 
 def _waiting_events(run: Run, machine: Machine, migration: Migration) -> list[Event]:
-    inbox = run.agenda.inbox
-    pages = run.session.pages(run.id, inbox.name, inbox.first, inbox.end) if inbox.first < inbox.end else []
-    items = [*inbox.front, *(item for _, body in pages for item in loads(body)), *inbox.tail]
+    items = run.agenda.inbox.every(run.pages)
     try:
         return [item["event"] if "result" in item else machine.accept(migration.adapt(item["event"])) for item in items]
     except DataError as error:
@@ -179,7 +175,7 @@ def migrate(run: Run, machine: Machine, migration: Migration) -> bool:
     if run.hash == machine.hash or run.snapshot.status != "active":
         return False
     (step, events), inbox = fitted(run, machine, migration), run.agenda.inbox
-    for item, event in zip([inbox.pop(run) for _ in range(len(inbox))], events, strict=False):
+    for item, event in zip([inbox.pop(run.pages) for _ in range(len(inbox))], events, strict=False):
         item.pop("unchecked", None)
         inbox.append({**item, "event": event})
     about = {"from": run.hash, "to": machine.hash, "from_version": run.machine.version, "to_version": machine.version}

@@ -7,14 +7,16 @@ from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from perdure.core.snapshot import Ledger, Snapshot
+from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.engine import dispatch, inbox, ordering, transition_leases, views
 from perdure.engine.agenda import Agenda
 from perdure.engine.catalog import Catalog, Definition
 from perdure.engine.dispatch import LIMITED, RECOVERED, Claim, Hands
+from perdure.engine.pages import REFERS, Budget, OvertakenError, Pages, ValueCache
 from perdure.engine.requests import Birth, Finish, ObsoleteError, Request, Visit
-from perdure.engine.run import Budget, OvertakenError, Run, contained, fault_of
+from perdure.engine.run import Run, contained, fault_of
 from perdure.engine.settings import Settings
+from perdure.engine.snapshots import Stored, is_in_row, not_found
 from perdure.engine.store.base import (
     PAGE_BYTES,
     Change,
@@ -35,7 +37,13 @@ _MAX_RECENT = 300
 _MAX_RECENT_SIZE = 16_000
 HASH_LENGTH = 32
 
-Recent = OrderedDict[str, tuple[Row, Snapshot, Agenda]]
+
+@dataclass(slots=True)
+class Recent:
+    """What this process's last commits used, parsed. A row's parts are used only if the row is still the same."""
+
+    rows: OrderedDict[str, tuple[Row, Stored, Agenda]] = field(default_factory=OrderedDict)
+    values: ValueCache = field(default_factory=ValueCache)
 
 
 @dataclass(slots=True)
@@ -58,8 +66,7 @@ class Commit:
     settings: Settings
     hands: Hands | None = None
     poll: Poll | None = None
-    # Rows that this process wrote lately, with their parsed parts. They are used only if the row is still the same.
-    recent: Recent = field(default_factory=OrderedDict)
+    recent: Recent = field(default_factory=Recent)
     # The process that may write this commit. A guard could fork another.
     pid: int | None = None
     now: int = 0
@@ -191,9 +198,9 @@ class Commit:
     def _applied(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> Run | None:
         run = None
         if row is not None:
-            definition, known = self.catalog.get(self.session, row.definition), self.recent.pop(id, None)
+            definition, known = self.catalog.get(self.session, row.definition), self.recent.rows.pop(id, None)
             parsed = known[1:] if known and known[0] == row else ()
-            run = Run(row, definition, self.session, self.settings, self.now, self._budget, *parsed)
+            run = Run(self._pages(row), definition, self.settings, self.now, *parsed)
         for request in requests:
             if is_late and not request.is_bookkeeping:
                 self.postponed.add(request)
@@ -213,7 +220,7 @@ class Commit:
             if request.precondition in self._unmet:
                 raise ObsoleteError("another worker has taken this work over")
             if run is None and request.birth is None:
-                raise views.not_found(id)
+                raise not_found(id)
             subject = run or self._born(id, request.birth, request.trace)
             is_working = self.hands is not None and subject.definition.works
             subject.sender = request.context
@@ -236,6 +243,9 @@ class Commit:
                 run.log(logging.WARNING, message, id, run.snapshot.state, str(error), fault=fault_of(error))
             return run
 
+    def _pages(self, row: Row) -> Pages:
+        return Pages(self.session, row, self._budget, self.recent.values)
+
     def _born(self, id: str, birth: Birth | None, trace: str | None) -> Run:
         assert birth
         machine, now = birth.machine, self.now
@@ -244,8 +254,8 @@ class Commit:
         self.catalog.store(self.session, machine)
         start = (id, machine.id, birth.execution, birth.parent, now, machine.hash, "active", "", 0, now, 0, now)
         row = Row(*start, "", "", first_revision(), None, None, None, None, None, None)
-        blank = Snapshot(step.configuration, {}, Ledger())
-        run = Run(row, Definition(machine), self.session, self.settings, now, self._budget, blank)
+        blank = Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0)
+        run = Run(self._pages(row), Definition(machine), self.settings, now, blank)
         run.trace = trace
         if birth.link:
             run.agenda.notes["parent"] = birth.link
@@ -323,11 +333,13 @@ class Commit:
             if is_answered and (run := self.runs.get(request.instance)):
                 row = self.changes[run.id].row if run.id in self.changes else run.row
                 created = request.birth is not None and request.birth.execution == row.execution
-                request.result = views.instance_of(row, run.machine, created)
-        recent = self.recent
+                request.result = views.instance_of(row, run.machine, copied(run.snapshot), created)
+        recent = self.recent.rows
         for id, change in self.changes.items():
-            if size_of(change.row) < _MAX_RECENT_SIZE and (run := self.runs.get(id)):
-                recent[id] = (change.row, run.snapshot, run.agenda)
+            row = change.row
+            is_whole = is_in_row(row) and not (row.agenda and row.agenda[0] == REFERS)
+            if is_whole and size_of(row) < _MAX_RECENT_SIZE and (run := self.runs.get(id)):
+                recent[id] = (row, Stored(run.snapshot, len(row.context), len(row.frame)), run.agenda)
         for _ in range(len(recent) - _MAX_RECENT):
             recent.popitem(last=False)
 

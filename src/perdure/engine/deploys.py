@@ -13,9 +13,10 @@ from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.engine import changes, journal
 from perdure.engine.journal import Moment
+from perdure.engine.pages import Pages
 from perdure.engine.records import Report
 from perdure.engine.requests import Operate
-from perdure.engine.run import Budget, Run
+from perdure.engine.run import Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import DatabaseError, Row, Session
 from perdure.engine.upkeep import Progress, findings_of, pages, tally
@@ -42,7 +43,7 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
 
     def examine(session: Session, row: Row) -> list[str]:
         definition = runtime.catalog.get(session, row.definition)
-        changes.fitted(Run(row, definition, session, runtime.settings, now, Budget()), machine, migration)
+        changes.fitted(Run(Pages(session, row), definition, runtime.settings, now), machine, migration)
         moments = journal.replay(session, runtime.catalog, row.id, 1, row.version) if replay else ()
         if difference := _divergence(iter(moments), row.definition, machine, migration):
             report.divergences[row.id] = difference

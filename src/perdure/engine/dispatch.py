@@ -9,9 +9,10 @@ from perdure.chart.retry import delay_after, overridden
 from perdure.core.effects import Action, Emit, StartActor, StopActor
 from perdure.core.machine import Machine
 from perdure.engine import ordering
+from perdure.engine.actors import Need, is_waiting
 from perdure.engine.run import Run
 from perdure.engine.store.base import Change
-from perdure.engine.tasks import Command, Task
+from perdure.engine.tasks import Command, Task, restore_scope
 
 MAX_LOST_LEASES = 5
 # Marks in a lane's name, after the definition: its work has lost a lease, or needs a permit of the name that follows.
@@ -60,7 +61,7 @@ def leased(run: Run, lease: str) -> Task | None:
     front = run.agenda.line.front
     if front and front[0].lease == lease:
         return front[0]
-    return next((task for task in run.agenda.actors.values() if task.lease == lease), None)
+    return next((task for task in run.agenda.actors.loaded.values() if task.lease == lease), None)
 
 
 def _release(run: Run, task: Task) -> None:
@@ -72,14 +73,14 @@ def _release(run: Run, task: Task) -> None:
 def finish(run: Run, lease: str, task_id: str, token: int | None, verdict: Verdict, value: Any) -> None:
     """Record the end of an attempt, if its lease still stands. `token` is an actor's; `value` an output or a fault."""
     front = run.agenda.line.front
-    task = run.agenda.actors.get(token) if token is not None else front[0] if front else None
+    task = run.agenda.actors.loaded.get(token) if token is not None else front[0] if front else None
     if task is None or task.lease != lease or task.id != task_id:
         run.log(logging.WARNING, "Effect %s of instance %r ended after its lease was lost", task_id, run.id)
         return
     until, span = task.until, task.span
     _release(run, task)
     if verdict == "done" and token is None:
-        run.agenda.next_task(run)
+        run.agenda.line.pop(run.pages)
         if span > 1:
             following = front[0]
             following.lease, following.until, following.span, following.attempts = lease, until, span - 1, 1
@@ -92,7 +93,7 @@ def finish(run: Run, lease: str, task_id: str, token: int | None, verdict: Verdi
     elif verdict == "unstarted":
         task.attempts, task.due = task.attempts - 1, run.now + value if value else 0
     elif verdict == "cancelled":
-        del run.agenda.actors[token or 0]
+        run.agenda.actors.pop(token or 0)
     else:
         _fail(run, task, token is not None, verdict, value)
 
@@ -122,7 +123,7 @@ def _fail(run: Run, task: Task, is_actor: bool, verdict: Verdict, fault: dict[st
             _end_actor(run, task, effect.failed(error), fault["traceback"])
         elif isinstance(effect, StartActor):
             # A child that could not start is from here on like a function that failed.
-            run.agenda.actors[effect.token] = run.agenda.next_task(run)
+            run.agenda.actors.add(run.agenda.line.pop(run.pages))
             _end_actor(run, task, effect.failed(error), fault["traceback"])
     else:
         _hold(run, task, is_actor, fault)
@@ -163,7 +164,7 @@ def lease_lost(message: str) -> dict[str, Any]:
 
 def _is_settling(run: Run, effect: Any) -> bool:
     if isinstance(effect, Command) and effect.verb == "settled":
-        return any(not (task.ended or getattr(task.effect, "detached", False)) for task in run.agenda.actors.values())
+        return run.agenda.actors.has_attached()
     actor = run.agenda.actors.get(effect.token) if isinstance(effect, StopActor) and effect.settle else None
     return actor is not None and not actor.ended
 
@@ -195,7 +196,7 @@ def _first_job(run: Run) -> Task | None:
         elif isinstance(effect, Action):
             return task
         elif isinstance(effect, StartActor) and not run.machine.child(effect.src):
-            agenda.actors[effect.token] = task
+            agenda.actors.add(task)
         elif isinstance(effect, StopActor) and not run.machine.child(effect.src):
             if actor := agenda.actors.get(effect.token):
                 actor.stopped = True
@@ -206,14 +207,16 @@ def _first_job(run: Run) -> Task | None:
             pass
         elif not isinstance(effect, Emit) or run.settings.on_emit:
             return None if task.ended or _is_settling(run, effect) else task
-        agenda.next_task(run)
+        agenda.line.pop(run.pages)
     return None
 
 
-def _drop_if_over(run: Run, token: int, task: Task) -> None:
+def _drop_if_over(run: Run, token: int, task: Task) -> bool:
     """A stopped actor is not retried. But a start that was committed is attempted, so it stays until one has ended."""
-    if task.failures and not (task.lease or task.ended or task.held) and not is_wanted(run, task):
-        del run.agenda.actors[token]
+    is_over = task.failures > 0 and is_waiting(task) and not is_wanted(run, task)
+    if is_over:
+        run.agenda.actors.pop(token)
+    return is_over
 
 
 def _may_follow(run: Run, task: Task) -> bool:
@@ -226,12 +229,16 @@ def _may_follow(run: Run, task: Task) -> bool:
     return not run.settings.limits or task.name not in run.settings.limits
 
 
+def _can_claim(run: Run, hands: Hands, name: str, is_recovered: bool, due: int) -> bool:
+    if hands.slots <= 0 or due > run.now or (is_recovered and not hands.takes_recovered):
+        return False
+    return name not in run.settings.limits or hands.permits.get(name, 0) > 0
+
+
 def _claim(run: Run, task: Task, others: list[Task], hands: Hands) -> Claim | None:
+    if not _can_claim(run, hands, task.name, task.losses > 0, task.due):
+        return None
     name = task.name if run.settings.limits and task.name in run.settings.limits else None
-    if hands.slots <= 0 or task.due > run.now or (task.losses and not hands.takes_recovered):
-        return None
-    if name is not None and hands.permits.get(name, 0) <= 0:
-        return None
     tasks, lease = [task], hands.new_lease()
     if name is not None:
         hands.permits[name] -= 1
@@ -247,6 +254,8 @@ def _claim(run: Run, task: Task, others: list[Task], hands: Hands) -> Claim | No
     task.attempts += 1
     task.lease, task.until, task.span, task.due = lease, run.now + run.settings.lease, len(tasks), 0
     for each in tasks:
+        if each.scope is not None:
+            restore_scope(each, run.pages, run.agenda.scopes)
         if isinstance(each.effect, Action):
             each.effect.input = run.snapshot.ledger.input
     return Claim(run.id, run.row.execution, run.row.parent, run.machine, lease, tasks)
@@ -257,7 +266,7 @@ def dispatch(run: Run, hands: Hands) -> list[Claim]:
     agenda, claims = run.agenda, []
     if agenda.line.front and agenda.line.front[0].lease:
         _check_lease(run, agenda.line.front[0], False, hands)
-    for token, task in list(agenda.actors.items()) if agenda.actors else ():
+    for token, task in list(agenda.actors.loaded.items()) if agenda.actors.loaded else ():
         if task.lease:
             _check_lease(run, task, True, hands)
         _drop_if_over(run, token, task)
@@ -266,11 +275,38 @@ def dispatch(run: Run, hands: Hands) -> list[Claim]:
     first = _first_job(run)
     if first and (claim := _claim(run, first, agenda.line.front[1:], hands)):
         claims.append(claim)
-    for task in agenda.actors.values():
-        if not (task.lease or task.ended or task.held) and (claim := _claim(run, task, [], hands)):
+    if agenda.actors.loaded:
+        claims += _claim_actors(run, list(agenda.actors.loaded.values()), hands)
+    if agenda.actors.parked:
+        claims += _claim_parked(run, hands)
+    return claims
+
+
+def _claim_parked(run: Run, hands: Hands) -> list[Claim]:
+    actors, claims, unclaimable = run.agenda.actors, list[Claim](), set[Need]()
+    for block, summary in list(actors.parked.items()):
+        if hands.slots <= 0 or (claims and run.pages.budget.bytes_left <= 0):
+            break
+        if not unclaimable.issuperset(summary.needs):
+            if any(_can_claim(run, hands, *need) for need in summary.needs):
+                claims += _claim_actors(run, actors.load(block), hands)
+            else:
+                unclaimable.update(summary.needs)
+    return claims
+
+
+def _claim_actors(run: Run, tasks: list[Task], hands: Hands) -> list[Claim]:
+    claims = []
+    for task in filter(is_waiting, tasks):
+        assert isinstance(task.effect, StartActor)
+        if not _drop_if_over(run, task.effect.token, task) and (claim := _claim(run, task, [], hands)):
             claim.unwanted = not is_wanted(run, task)
             claims.append(claim)
     return claims
+
+
+def _lane(run: Run, name: str, is_recovered: bool) -> str:
+    return (RECOVERED if is_recovered else "") + (LIMITED + name if name in run.settings.limits else "")
 
 
 def conclude(run: Run, due: int | None, until: int | None, has_claimed: bool) -> Change | None:
@@ -284,26 +320,31 @@ def conclude(run: Run, due: int | None, until: int | None, has_claimed: bool) ->
     wakes = [] if due is None else [due]
     if agenda.notes and "sequences" in agenda.notes:
         wakes += ordering.gap_deadlines(run)
-    tasks = list(agenda.actors.values())
+    tasks = []
     if agenda.line.front:
         first = agenda.line.front[0]
         if first.lease or not (agenda.is_line_held or _is_settling(run, first.effect)):
             tasks.append(first)
     lane = None
-    for task in tasks:
+    for task in (*tasks, *agenda.actors.loaded.values()):
         if task.lease:
             wakes.append(task.until)
             until = min(until or task.until, task.until)
         elif "paused" in agenda.notes:
             pass
         elif task.due > now:
-            is_over = isinstance(task.effect, StartActor) and task.effect.token in agenda.actors
+            is_over = isinstance(task.effect, StartActor) and task.effect.token in agenda.actors.loaded
             wakes.append(now if is_over and not is_wanted(run, task) else task.due)
         elif not (task.ended or task.held) or (task.stopped and isinstance(task.effect, StopActor)):
-            needs = (RECOVERED if task.losses else "") + (
-                LIMITED + task.name if task.name in run.settings.limits else ""
-            )
+            needs = _lane(run, task.name, task.losses > 0)
             lane = needs if lane is None else min(lane, needs)
+    if agenda.actors.parked and "paused" not in agenda.notes:
+        for need in {need for summary in agenda.actors.parked.values() for need in summary.needs}:
+            if need.due > now:
+                wakes.append(need.due)
+            else:
+                needs = _lane(run, need.name, need.is_recovered)
+                lane = needs if lane is None else min(lane, needs)
     if lane is None:
         return run.change(min(wakes) if wakes else None, None, None, until)
     ready_at = now if has_claimed or run.row.ready_at is None else run.row.ready_at

@@ -24,15 +24,15 @@ from perdure.engine import (
     results,
     schedules,
     upkeep,
-    views,
 )
-from perdure.engine.arguments import identifier, instance_key, page_bounds, whole
+from perdure.engine.arguments import identifier, instance_key, whole
 from perdure.engine.jobs import awaiting_result
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Missed, Receipt, Report, Schedule
 from perdure.engine.requests import Operate
 from perdure.engine.run import Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
+from perdure.engine.snapshots import row_of
 from perdure.engine.store import open_store
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, UsageError
@@ -165,7 +165,7 @@ class Engine:
 
         `version` is a chart's declared version or a definition's hash. At most 10,000 ids may start with `id_prefix`.
         """
-        return listing.select(
+        query = listing.select(
             self._runtime,
             chart=chart,
             state=state,
@@ -178,6 +178,7 @@ class Engine:
             after=after,
             limit=limit,
         )
+        return self._runtime.read_all(query)
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for the output, which comes after the last effect. A `timeout` that is a number is in seconds."""
@@ -191,13 +192,7 @@ class Engine:
 
     def history(self, id: str, *, after: int = 0, limit: int | None = None) -> builtins.list[JournalEntry]:
         """The journal, from the version that follows `after`."""
-        key, count = instance_key(id), None if limit is None else whole(limit, "limit")
-
-        def query(session: Session) -> list[JournalEntry]:
-            views.row_of(session, key)
-            return [entry for entry, _ in journal.entries(session, key, whole(after, "after", 0), count)]
-
-        return self._runtime.read(query)
+        return self._runtime.read_all(journal.history(id, after, limit))
 
     def snapshot_at(self, id: str, version: int | None = None, *, time: int | str | datetime | None = None) -> Snapshot:
         """Rebuild the snapshot of a version or a time from the journal. No function of yours is called."""
@@ -206,7 +201,7 @@ class Engine:
             raise UsageError("give either a version or a time")
 
         def query(session: Session) -> Snapshot:
-            latest = views.row_of(session, key).version
+            latest = row_of(session, key).version
             wanted = version if time is None else journal.version_at(session, key, instant(time), latest)
             if type(wanted) is not int or not 1 <= wanted <= latest:
                 known = f"has the versions 1 to {latest}, not {version!r:.40}"
@@ -235,7 +230,7 @@ class Engine:
     def retry_many(self, /, **filters: Any) -> Report:
         """Retry every instance with an incident that `list` finds with these filters."""
         filters["incident"] = True
-        return upkeep.for_each(self._runtime, self.list, filters, remedies.retry)
+        return upkeep.for_each(self._runtime, filters, remedies.retry)
 
     def cancel_many(self, /, **filters: Any) -> Report:
         """Cancel every active instance that `list` finds with these filters, of which there must be one."""
@@ -243,7 +238,7 @@ class Engine:
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
             raise UsageError("only active instances can be cancelled")
-        return upkeep.for_each(self._runtime, self.list, {**filters, "status": "active"}, remedies.cancel)
+        return upkeep.for_each(self._runtime, {**filters, "status": "active"}, remedies.cancel)
 
     def pause(self, id: str) -> Instance:
         """Hold its events, timers and effects until `resume`. What is running goes on, and so do its children."""
@@ -325,10 +320,7 @@ class Engine:
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
     ) -> builtins.list[DeadLetter]:
         """From the oldest, or from the one that follows the id `after`."""
-        key = None if instance_id is None else instance_key(instance_id)
-        start, count = page_bounds(after, limit)
-        found = self._runtime.read(lambda session: session.dead_letters(key, start, count))
-        return [views.dead_letter_of(*each) for each in found]
+        return self._runtime.read_all(listing.dead_letters(instance_id, after, limit))
 
     def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
         """Queue a dead letter's event again, or a corrected `message` in its place."""
@@ -369,8 +361,7 @@ class Engine:
 
     def schedules(self, *, after: str | None = None, limit: int = 100) -> builtins.list[Schedule]:
         """Schedules and delayed events, by name."""
-        start, count = page_bounds(after, limit)
-        return [schedules.record_of(*each) for each in self._runtime.read(lambda it: it.schedules(start, count))]
+        return self._runtime.read_all(listing.schedules(after, limit))
 
     def unschedule(self, name: str) -> bool:
         """End a schedule or withdraw a delayed event, and say whether there was one."""

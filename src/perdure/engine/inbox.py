@@ -7,6 +7,7 @@ from perdure.chart.data import Event
 from perdure.chart.retry import delay_after
 from perdure.core.effects import StopActor
 from perdure.core.snapshot import next_timer
+from perdure.core.step import Scratch
 from perdure.durable.ids import child_id
 from perdure.engine.run import Run, fault_of
 from perdure.engine.tasks import Command, Work
@@ -34,12 +35,13 @@ def catch_up(run: Run, drain: bool, most: int | None = None) -> bool:
     ledger = run.snapshot.ledger
     if not (ledger.timers or ledger.deferred or run.agenda.inbox.front):
         return not run.agenda.is_blocked
+    scratch: Scratch = {}
     for count in range(most or MAX_STEPS_A_COMMIT):
         found = next_due(run)
         if found is None or found[0] > run.now:
             return not (run.agenda.is_blocked or run.agenda.inbox.front)
         _, origin, event = found
-        if not run.definition.decides or (origin == "inbox" and (not drain or (count and run.budget.is_spent()))):
+        if not run.definition.decides or (origin == "inbox" and (not drain or (count and run.pages.budget.is_spent()))):
             return False
         if origin != "release":
             run.trace = run.agenda.inbox.front[0].get("trace") if origin == "inbox" else None
@@ -48,7 +50,7 @@ def catch_up(run: Run, drain: bool, most: int | None = None) -> bool:
             continue
         try:
             if origin == "inbox":
-                _apply_result(run, run.agenda.inbox.front[0])
+                _apply_result(run, run.agenda.inbox.front[0], scratch)
             else:
                 run.record(run.step(event), event, {})
             if origin == "timer":
@@ -64,7 +66,7 @@ def set_aside(run: Run, fault: dict[str, Any]) -> None:
     assert due
     _, origin, event = due
     if origin == "inbox" and "result" not in run.agenda.inbox.front[0]:
-        run.bury(event, run.agenda.inbox.pop(run).get("id"), fault)
+        run.bury(event, run.agenda.inbox.pop(run.pages).get("id"), fault)
     else:
         name = ledger.deferred[ledger.released or 0]["type"] if origin == "release" else event["type"]
         run.agenda.holds.append(run.incident("transition", name, fault, origin=origin))
@@ -86,18 +88,18 @@ def _apply_queued(run: Run, item: dict[str, Any]) -> None:
         else:
             set_aside(run, fault_of(error))
     else:
-        run.agenda.inbox.pop(run)
+        run.agenda.inbox.pop(run.pages)
 
 
-def _apply_result(run: Run, item: dict[str, Any]) -> None:
+def _apply_result(run: Run, item: dict[str, Any], scratch: Scratch) -> None:
     """`result` is the attempt that gave it, or 0 for a child's. A child that `escalates` waits to hear what follows."""
     agenda, event = run.agenda, item["event"]
     token = event["token"]
     task = agenda.actors.get(token)
     if item["result"] and not (task and task.ended and task.attempts == item["result"]):
-        agenda.inbox.pop(run)  # an operator had it retried meanwhile
+        agenda.inbox.pop(run.pages)  # an operator had it retried meanwhile
         return
-    step = run.step(event)
+    step = run.step(event, scratch)
     actor = event["type"].split(".", 3)[3]
     child = child_id(run.id, actor, token)
     if step.ledger.status == "error" and run.snapshot.status == "active":
@@ -118,8 +120,8 @@ def _apply_result(run: Run, item: dict[str, Any]) -> None:
         agenda.holds.append(incident)
     else:
         run.record(step, event, {}, _failing(run, child, actor, token) if "escalates" in item else ())
-        agenda.actors.pop(token, None)
-    agenda.inbox.pop(run)
+        agenda.actors.pop(token)
+    agenda.inbox.pop(run.pages)
 
 
 def _failing(run: Run, child: str, id: str, token: int) -> list[Work]:

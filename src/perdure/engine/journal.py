@@ -1,7 +1,9 @@
 """Reading the journal, and rebuilding past states from it. No function of the user's is called."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any, cast
 
 from perdure.chart.data import loads
@@ -9,8 +11,10 @@ from perdure.core.effects import Effect, StartActor
 from perdure.core.machine import Machine
 from perdure.core.restore import thaw
 from perdure.core.snapshot import Snapshot
+from perdure.engine.arguments import instance_key, whole
 from perdure.engine.catalog import Catalog
 from perdure.engine.records import EntryOutcome, JournalEntry
+from perdure.engine.snapshots import row_of
 from perdure.engine.store.base import Session
 from perdure.errors import StoreError
 
@@ -31,23 +35,32 @@ class Moment:
     asked: list[tuple[str, Any]]
 
 
+def entry_of(
+    version: int, at: int, outcome: str, state: str, event: str, text: str
+) -> tuple[JournalEntry, dict[str, Any]]:
+    """A stored entry, with what was recorded for its replay."""
+    detail = loads(text) if text else {}
+    shown = detail.get("offered") or loads(event)
+    about = (cast(EntryOutcome, outcome), state, detail.get("id"), detail.get("emitted", []))
+    return JournalEntry(version, at, shown, *about), {**detail, "event": loads(event) if "offered" in detail else shown}
+
+
 def entries(session: Session, id: str, after: int, limit: int | None) -> Iterator[tuple[JournalEntry, dict[str, Any]]]:
-    """Journal entries, each with what was recorded for its replay."""
     left = float("inf") if limit is None else limit
-    while left > 0:
-        size = int(min(left, _PAGE))
-        page = session.journal(id, after, size)
-        for version, at, outcome, state, event, text in page:
-            detail = loads(text) if text else {}
-            shown = detail.get("offered") or loads(event)
-            about = (cast(EntryOutcome, outcome), state, detail.get("id"), detail.get("emitted", []))
-            yield (
-                JournalEntry(version, at, shown, *about),
-                {**detail, "event": loads(event) if "offered" in detail else shown},
-            )
-        if len(page) < size:
-            return
-        after, left = page[-1][0], left - size
+    while left > 0 and (page := session.journal(id, after, int(min(left, _PAGE)))):
+        yield from starmap(entry_of, page)
+        after, left = page[-1][0], left - len(page)
+
+
+def history(id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[JournalEntry]]:
+    """Check a caller's arguments, and give the query."""
+    key, start, count = instance_key(id), whole(after, "after", 0), None if limit is None else whole(limit, "limit")
+
+    def query(session: Session) -> Iterator[JournalEntry]:
+        row_of(session, key)
+        return (entry for entry, _ in entries(session, key, start, count))
+
+    return query
 
 
 def _recalling(answers: list[Any], asked: list[tuple[str, Any]]) -> Callable[[str], Any]:
@@ -58,9 +71,20 @@ def _recalling(answers: list[Any], asked: list[tuple[str, Any]]) -> Callable[[st
     return recall
 
 
+def _checkpoint_before(session: Session, id: str, version: int) -> int:
+    """A large snapshot has checkpoints only at multiples of twice the interval, or of four times, and so on."""
+    interval = CHECKPOINT_INTERVAL
+    while candidate := version - version % interval:
+        if any("checkpoint" in detail for _, detail in entries(session, id, candidate - 1, 1)):
+            return candidate
+        while candidate % interval == 0:
+            interval *= 2
+    return 1
+
+
 def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -> Iterator[Moment]:
     """Each version up to `last`, from the last checkpoint that is not after `first`."""
-    after = max(first - first % CHECKPOINT_INTERVAL, 1) - 1
+    after = _checkpoint_before(session, id, first) - 1
     moment, expected = None, after
     for entry, detail in entries(session, id, after, last - after):
         expected += 1
@@ -92,8 +116,7 @@ def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -
 
 
 def moment_at(session: Session, catalog: Catalog, id: str, version: int) -> Moment:
-    *_, moment = replay(session, catalog, id, version, version)
-    return moment
+    return deque(replay(session, catalog, id, version, version), maxlen=1)[0]
 
 
 def version_at(session: Session, id: str, time: int, latest: int) -> int:
@@ -112,8 +135,9 @@ def starts_of(session: Session, catalog: Catalog, id: str, version: int, tokens:
         if version < 1:
             raise StoreError(f"the journal of instance {id!r} does not say how its actors were started")
         # From the checkpoint before, since a checkpoint's own effects are known only from the step that led to it.
-        moments = list(replay(session, catalog, id, max(version - 1, 1), version))
-        starts = (each for moment in moments for each in moment.effects if isinstance(each, StartActor))
-        found.update((each.token, each) for each in starts if each.token in tokens)
-        version = moments[0].entry.version if moments[0].entry.version > 1 else 0
+        first = version
+        for moment in replay(session, catalog, id, max(version - 1, 1), version):
+            first = min(first, moment.entry.version)
+            found.update((it.token, it) for it in moment.effects if isinstance(it, StartActor) and it.token in tokens)
+        version = first if first > 1 else 0
     return found

@@ -1,15 +1,20 @@
-"""Finding instances by their filters, a page at a time."""
+"""Listing instances, dead letters and schedules, a page at a time."""
 
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import starmap
 from typing import Any, get_args
 
 from perdure.chart.durations import Duration, milliseconds
 from perdure.core.snapshot import Status
 from perdure.engine import views
-from perdure.engine.arguments import MAX_NUMBER, identifier, whole
-from perdure.engine.records import Instance
+from perdure.engine.arguments import MAX_NUMBER, identifier, instance_key, page_bounds, whole
+from perdure.engine.catalog import Catalog
+from perdure.engine.records import DeadLetter, Instance, Schedule
 from perdure.engine.runtime import Runtime
+from perdure.engine.schedules import record_of
 from perdure.engine.store.base import Row, Session
-from perdure.errors import UsageError
+from perdure.errors import InstanceNotFoundError, UsageError
 
 # No index has both ids and times, so all that match a prefix are read to be sorted.
 MAX_PREFIX_MATCHES = 10_000
@@ -20,17 +25,19 @@ Condition = tuple[str, list[Any]]
 def select(
     runtime: Runtime,
     *,
-    chart: str | None,
-    state: str | None,
-    status: Status | None,
-    older_than: Duration | None,
-    incident: bool,
-    parent: str | None,
-    after: str | None,
-    limit: int,
-    version: str | None,
-    id_prefix: str | None,
-) -> list[Instance]:
+    chart: str | None = None,
+    state: str | None = None,
+    status: Status | None = None,
+    older_than: Duration | None = None,
+    incident: bool = False,
+    parent: str | None = None,
+    after: str | None = None,
+    limit: int = 100,
+    version: str | None = None,
+    id_prefix: str | None = None,
+    view: Callable[[Session, Catalog, Row], Instance] = views.described,
+) -> Callable[[Session], Iterator[Instance]]:
+    """Check the filters, and give the query. It reads each instance only when that is asked for."""
     if status is not None and status not in get_args(Status):
         raise UsageError(f"status is {status!r}, but must be one of {', '.join(get_args(Status))}")
     whole(limit, "limit")
@@ -44,7 +51,7 @@ def select(
             raise UsageError(f"after must be the cursor of an instance, not {after!r:.60}")
         before = (int(moment), identifier(id, "a cursor"))
 
-    def query(session: Session) -> list[Instance]:
+    def query(session: Session) -> Iterator[Instance]:
         bound, places = before, None
         if older_than is not None:
             bound = min(before, (runtime.now(session) - milliseconds(older_than) + 1, ""))
@@ -60,25 +67,38 @@ def select(
         narrowing: list[Condition] = [] if parent is None else [("parent = ?", [parent])]
         narrowing += [("incident_at >= ?", [-MAX_NUMBER])] if incident else []
         narrowing += [] if prefix is None else [_starting_with(session, prefix)]
-        rows = _rows(session, places, narrowing, bound, limit)
-        return [views.described(session, runtime.catalog, row) for row in rows]
+        left = limit
+        # One that moves between the reads is left out. Others take its room, since a short page means the end.
+        while room := left:
+            keys = sorted(_keys(session, places, narrowing, bound, room), reverse=True)[:room]
+            wanted = set(keys)
+            for row in session.load_all(id for _, id, _ in keys):
+                if (row.entered_at, row.id, row.place) in wanted:
+                    with suppress(InstanceNotFoundError):
+                        instance = view(session, runtime.catalog, row)
+                        if instance.entered_at == row.entered_at:
+                            left -= 1
+                            yield instance
+            if len(keys) < room:
+                return
+            bound = keys[-1][:2]
 
-    return runtime.read(query)
+    return query
 
 
-def _rows(
-    session: Session, places: list[int] | None, narrowing: list[Condition], before: tuple[int, str], limit: int
-) -> list[Row]:
-    """One that moves between the two reads is left out. Others take its room, since a short page means the end."""
-    rows: list[Row] = []
-    while room := limit - len(rows):
-        keys = sorted(_keys(session, places, narrowing, before, room), reverse=True)[:room]
-        loaded = {(row.entered_at, row.id, row.place): row for row in session.load_all([id for _, id, _ in keys])}
-        rows += [loaded[key] for key in keys if key in loaded]
-        if len(keys) < room:
-            break
-        before = keys[-1][:2]
-    return rows
+def outlines(runtime: Runtime, /, **filters: Any) -> list[Instance]:
+    """As `Engine.list`, but with no contexts, so that large ones cost nothing."""
+    return runtime.read_all(select(runtime, view=views.outline, **filters))
+
+
+def dead_letters(instance_id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[DeadLetter]]:
+    key, (start, count) = None if instance_id is None else instance_key(instance_id), page_bounds(after, limit)
+    return lambda session: starmap(views.dead_letter_of, session.dead_letters(key, start, count))
+
+
+def schedules(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
+    start, count = page_bounds(after, limit)
+    return lambda session: starmap(record_of, session.schedules(start, count))
 
 
 def _keys(

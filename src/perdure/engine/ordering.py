@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from perdure.chart.data import dumps, loads
 from perdure.engine.run import Run
 from perdure.errors import DataError
 
@@ -50,7 +51,7 @@ def keep_early(run: Run, source: str, number: int, item: dict[str, Any]) -> None
     sequence = _sequence(run, source)
     sequence.setdefault("early", []).append(number)
     sequence.setdefault("deadline", run.now + run.settings.gap_timeout)
-    run.add_page(f"early {source}", number, item)
+    run.pages.write(f"early {source}", number, dumps(item))
 
 
 def move_on(run: Run, source: str, number: int) -> bool:
@@ -71,7 +72,7 @@ def move_on(run: Run, source: str, number: int) -> bool:
 
 
 def _take_early(run: Run, spool: str, first: int, end: int) -> list[Any]:
-    return [item for number in range(first, end) for item in run.take_pages(spool, number, number + 1)]
+    return [loads(body) for number in range(first, end) for body in run.pages.take(spool, number, number + 1)]
 
 
 def report_gaps(run: Run) -> None:

@@ -60,7 +60,7 @@ def _fan_of(run: Run, hold: dict[str, Any]) -> dict[int, str]:
 
 def _retry_siblings(run: Run, hold: dict[str, Any]) -> None:
     fan, inbox = _fan_of(run, hold), run.agenda.inbox
-    for item in [inbox.pop(run) for _ in range(len(inbox))] if fan else ():
+    for item in [inbox.pop(run.pages) for _ in range(len(inbox))] if fan else ():
         event = item["event"]
         if "escalates" in item and "error" in event and event["token"] in fan:
             _note(run, "retry", {**hold, "event": event, "error": event["error"]})
@@ -72,11 +72,13 @@ def _retry_siblings(run: Run, hold: dict[str, Any]) -> None:
 def _retry_actor(run: Run, hold: dict[str, Any]) -> None:
     actors = run.agenda.actors
     siblings = [actors.get(token) for token in _fan_of(run, hold)]
-    held = actors[hold["token"]]
+    held = actors.get(hold["token"])
+    assert held
     for task in [held, *(each for each in siblings if each and each is not held and each.ended and each.error)]:
         _rearm(task)
         if isinstance(task.effect, StartActor) and run.machine.child(task.effect.src):
-            run.agenda.line.append(actors.pop(task.effect.token))
+            actors.pop(task.effect.token)
+            run.agenda.line.append(task)
 
 
 def skip(run: Run, output: Any) -> None:
@@ -89,10 +91,10 @@ def skip(run: Run, output: Any) -> None:
     if incident["kind"] == "transition":
         _skip_transition(run, incident)
     elif incident["kind"] == "actor":
-        agenda.actors.pop(incident["token"], None)
+        agenda.actors.pop(incident["token"])
         _put_result_first(run, done_event(incident["actor"], incident["token"], output), incident.get("escalates"))
     elif "effect" in incident:
-        agenda.next_task(run)
+        agenda.line.pop(run.pages)
     _note(run, "skip", incident, checkpoint=incident["kind"] == "transition")
 
 
@@ -116,8 +118,8 @@ def _skip_transition(run: Run, incident: dict[str, Any]) -> None:
     elif incident["origin"] == "timer" and (timer := next_timer(run.snapshot)):
         del ledger.timers[timer[1]["type"]]
     else:
-        incident["event"] = event = run.agenda.inbox.pop(run)["event"]
-        run.agenda.actors.pop(event["token"], None)
+        incident["event"] = event = run.agenda.inbox.pop(run.pages)["event"]
+        run.agenda.actors.pop(event["token"])
         id = ledger.actor_id(event["type"].split(".", 3)[3], event["token"])
         step.stop(ledger.actors[id].get("fan", id))
     ledger.seal()
@@ -131,7 +133,7 @@ def cancel(run: Run) -> None:
     if agenda.is_line_held and incident:
         agenda.notes["discarded"] = run.version - 1
         if agenda.line.front and agenda.line.front[0].held:
-            agenda.next_task(run)
+            agenda.line.pop(run.pages)
         _note(run, "cancel", incident)
     agenda.holds = [hold for hold in agenda.holds if hold["kind"] == "actor"]
     _stop(run, {"type": STOP})
@@ -142,7 +144,7 @@ def _stop(run: Run, event: Event) -> None:
     agenda = run.agenda
     for hold in agenda.holds:
         if hold["kind"] == "actor":
-            agenda.actors.pop(hold["token"], None)
+            agenda.actors.pop(hold["token"])
     agenda.holds = [hold for hold in agenda.holds if hold["kind"] in ("action", "message")]
     agenda.notes.pop("paused", None)
     if run.snapshot.status == "active":

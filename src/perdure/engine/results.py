@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from perdure.chart.durations import Duration, patience
 from perdure.core.calling import as_failure
 from perdure.engine import views
-from perdure.engine.run import snapshot_of
 from perdure.engine.runtime import Runtime
-from perdure.engine.store.base import Session
+from perdure.engine.snapshots import consistently, row_of
+from perdure.engine.store.base import Row, Session
 from perdure.errors import InstanceCancelledError, ResultTimeoutError
 
 UNSETTLED = object()
@@ -28,15 +29,14 @@ def pauses(id: str, timeout: Duration | None) -> Iterator[float]:
 def look(runtime: Runtime, id: str) -> Any:
     """The output, or `UNSETTLED`. An instance that failed or was cancelled raises."""
 
-    def query(session: Session) -> Any:
-        row = views.row_of(session, id)
+    def outcome(session: Session, row: Row) -> Any:
         if not views.is_settled(row):
             return UNSETTLED
-        snapshot = snapshot_of(row, runtime.catalog.get(session, row.definition).machine)
+        snapshot = views.snapshot_of(session, row, runtime.catalog.get(session, row.definition).machine)
         if snapshot.status == "stopped":
             raise InstanceCancelledError(f"instance {id!r} was cancelled")
         if snapshot.error is not None:
             raise as_failure(snapshot.error)
         return snapshot.output
 
-    return runtime.read(query)
+    return runtime.read(lambda session: consistently(session, row_of(session, id), partial(outcome, session)))

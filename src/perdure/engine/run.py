@@ -3,53 +3,37 @@
 import logging
 import secrets
 import threading
-import time
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import Context
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, dumps, loads
+from perdure.chart.data import MAX_EVENT_SIZE, MAX_SNAPSHOT_SIZE, Event, dumps
 from perdure.core.calling import failure_data
 from perdure.core.effects import CancelTimer, Emit, ScheduleTimer, StartActor, StopActor, done_event, error_event
-from perdure.core.machine import Machine
-from perdure.core.snapshot import Ledger, Snapshot, frame, ledger_data
-from perdure.core.step import Step
+from perdure.core.snapshot import Snapshot, frame
+from perdure.core.step import Scratch, Step
 from perdure.durable.failures import CHILD_STOPPED
 from perdure.durable.ids import digest
+from perdure.engine import snapshots
 from perdure.engine.agenda import Agenda
 from perdure.engine.catalog import Definition
 from perdure.engine.journal import CHECKPOINT_INTERVAL
+from perdure.engine.pages import Pages
 from perdure.engine.settings import Settings
-from perdure.engine.store.base import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Precondition, Row, Session
+from perdure.engine.snapshots import Stored
+from perdure.engine.store.base import FIRST_MUTABLE, FIRST_PLAN, Change, Precondition, Row
 from perdure.engine.tasks import Command, Task, Verb, Work
 from perdure.errors import DataError, TransitionError
 
 _MAX_TRACEBACK = 20_000
-# It can be shared, since a step changes only a draft of its own.
-_BLANK = Ledger()
+# A snapshot has a checkpoint half as often each time that its size doubles from here, so that they cost no more.
+_CHECKPOINT_SIZE = 100_000
 # Quicker than calling `Row`, whose constructor is written in Python.
 _new = tuple.__new__
 _TIMERS = (ScheduleTimer, CancelTimer)
 _ON_ACTORS = (StartActor, StopActor)
-
-
-class OvertakenError(Exception):
-    """Another commit changed the instance while it was being read."""
-
-
-@dataclass(slots=True)
-class Budget:
-    """What a commit may still spend on a group of its instances, so that the others get their turn soon."""
-
-    ends_at: float = float("inf")
-    bytes_left: int = PAGE_BYTES
-    is_used: bool = False
-
-    def is_spent(self) -> bool:
-        return self.bytes_left <= 0 or time.monotonic() > self.ends_at
 
 
 def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
@@ -79,21 +63,6 @@ def letter_id(now: int) -> str:
     return f"{now:011x}{secrets.token_hex(6)}"
 
 
-def snapshot_of(row: Row, machine: Machine) -> Snapshot:
-    """A row's `frame` is a line of JSON for the state's value, and one for the ledger unless that is blank."""
-    value, _, rest = row.frame.partition("\n")
-    ledger = _BLANK
-    if rest:
-        ledger = Ledger(**loads(rest))
-        ledger.seal()
-    return Snapshot(machine.program.configurations.of_json(value), loads(row.context), ledger)
-
-
-def stored_frame(snapshot: Snapshot, ledger: str | None = None) -> str:
-    ledger = dumps(ledger_data(snapshot.ledger)) if ledger is None else ledger
-    return f"{snapshot.configuration.json}\n{ledger}" if len(ledger) > 2 else snapshot.configuration.json
-
-
 @lru_cache(maxsize=10_000)
 def place_of(definition: str, status: str, state: str) -> int:
     return int(digest(f"{definition} {status} {state}")[:15], 16)
@@ -103,7 +72,7 @@ class Run:
     __slots__ = (
         "added",
         "agenda",
-        "budget",
+        "context_size",
         "context_text",
         "definition",
         "entered_at",
@@ -114,6 +83,7 @@ class Run:
         "machine",
         "measures",
         "now",
+        "pages",
         "precondition",
         "removed",
         "reports",
@@ -129,33 +99,34 @@ class Run:
 
     def __init__(
         self,
-        row: Row,
+        pages: Pages,
         definition: Definition,
-        session: Session,
         settings: Settings,
         now: int,
-        budget: Budget,
-        snapshot: Snapshot | None = None,
+        stored: Stored | None = None,
         agenda: Agenda | None = None,
     ) -> None:
-        """`snapshot` and `agenda` are those of the row, if they are at hand."""
-        self.row = row
+        """`stored` and `agenda` are those of the row, if they are at hand."""
+        self.pages = pages
+        self.row = row = pages.row
         self.id = row.id
         self.hash = row.definition
         self.definition = definition
         self.machine = definition.machine
-        self.session = session
+        self.session = pages.session
         self.settings = settings
         self.now = now
-        self.budget = budget
         self.precondition: Precondition | None = None
         # Transitions never go back in time, even if the clock does.
         self.time = now if now > row.updated_at else row.updated_at
         self.version = row.version
-        self.context_text = row.context
-        self.frame_size = len(row.frame)
-        self.snapshot = self.loaded = snapshot or snapshot_of(row, self.machine)
+        self.loaded, self.context_size, self.frame_size = stored or snapshots.read(pages, self.machine)
+        self.snapshot = self.loaded
+        # The context as text, once it has changed.
+        self.context_text: str | None = None
         self.agenda = agenda or Agenda(row.agenda, self.snapshot.context)
+        if self.agenda.actors.parked:
+            self.agenda.actors.pages = pages
         self.entered_at = row.entered_at
         self.added: list[tuple[str, tuple[Any, ...]]] = []
         self.removed: list[tuple[str, tuple[Any, ...]]] = []
@@ -172,21 +143,6 @@ class Run:
         """Whether a parent invokes it with `settle`, which then holds for its own actors too."""
         return "settle" in self.agenda.notes.get("parent", ())
 
-    def take_pages(self, spool: str, first: int, end: int) -> list[Any]:
-        for table, values in self.added:
-            # An early event may be stored and taken in one commit.
-            if table == "pages" and values[1:3] == (spool, first):
-                self.added.remove((table, values))
-                return [loads(values[3])]
-        pages = self.session.pages(self.id, spool, first, end)
-        if not pages or pages[0][0] != first:
-            raise OvertakenError
-        self.removed += [("pages", (self.id, spool, number)) for number, _ in pages]
-        return [loads(body) for _, body in pages]
-
-    def add_page(self, spool: str, number: int, body: Any) -> None:
-        self.added.append(("pages", (self.id, spool, number, dumps(body))))
-
     def switch(self, hash: str, definition: Definition) -> None:
         self.hash, self.definition, self.machine = hash, definition, definition.machine
 
@@ -195,22 +151,33 @@ class Run:
         adapter = self.settings.adapters.get(self.row.chart) if self.definition.is_current else None
         return self.machine.accept(event if adapter is None else adapter.adapt(event))
 
-    def step(self, event: Event) -> Step:
-        return contained(self.machine.step, self.snapshot, event, self.time, self.settings.deps)
+    def step(self, event: Event, scratch: Scratch | None = None) -> Step:
+        """With `scratch` the step may change the current ledger in place, so it has to be recorded."""
+        is_sure_to_fit = self.frame_size + self.context_size + 2 * MAX_EVENT_SIZE < MAX_SNAPSHOT_SIZE
+        arguments = (self.snapshot, event, self.time, self.settings.deps, None, scratch if is_sure_to_fit else None)
+        return contained(self.machine.step, *arguments)
+
+    def adopt(self, snapshot: Snapshot) -> None:
+        """Take a snapshot that no transition made."""
+        self.snapshot, self.context_text = snapshot, dumps(snapshot.context)
+        self.context_size, self.frame_size = len(self.context_text), len(dumps(frame(snapshot)))
 
     def record(self, step: Step, event: Event, detail: dict[str, Any], first: Sequence[Work] = ()) -> None:
         """Make a step the next version. Raises `DataError`, having changed nothing, if its snapshot is too large."""
         before, snapshot, text = self.snapshot, step.snapshot, dumps(event)
-        context_text = self.context_text if snapshot.context is before.context else dumps(snapshot.context)
-        frame_size = self.frame_size
-        if snapshot.ledger is not before.ledger:
+        context_text, context_size, frame_size = self.context_text, self.context_size, self.frame_size
+        if snapshot.context is not before.context:
+            context_size = len(context_text := dumps(snapshot.context))
+        if snapshot.ledger is not before.ledger or step.original is not None:
             # Measuring every time would make a wide fan-out quadratic.
             frame_size += len(text) + 100
-            if frame_size + len(context_text) > MAX_SNAPSHOT_SIZE or len(step.effects) > 8:
+            has_new_fan = not snapshot.ledger.fans.keys() <= before.ledger.fans.keys()
+            if frame_size + context_size > MAX_SNAPSHOT_SIZE or len(step.effects) > 8 or has_new_fan:
                 frame_size = len(dumps(frame(snapshot)))
-        if frame_size + len(context_text) > MAX_SNAPSHOT_SIZE and step.outcome in ("applied", "deferred"):
+        if frame_size + context_size > MAX_SNAPSHOT_SIZE and step.outcome in ("applied", "deferred"):
             raise DataError(f"the snapshot would be larger than the limit of {MAX_SNAPSHOT_SIZE >> 20} MiB")
-        self.snapshot, self.context_text, self.frame_size = snapshot, context_text, frame_size
+        self.snapshot, self.context_text = snapshot, context_text
+        self.context_size, self.frame_size = context_size, frame_size
         index, line = self.version, self.agenda.line
         for work in first:
             line.append(Task(f"{index}:{getattr(work, 'verb', 'settle')}", work))
@@ -238,7 +205,8 @@ class Run:
 
     def journal(self, outcome: str, event: str, detail: dict[str, Any], checkpoint: bool = False) -> None:
         self.version += 1
-        if checkpoint or self.version % CHECKPOINT_INTERVAL == 0:
+        interval = CHECKPOINT_INTERVAL << ((self.frame_size + self.context_size) // _CHECKPOINT_SIZE).bit_length()
+        if checkpoint or self.version % interval == 0:
             detail["checkpoint"] = [self.hash, frame(self.snapshot), self.snapshot.context]
         values = (
             self.id,
@@ -250,7 +218,7 @@ class Run:
             dumps(detail) if detail else "",
         )
         self.added.append(("journal", values))
-        self.budget.bytes_left -= len(event) + len(values[-1])
+        self.pages.budget.bytes_left -= len(event) + len(values[-1])
 
     def _report_end(self, snapshot: Snapshot) -> None:
         link = self.agenda.notes.pop("parent", None)
@@ -292,26 +260,32 @@ class Run:
 
     def change(self, wake_at: int | None, lane: str | None, ready_at: int | None, until: int | None) -> Change | None:
         """What to write, if anything."""
-        row, snapshot, loaded = self.row, self.snapshot, self.loaded
-        agenda = self.agenda.text(self, snapshot.context)
-        if not self.added and agenda == row.agenda and wake_at == row.wake_at and lane == row.lane and not self.removed:
+        row, snapshot, pages = self.row, self.snapshot, self.pages
+        agenda = self.agenda.text(pages, snapshot.context, self.context_size)
+        is_same = agenda == row.agenda and wake_at == row.wake_at and lane == row.lane
+        if is_same and not (self.added or self.removed or pages.written or pages.removed):
             return None
         incident = self.agenda.incident if self.agenda.holds or self.agenda.notes else None
         plans = (row.revision + 1, wake_at, lane, ready_at, until, incident and incident["at"], agenda)
         if self.version == row.version:
-            return Change(_new(Row, row[:FIRST_PLAN] + plans), self.added, self.removed, True)
-        status, state = snapshot.ledger.status, snapshot.configuration.text
-        ledger = row.frame.partition("\n")[2] if snapshot.ledger is loaded.ledger else None
-        facts = (
-            self.hash,
-            status,
-            state,
-            place_of(self.hash, status, state),
-            self.entered_at,
-            self.version,
-            self.time,
-            stored_frame(snapshot, ledger),
-            self.context_text,
-        )
-        written = _new(Row, row[:FIRST_MUTABLE] + facts + plans)
-        return Change(written, self.added, self.removed, False, row.version == 0, self.precondition)
+            change = Change(_new(Row, row[:FIRST_PLAN] + plans), self.added, self.removed, True)
+        else:
+            status, state, text = snapshot.ledger.status, snapshot.configuration.text, self.context_text
+            if text is None and len(row.context) > snapshots.MAX_IN_ROW:
+                text = row.context  # format 1 kept a context of any size in its row
+            facts = (
+                self.hash,
+                status,
+                state,
+                place_of(self.hash, status, state),
+                self.entered_at,
+                self.version,
+                self.time,
+                snapshots.write_frame(pages, snapshot, self.loaded.ledger, self.frame_size),
+                row.context if text is None else snapshots.write_context(pages, snapshot, text),
+            )
+            written = _new(Row, row[:FIRST_MUTABLE] + facts + plans)
+            change = Change(written, self.added, self.removed, False, row.version == 0, self.precondition)
+        if pages.written or pages.removed:
+            pages.add_to(change)
+        return change

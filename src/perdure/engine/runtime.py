@@ -26,6 +26,7 @@ from perdure.engine.committer import Committer
 from perdure.engine.records import Instance, Message, Receipt
 from perdure.engine.requests import Birth, Post, Request, Start
 from perdure.engine.settings import Settings
+from perdure.engine.snapshots import row_of
 from perdure.engine.store.base import DatabaseError, LockedError, Session, Store
 from perdure.engine.worker import Worker
 from perdure.errors import ConflictError, DataError, PerdureError, UsageError
@@ -223,8 +224,11 @@ class Runtime:
         with self.store.session(connection) as session:
             return query(session)
 
+    def read_all(self, query: Callable[[Session], Iterable[Result]]) -> list[Result]:
+        return self.read(lambda session: list(query(session)))
+
     def get(self, session: Session, id: str) -> Instance:
-        return views.described(session, self.catalog, views.row_of(session, id))
+        return views.described(session, self.catalog, row_of(session, id))
 
     def hire(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
         process = self._process.get()

@@ -1,25 +1,18 @@
 """Stored rows as the records that callers get."""
 
+from typing import cast
+
 from perdure.chart.data import loads
 from perdure.core.machine import Machine
+from perdure.core.snapshot import Ledger, Snapshot, Status
+from perdure.engine import snapshots
 from perdure.engine.agenda import Agenda
 from perdure.engine.catalog import Catalog
+from perdure.engine.pages import Pages
 from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, PendingEffect, Timer
-from perdure.engine.run import snapshot_of
+from perdure.engine.snapshots import consistently
 from perdure.engine.store.base import Row, Session
 from perdure.engine.tasks import Task
-from perdure.errors import InstanceNotFoundError
-
-
-def not_found(id: str) -> InstanceNotFoundError:
-    return InstanceNotFoundError(f"there is no instance {id!r}")
-
-
-def row_of(session: Session, id: str) -> Row:
-    rows = session.load([id]).rows
-    if not rows:
-        raise not_found(id)
-    return rows[0]
 
 
 def _pending(task: Task) -> PendingEffect:
@@ -28,8 +21,7 @@ def _pending(task: Task) -> PendingEffect:
     return PendingEffect(task.id, task.effect.kind, task.name, status, task.attempts, task.due or None, task.error)
 
 
-def instance_of(row: Row, machine: Machine, created: bool = False) -> Instance:
-    snapshot = snapshot_of(row, machine)
+def instance_of(row: Row, machine: Machine, snapshot: Snapshot, created: bool = False) -> Instance:
     agenda = Agenda(row.agenda, snapshot.context)
     incident = None
     if it := agenda.incident:
@@ -48,8 +40,8 @@ def instance_of(row: Row, machine: Machine, created: bool = False) -> Instance:
         snapshot,
         incident,
         [Timer(key, due) for due, _, key in timers],
-        [_pending(task) for task in (*agenda.actors.values(), *agenda.line.front)],
-        len(agenda.line) + sum(not task.ended for task in agenda.actors.values()),
+        [_pending(task) for task in (*agenda.actors.loaded.values(), *agenda.line.front)],
+        len(agenda.line) + agenda.actors.count_unended(),
         len(agenda.inbox) + early,
         row.created_at,
         row.entered_at,
@@ -60,8 +52,24 @@ def instance_of(row: Row, machine: Machine, created: bool = False) -> Instance:
     )
 
 
+def snapshot_of(session: Session, row: Row, machine: Machine) -> Snapshot:
+    """Raises `OvertakenError` if the row is out of date and its pages have gone."""
+    return snapshots.read(Pages(session, row), machine).snapshot
+
+
 def described(session: Session, catalog: Catalog, row: Row) -> Instance:
-    return instance_of(row, catalog.get(session, row.definition).machine)
+    def describe(row: Row) -> Instance:
+        machine = catalog.get(session, row.definition).machine
+        return instance_of(row, machine, snapshot_of(session, row, machine))
+
+    return consistently(session, row, describe)
+
+
+def outline(session: Session, catalog: Catalog, row: Row) -> Instance:
+    """An instance without its context, timers and output, for lists that show none of them."""
+    machine = catalog.get(session, row.definition).machine
+    configuration = machine.program.configurations.of_json(row.frame.partition("\n")[0])
+    return instance_of(row, machine, Snapshot(configuration, {}, Ledger(cast(Status, row.status))))
 
 
 def is_settled(row: Row) -> bool:

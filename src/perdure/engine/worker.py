@@ -194,7 +194,7 @@ class Worker:
         if in_threads:
             self.threads.submit(*in_threads)
         for run in commit.runs.values():
-            for task in run.agenda.actors.values():
+            for task in run.agenda.actors.loaded.values():
                 if task.lease in self.jobs and not dispatch.is_wanted(run, task) and (it := self.jobs.get(task.lease)):
                     it.stop()
         now, alarm = time.monotonic(), self.poller.alarm

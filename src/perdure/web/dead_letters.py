@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from fastapi import Response
 
+from perdure.engine import listing
 from perdure.engine.records import DeadLetter, Message
 from perdure.errors import DeadLetterNotFoundError
 from perdure.web import models
@@ -20,7 +21,8 @@ def list_dead_letters(
     engine: Served, instance_id: str | None = None, after: Cursor = None, limit: Limit = 100
 ) -> Response:
     """From the oldest."""
-    return page(engine.dead_letters(instance_id, after=after, limit=limit + 1), limit, lambda letter: letter.id)
+    query = listing.dead_letters(instance_id, after, limit + 1)
+    return engine._runtime.read(lambda session: page(query(session), limit, lambda letter: letter.id))
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from urllib.parse import quote
 from fastapi import Body, Header, Query, Request, Response
 
 from perdure.core.snapshot import Status
+from perdure.engine import journal, listing
 from perdure.engine.records import JournalEntry
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
@@ -55,7 +56,8 @@ def list_instances(
     limit: Limit = 100,
 ) -> Response:
     """From the one that entered its state last."""
-    found = engine.list(
+    query = listing.select(
+        engine._runtime,
         chart=chart,
         state=state,
         status=status,
@@ -67,7 +69,7 @@ def list_instances(
         after=after,
         limit=limit + 1,
     )
-    return page(found, limit, lambda instance: instance.cursor)
+    return engine._runtime.read(lambda session: page(query(session), limit, lambda instance: instance.cursor))
 
 
 @router.get("/incidents", response_model=models.Page[models.Instance, str])  # type: ignore[valid-type]
@@ -84,7 +86,8 @@ def get_instance(engine: Served, id: Segment) -> Response:
 @router.get("/instances/{id}/history", response_model=models.Page[JournalEntry, int])
 def get_history(engine: Served, id: Segment, after: Annotated[int, Query(ge=0)] = 0, limit: Limit = 100) -> Response:
     """The journal, from the version that follows `after`."""
-    return page(engine.history(id, after=after, limit=limit + 1), limit, lambda entry: entry.version)
+    query = journal.history(id, after, limit + 1)
+    return engine._runtime.read(lambda session: page(query(session), limit, lambda entry: entry.version))
 
 
 @router.get("/instances/{id}/snapshot", response_model=models.Snapshot)

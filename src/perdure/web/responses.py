@@ -1,6 +1,6 @@
 """What goes out: JSON that keeps every value as it is, pages of it, and errors as problem details (RFC 9457)."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -33,6 +33,9 @@ _STATUSES: dict[type, int] = {
 }
 
 
+MAX_PAGE_SIZE = 8 << 20
+
+
 class Json(JSONResponse):
     def __init__(self, content: Any, status_code: int = 200, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(content, status_code, {**HEADERS, **(headers or {})})
@@ -46,10 +49,15 @@ class _Problem(Json):
     media_type = PROBLEM
 
 
-def page(found: Sequence[Item], limit: int, cursor: Callable[[Item], Any]) -> Json:
-    """`found` has one item more than the `limit` if another page follows."""
-    following = cursor(found[limit - 1]) if len(found) > limit else None
-    return Json({"items": plain(list(found[:limit])), "next": following})
+def page(found: Iterable[Item], limit: int, cursor: Callable[[Item], Any]) -> Json:
+    """`found` has one item more than the `limit` if another page follows. Large items make the page shorter."""
+    items, size, last = list[Any](), 0, None
+    for item in found:
+        if len(items) == limit or size >= MAX_PAGE_SIZE:
+            return Json({"items": items, "next": last})
+        items.append(plain(item))
+        size, last = size + len(dumps(items[-1])), cursor(item)
+    return Json({"items": items, "next": None})
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> Response:

@@ -10,12 +10,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
 from perdure.chart.data import dumps
-from perdure.engine import views
+from perdure.engine import journal, views
 from perdure.engine.arguments import identifier, whole
 from perdure.engine.engine import Engine
 from perdure.engine.plain import plain
 from perdure.engine.records import JournalEntry
-from perdure.errors import ResultTimeoutError, StoreError
+from perdure.engine.snapshots import not_found, row_of
+from perdure.engine.store.base import Session
+from perdure.errors import InstanceNotFoundError, ResultTimeoutError, StoreError
 from perdure.logs import logger
 from perdure.web import models
 from perdure.web.paths import Segment
@@ -26,7 +28,8 @@ router = api_router("instances")
 
 KEEP_ALIVE_SECONDS = 15.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 0.25
-_PAGE = 100
+# A stream holds one page for as long as its client does not read.
+_PAGE, _PAGE_SIZE = 100, 256_000
 _EVENT_STREAM = "text/event-stream"
 
 
@@ -68,19 +71,24 @@ class _Follower:
         self.version = whole(int(version), "the version", 0)
         self.emitted = int(emitted or 0)
         self.ending: str | None = None
+        self.execution: str | None = None
 
     async def read(self) -> str:
         """The messages that follow. Once it has given the last, `ending` is the instance's status."""
-        entries = await run_in_threadpool(self._entries)
+        entries = await run_in_threadpool(self.engine._runtime.read, self._entries)
         return "".join(message for entry in entries for message in self._messages(entry))
 
-    def _entries(self) -> list[JournalEntry]:
-        row = self.engine._runtime.read(lambda session: views.row_of(session, self.id))
+    def _entries(self, session: Session) -> list[JournalEntry]:
+        row = row_of(session, self.id)
+        self.execution = self.execution or row.execution
+        if row.execution != self.execution:
+            raise not_found(self.id)
         if self.version > row.version:
             raise Refusal(409, f"instance {self.id!r} is at version {row.version}, before {self.version}")
         count = min(row.version - self.version, _PAGE)
-        self.ending = row.status if self.version + count == row.version and views.is_settled(row) else None
-        return self.engine.history(self.id, after=self.version, limit=count) if count else []
+        page = session.journal(self.id, self.version, count, _PAGE_SIZE) if count else []
+        self.ending = row.status if self.version + len(page) == row.version and views.is_settled(row) else None
+        return [journal.entry_of(*each)[0] for each in page]
 
     def _messages(self, entry: JournalEntry) -> Iterator[str]:
         # The change comes last, so that a version as an id means that all of that version has been seen.
@@ -106,6 +114,8 @@ async def _follow(request: Request, follower: _Follower, messages: str) -> Async
             return
         try:
             messages = await follower.read()
+        except InstanceNotFoundError:
+            return  # it was purged, and another instance may have its id by now
         except StoreError as error:
             logger.error("A stream was closed: %s", error)
             return

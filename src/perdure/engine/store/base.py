@@ -222,10 +222,23 @@ class Session(ABC):
     @abstractmethod
     def commit(self) -> None: ...
 
-    def load_all(self, ids: Collection[str]) -> Iterator[Row]:
-        while ids:
-            _, rows, ids = self.load(ids)
-            yield from rows
+    def load_all(self, ids: Iterable[str]) -> Iterator[Row]:
+        """Those that exist, in the order given, and with no more than a page of them in memory."""
+        wanted = list(ids)
+        while wanted:
+            _, rows, left_out = self.load(wanted)
+            if wanted[0] in left_out:
+                rows, left_out = self.load(wanted[:1]).rows, wanted[1:]
+            found, unknown = {row.id: row for row in rows}, set(left_out)
+            end = next((place for place, id in enumerate(wanted) if id in unknown), len(wanted))
+            yield from (found[id] for id in wanted[:end] if id in found)
+            wanted = wanted[end:]
+
+    def keyed(self, sql: str, parameters: Sequence[Any], key: int, after: str, limit: int) -> Iterator[Any]:
+        """The rows of a query whose last parameters are the key to go on from and a limit. `key` is its column."""
+        while limit > 0 and (page := self.page(sql, (*parameters, after, limit), ["body"])):
+            yield from page
+            after, limit = page[-1][key], limit - len(page)
 
     def survey(self) -> Survey:
         found = self.query(_SURVEY)
@@ -256,14 +269,19 @@ class Session(ABC):
     def release_permit(self, instance: str, lease: str) -> None:
         self.query("DELETE FROM {p}permits WHERE instance = ? AND lease = ?", (instance, lease))
 
-    def pages(self, instance: str, spool: str, first: int, end: int) -> list[tuple[int, str]]:
+    def pages(self, instance: str, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         sql = "SELECT number, body FROM {p}pages WHERE instance = ? AND spool = ? AND number >= ? AND number < ?"
-        return self.query(sql + " ORDER BY number", (instance, spool, first, end))
+        return self.page(sql + " ORDER BY number", (instance, group, first, end), ["body"], size)
 
-    def journal(self, instance: str, after: int, limit: int) -> list[tuple[int, int, str, str, str, str]]:
+    def page_keys(self, instance: str) -> list[tuple[str, int]]:
+        return self.query("SELECT spool, number FROM {p}pages WHERE instance = ?", (instance,))
+
+    def journal(
+        self, instance: str, after: int, limit: int, size: int = PAGE_BYTES
+    ) -> list[tuple[int, int, str, str, str, str]]:
         sql = """SELECT version, at, outcome, state, event, detail FROM {p}journal
             WHERE instance = ? AND version > ? ORDER BY version LIMIT ?"""
-        return self.query(sql, (instance, after, limit))
+        return self.page(sql, (instance, after, limit), ["event", "detail"], size)
 
     def define(self, hash: str, chart: str, body: str) -> bool:
         """Store a definition, and say whether it is there for good, whatever becomes of this session."""
@@ -280,7 +298,11 @@ class Session(ABC):
 
     def scan(self, condition: str, values: Sequence[Any], after: str, limit: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE id > ? AND {condition} ORDER BY id LIMIT ?"
-        return list(map(Row._make, self.query(sql, (after, *values, limit))))
+        return list(map(Row._make, self.page(sql, (after, *values, limit), ROW_TEXTS)))
+
+    def id_after(self, id: str, distance: int) -> str | None:
+        found = self.query("SELECT id FROM {p}instances WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?", (id, distance))
+        return found[0][0] if found else None
 
     def count(self, condition: str, values: Sequence[Any]) -> int:
         return int(self.query(f"SELECT count(*) FROM {{p}}instances WHERE {condition}", values)[0][0])
@@ -303,10 +325,10 @@ class Session(ABC):
         """From here on, see the database as it is now."""
         self.query("BEGIN")
 
-    def dead_letters(self, instance: str | None, after: str, limit: int) -> list[tuple[str, str, int, str]]:
+    def dead_letters(self, instance: str | None, after: str, limit: int) -> Iterator[tuple[str, str, int, str]]:
         condition, values = ("TRUE", ()) if instance is None else ("instance = ?", (instance,))
         sql = f"SELECT instance, id, at, body FROM {{p}}dead_letters WHERE {condition} AND id > ? ORDER BY id LIMIT ?"
-        return self.query(sql, (*values, after, limit))
+        return self.keyed(sql, values, 1, after, limit)
 
     def dead_letter(self, id: str) -> tuple[str, str, int, str] | None:
         return next(iter(self.query("SELECT instance, id, at, body FROM {p}dead_letters WHERE id = ?", (id,))), None)
@@ -325,10 +347,9 @@ class Session(ABC):
     def schedule(self, name: str) -> tuple[str, int, str] | None:
         return next(iter(self.query("SELECT name, due, body FROM {p}schedules WHERE name = ?", (name,))), None)
 
-    def schedules(self, after: str, limit: int) -> list[tuple[str, int, str]]:
-        return self.query(
-            "SELECT name, due, body FROM {p}schedules WHERE name > ? ORDER BY name LIMIT ?", (after, limit)
-        )
+    def schedules(self, after: str, limit: int) -> Iterator[tuple[str, int, str]]:
+        sql = "SELECT name, due, body FROM {p}schedules WHERE name > ? ORDER BY name LIMIT ?"
+        return self.keyed(sql, (), 0, after, limit)
 
     def due_schedules(self, chart: str, now: int, after: tuple[int, str], limit: int) -> list[tuple[str, int, str]]:
         """In the order of their times and names, from the one that follows `after`."""

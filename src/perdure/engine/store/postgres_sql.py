@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from perdure.engine.store.base import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
-from perdure.engine.store.schema import NUMBERS, TABLES
+from perdure.engine.store.schema import CONTEXT, NUMBERS, ON_CONFLICT, TABLES
 
 WORDS = {
     # Ids sort as in Python and in SQLite, and an upgrade of the system's locales cannot corrupt an index.
@@ -23,6 +23,11 @@ EXTRA_MIGRATIONS = [
         r"""CREATE VIEW {p}state AS SELECT id, state,
             replace(replace(replace(context, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data, version,
             to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {p}instances""",
+    ],
+    [
+        rf"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state,
+            replace(replace(replace({CONTEXT}, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data,
+            version, to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {{p}}instances it""",
     ],
 ]
 
@@ -128,9 +133,8 @@ def write(rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...
         FROM (SELECT ARRAY({done}) AS written OFFSET 0) result)""")
     stands = "given.instance <> ALL((SELECT lost FROM outcome)::text[])"
     for table in added:
-        parts.append(
-            f"add_{table} AS (INSERT INTO {{p}}{table} SELECT * FROM ({_rows(TABLES[table][0])}) given WHERE {stands})"
-        )
+        parts.append(f"""add_{table} AS (INSERT INTO {{p}}{table} SELECT * FROM ({_rows(TABLES[table][0])}) given
+            WHERE {stands} {ON_CONFLICT.get(table, "")})""")
     for table in removed:
         columns, size = TABLES[table]
         same = " AND ".join(_same(name, "given") for name in columns[:size])

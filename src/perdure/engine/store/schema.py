@@ -37,7 +37,15 @@ MIGRATIONS = [
             name {key} PRIMARY KEY, chart {key} NOT NULL, due BIGINT NOT NULL, body TEXT NOT NULL)""",
         "CREATE INDEX perdure_schedules_by_due ON {p}schedules (chart, due)",
     ],
+    # A row may refer to pages for its large parts. No table changes, but each store's view follows those references.
+    [],
 ]
+
+# The context of the instance `it`, which is in a page if it is large.
+CONTEXT = """CASE WHEN substr(it.context, 1, 1) = '@'
+    THEN (SELECT body FROM {p}pages WHERE instance = it.id AND spool = it.context) ELSE it.context END"""
+# A page may be written again. A row of any other table that is there already is an error.
+ON_CONFLICT = {"pages": "ON CONFLICT (instance, spool, number) DO UPDATE SET body = excluded.body"}
 
 # The tables that a `Change` adds to and takes from: their columns, and how many of the first make the key.
 TABLES = {

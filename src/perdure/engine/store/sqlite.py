@@ -30,7 +30,7 @@ from perdure.engine.store.base import (
     size_of,
 )
 from perdure.engine.store.lent import Lent, lent
-from perdure.engine.store.schema import TABLES
+from perdure.engine.store.schema import CONTEXT, ON_CONFLICT, TABLES
 from perdure.engine.store.sqlite_pool import SqlitePool
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import MEMORY, SqliteUrl
@@ -50,6 +50,12 @@ _EXTRA_MIGRATIONS = [
             strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
             FROM {p}instances"""
     ],
+    [
+        "DROP VIEW IF EXISTS {p}state",
+        f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
+            strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
+            FROM {{p}}instances it""",
+    ],
 ]
 _BUSY_SECONDS = 0.5
 # RETURNING came with this version.
@@ -64,7 +70,7 @@ _HOLDS = {
     "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
 }
 _ADD = {
-    table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))})"
+    table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))}) {ON_CONFLICT.get(table, '')}"
     for table, (columns, _) in TABLES.items()
 }
 _REMOVE = {

@@ -1,11 +1,12 @@
 """The list of instances, and one instance with its timeline."""
 
+from collections import deque
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import Query, Request, Response
 
-from perdure.engine import census, journal
+from perdure.engine import census, journal, listing
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
 from perdure.engine.store.base import Session
@@ -49,7 +50,7 @@ def show_instances(request: Request, engine: Served, after: str | None = None) -
     filters: dict[str, Any] = {name: value for name in _FILTERS if (value := request.query_params.get(name))}
     found, problem = list[Instance](), None
     try:
-        found = engine.list(**filters, after=after, limit=_PAGE + 1)
+        found = listing.outlines(engine._runtime, **filters, after=after, limit=_PAGE + 1)
     except (DataError, UsageError) as error:
         problem = str(error)
     return page(
@@ -71,7 +72,7 @@ def step_of(engine: Engine, instance: Instance, version: int) -> Step:
         raise Refusal(404, f"instance {instance.id!r} has the steps 1 to {instance.version}")
     runtime = engine._runtime
     *earlier, moment = runtime.read(
-        lambda session: list(journal.replay(session, runtime.catalog, instance.id, max(version - 1, 1), version))
+        lambda session: deque(journal.replay(session, runtime.catalog, instance.id, max(version - 1, 1), version), 2)
     )
     changes = words.differences(earlier[-1].snapshot.context if earlier else {}, moment.snapshot.context)
     return Step(moment, list(islice(changes, _MAX_DIFFERENCES)), next(changes, None) is not None)

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from contextlib import closing
 from types import SimpleNamespace
 
 import boto3
@@ -28,9 +29,11 @@ def engine(database):
 @pytest.fixture
 def amqp(request):
     server, name = request.getfixturevalue("rabbitmq"), secrets.token_hex(4)
-    return SimpleNamespace(
-        url=server.url(name), name=name, publish=lambda bodies, headers=None: server.publish(name, bodies, headers)
-    )
+
+    def publish(bodies, headers=None, group=None):
+        server.publish(name, bodies, headers)
+
+    return SimpleNamespace(url=server.url(name), name=name, publish=publish)
 
 
 @pytest.fixture
@@ -38,14 +41,20 @@ def kafka():
     producer = confluent_kafka.Producer({"test.mock.num.brokers": 1, "message.max.bytes": 10_000_000})
     (node,) = producer.list_topics("events", timeout=10).brokers.values()
 
-    def publish(bodies, headers=None):
+    def publish(bodies, headers=None, group=None):
         for body in bodies:
             producer.produce("events", encoded(body), partition=0, headers=headers)
         assert producer.flush(10) == 0
 
     # The mock cluster takes nearly a session's time-out over a rebalance, and 3 seconds over the first.
     quick = "session.timeout.ms=4000&heartbeat.interval.ms=200"
-    yield SimpleNamespace(url=f"kafka://{node.host}:{node.port}/events?{quick}", publish=publish)
+    address = f"{node.host}:{node.port}"
+    with closing(confluent_kafka.Consumer({"bootstrap.servers": address, "group.id": "perdure"})) as observer:
+
+        def committed():
+            return observer.committed([confluent_kafka.TopicPartition("events", 0)], timeout=10)[0].offset
+
+        yield SimpleNamespace(url=f"kafka://{address}/events?{quick}", publish=publish, committed=committed)
 
 
 @pytest.fixture(scope="session")
@@ -67,18 +76,19 @@ def sqs(moto):
     name = f"{secrets.token_hex(4)}.fifo"
     queue = client.create_queue(QueueName=name, Attributes={"FifoQueue": "true"})["QueueUrl"]
 
-    def publish(bodies, headers=None):
+    def publish(bodies, headers=None, group="all"):
         attributes = {key: {"DataType": "String", "StringValue": text} for key, text in (headers or {}).items()}
         for body in bodies:
             client.send_message(
                 QueueUrl=queue,
                 MessageBody=encoded(body).decode(),
                 MessageAttributes=attributes,
-                MessageGroupId="all",
+                MessageGroupId=group,
                 MessageDeduplicationId=secrets.token_hex(8),
             )
 
-    return SimpleNamespace(url=f"sqs://dummy:dummy@eu-west-1/{name}?endpoint={moto}&visibility=2", publish=publish)
+    url = f"sqs://dummy:dummy@eu-west-1/{name}?endpoint={moto}&visibility=2"
+    return SimpleNamespace(url=url, publish=publish, client=client, queue=queue)
 
 
 @pytest.fixture(params=[pytest.param("amqp", marks=pytest.mark.xdist_group("rabbitmq")), "kafka", "sqs"])

@@ -34,9 +34,9 @@ def test_a_consumer_killed_between_commit_and_acknowledgement_repeats_nothing(br
 def test_an_outage_of_the_database_is_waited_out_and_traces_are_passed_on(broker, database, caplog, monkeypatch):
     with engine_at(database, store_timeout="100ms") as engine:
         engine.start("notes", "a")
-        sent, send_many = [], engine.send_many
+        sent, send_many = [], engine._runtime.send_many
         monkeypatch.setattr(
-            engine, "send_many", lambda batch, queued: sent.extend(batch) or send_many(batch, queued=queued)
+            engine._runtime, "send_many", lambda batch, **options: sent.extend(batch) or send_many(batch, **options)
         )
         broker.publish([note("a", 0), "{", note("a", 1)], {"traceparent": TRACE})
         with closing(sqlite3.connect(database.removeprefix("sqlite:///"))) as other:

@@ -1,6 +1,6 @@
 """What the consumer and the publisher need from a broker."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -10,6 +10,8 @@ from perdure.sources.address import Address
 
 # No more than one commit takes, so that a failure cannot let the end of a batch overtake its beginning.
 BATCH = 100
+# A batch ends with the message that takes its bodies past this size.
+BATCH_BYTES = 4 << 20
 # In seconds: how long to wait for a message before looking whether to stop, and for a broker's answer.
 IDLE = 0.2
 TIMEOUT = 15
@@ -19,7 +21,7 @@ _CLASSES = {"amqp": "RabbitMQ", "amqps": "RabbitMQ", "kafka": "Kafka", "sqs": "S
 Replay = int | str | Mapping[int, int]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Delivery:
     """`id` is the same on a redelivery, if the broker has such a thing. `handle` is for acknowledging."""
 
@@ -30,7 +32,13 @@ class Delivery:
 
 
 class Broker:
-    """Making one checks the address and does no I/O. After any error it is closed, and may be opened again."""
+    """Making one checks the address and does no I/O. After any error it is closed, and may be opened again.
+
+    A delivery is outstanding from `receive` until it is acknowledged or the broker takes it back, as on `close`.
+    """
+
+    # How many deliveries may be outstanding.
+    most_outstanding = 1000
 
     def __init__(self, address: Address) -> None:
         self.address = address
@@ -41,17 +49,18 @@ class Broker:
     def open_to_receive(self) -> None:
         raise NotImplementedError
 
-    def receive(self) -> list[Delivery]:
-        """The next batch, in order. It is empty if nothing comes soon."""
+    def receive(self, most: int) -> list[Delivery]:
+        """The next batch, in order. It is empty if nothing comes soon, and asking for none only stays subscribed."""
         raise NotImplementedError
 
-    def hold(self, batch: Sequence[Delivery]) -> None:
-        """Keep a batch from going to another consumer while the database is away."""
+    def is_outstanding(self, delivery: Delivery) -> bool:
+        raise NotImplementedError
 
-    def release(self, batch: Sequence[Delivery]) -> None:
-        """Give back a batch that was not stored, where closing does not."""
+    def hold(self) -> None:
+        """Keep what is outstanding from going to another consumer. It is cheap to call often."""
 
     def acknowledge(self, batch: Sequence[Delivery]) -> None:
+        """Acknowledge these and no others. Earlier deliveries may stay outstanding."""
         raise NotImplementedError
 
     def open_to_publish(self) -> None:
@@ -71,6 +80,17 @@ def broker_at(address: Address) -> Broker:
         raise UsageError("a broker's URL must begin with amqp://, amqps://, kafka:// or sqs://")
     broker: Broker = getattr(import_module(f"perdure.sources.{name.lower()}"), name)(address)
     return broker
+
+
+def take_batch(deliveries: Iterable[Delivery], most: int) -> list[Delivery]:
+    """It takes no more from `deliveries` than it returns, which is at least one if there is any."""
+    batch, size = list[Delivery](), 0
+    for delivery in deliveries:
+        batch.append(delivery)
+        size += len(delivery.body)
+        if len(batch) >= most or size >= BATCH_BYTES:
+            break
+    return batch
 
 
 def header_text(value: Any) -> str | None:

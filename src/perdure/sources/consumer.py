@@ -1,8 +1,12 @@
-"""The one loop behind every broker: receive a batch, commit it, and only then acknowledge it."""
+"""The one loop behind every broker: receive a batch, commit it, and only then acknowledge it.
+
+The messages for a locked instance are held and tried again, while the others go on.
+"""
 
 import queue
 import random
 import re
+import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,15 +19,18 @@ from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.async_engine import AsyncEngine, plain_engine
 from perdure.engine.engine import Engine
 from perdure.engine.records import Message
-from perdure.engine.store.base import DatabaseError
+from perdure.engine.store.base import DatabaseError, LockedError
 from perdure.engine.strays import Stray
 from perdure.errors import StoreError
 from perdure.logs import logger
 from perdure.sources.address import Address
 from perdure.sources.broker import Delivery, Replay, broker_at
 from perdure.sources.envelope import Decoder
+from perdure.sources.held import Decoded, Held
 
 _LONGEST_PAUSE = 5.0
+# In seconds: the least and the most time between two tries of the held messages.
+_SOONEST_RETRY, _LATEST_RETRY = 0.1, 2.0
 # A fault of the store that is not the database's own may be one instance's, which must not block the others for good.
 _TRIES_BEFORE_BLAME = 3
 _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
@@ -79,9 +86,11 @@ class Consumer:
                 broker.open_to_receive()
                 self._is_connected = True
                 logger.info("Consuming from %s", self._address)
+                held, retry_at = Held(broker.most_outstanding), 0.0
                 while not self._is_stopping:
-                    if (batch := broker.receive()) and self._store(batch):
-                        broker.acknowledge(batch)
+                    self._receive(held)
+                    if held and time.monotonic() >= retry_at:
+                        retry_at = self._retry(held)
                     failures = 0
             except Exception as error:
                 reason = self._address.explain(error)
@@ -98,32 +107,67 @@ class Consumer:
             with suppress(queue.Empty):
                 self._bell.get(timeout=min(0.05 * (1 << min(failures, 10)), _LONGEST_PAUSE) * random.uniform(0.5, 1))
 
-    def _store(self, batch: Sequence[Delivery]) -> bool:
-        """Make each message a stored event or a dead letter. It is false if `stop` came first."""
-        pending, malformed = list[tuple[Delivery, Message]](), list[Stray]()
+    def _receive(self, held: Held) -> None:
+        self._broker.hold()
+        batch = self._broker.receive(held.room)
+        held.retain(self._broker.is_outstanding)
+        if not batch:
+            return
+        decoded, malformed = list[Decoded](), dict[Delivery, Stray]()
         for delivery in batch:
             try:
-                pending.append((delivery, self._message(delivery)))
+                decoded.append(Decoded(delivery, self._message(delivery)))
             except Exception as error:  # a hook may raise anything
-                malformed.append(self._stray(delivery, error))
+                malformed[delivery] = self._stray(delivery, error)
+        for instance in self._store([each for each in decoded if each.instance not in held.instances], malformed):
+            logger.info("Messages from %s wait for the locked instance %r", self._address, instance)
+        held.add(each for each in decoded if self._broker.is_outstanding(each.delivery))
+        if not held.room:
+            message = "No more is received from %s while %d messages wait for locked instances, such as %r"
+            logger.warning(message, self._address, len(held), min(held.instances))
+
+    def _retry(self, held: Held) -> float:
+        """Store the messages of the instances that are free again, and return when to try the others."""
+        began = time.monotonic()
+        locked = self._store(held.firsts(), {})
+        # However many instances are locked, trying them leaves most of the time to the others.
+        pause = min(max(4 * (time.monotonic() - began), _SOONEST_RETRY), _LATEST_RETRY)
+        while True:
+            held.retain(self._broker.is_outstanding)
+            if self._is_stopping or not (batch := held.batch(locked)):
+                return time.monotonic() + pause
+            locked |= self._store(batch, {})
+
+    def _store(self, batch: Sequence[Decoded], malformed: Mapping[Delivery, Stray]) -> set[str]:
+        """Make each message a stored event or a dead letter, and acknowledge it, unless `stop` comes first.
+
+        Returns the instances that are locked. Their messages stay outstanding.
+        """
+        pending, locked, waiting = batch, set[str](), set[Decoded]()
         for attempt in count(1):
-            receipts = self._engine.send_many([message for _, message in pending], queued=True)
-            failed = [(each, receipt.error) for each, receipt in zip(pending, receipts, strict=True) if receipt.error]
-            pending = [each for each, _ in failed]
+            self._broker.hold()
+            receipts = self._engine._runtime.send_many(
+                [each.message for each in pending], queued=True, waits_for_locks=False
+            )
+            failed = {each: receipt.error for each, receipt in zip(pending, receipts, strict=True) if receipt.error}
+            locked.update(each.instance for each, error in failed.items() if isinstance(error, LockedError))
+            waiting.update(each for each in failed if each.instance in locked)
+            pending = [each for each in failed if each not in waiting]
             passing = StoreError if attempt < _TRIES_BEFORE_BLAME else DatabaseError
-            outage: Exception | None = next((error for _, error in failed if isinstance(error, passing)), None)
+            outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], passing)), None)
             if outage is None:
-                refused = [self._stray(delivery, error, message) for (delivery, message), error in failed]
-                outage = self._bury(malformed + refused)
+                refused = [self._stray(each.delivery, failed[each], each.message) for each in pending]
+                outage = self._bury([*malformed.values(), *refused])
             if outage is None:
-                return True
+                break
             logger.warning("Messages from %s wait for the database: %r", self._address, str(outage))
-            self._broker.hold(batch)
+            self._broker.hold()
             self._pause(attempt)
             if self._is_stopping:
-                break
-        self._broker.release(batch)
-        return False
+                return locked
+        if done := [*malformed, *(each.delivery for each in batch if each not in waiting)]:
+            self._broker.acknowledge(done)
+        return locked
 
     def _bury(self, strays: list[Stray]) -> StoreError | None:
         try:

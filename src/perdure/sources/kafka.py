@@ -3,12 +3,13 @@
 import logging
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.errors import UsageError, extra
 from perdure.sources.address import Address
-from perdure.sources.broker import BATCH, IDLE, TIMEOUT, Broker, Delivery, Replay, header_text
+from perdure.sources.broker import IDLE, TIMEOUT, Broker, Delivery, Replay, header_text, take_batch
 
 with extra("kafka"):
     from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
@@ -34,6 +35,21 @@ _REBALANCED = (
 )
 
 
+@dataclass(slots=True)
+class _Progress:
+    """What has been received from one partition since it was assigned."""
+
+    # By offset, in order.
+    outstanding: dict[int, Delivery] = field(default_factory=dict)
+    end: int = 0
+    committed: int | None = None
+
+    @property
+    def resume_at(self) -> int:
+        """The offset to commit, which is never past a message that is outstanding."""
+        return next(iter(self.outstanding), self.end)
+
+
 class Kafka(Broker):
     _consumer: Any = None
     _producer: Any = None
@@ -57,6 +73,8 @@ class Kafka(Broker):
         self._replays: dict[int | None, int] = {}
         self._replayed: set[int] = set()
         self._fault: KafkaError | None = None
+        self._progress: dict[int, _Progress] = {}
+        self._is_paused = False
 
     def replay(self, offsets: Replay) -> None:
         pairs = [f"{key}:{value}" for key, value in offsets.items()] if isinstance(offsets, Mapping) else None
@@ -67,14 +85,16 @@ class Kafka(Broker):
             self._replays[int(found[1]) if found[1] else None] = int(found[2])
 
     def open_to_receive(self) -> None:
-        self._fault = None
+        self._fault, self._progress, self._is_paused = None, {}, False
         self._consumer = Consumer({**_CONSUMER_DEFAULTS, **self._settings, **_CONSUMER_RULES, "error_cb": self._note})
         try:
             self._consumer.list_topics(self._topic, timeout=5)
         except KafkaException:
             self._consumer.poll(0)  # logs the cause, such as a refused password
             raise
-        self._consumer.subscribe([self._topic], on_assign=self._assigned)
+        self._consumer.subscribe(
+            [self._topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
+        )
 
     def _note(self, error: KafkaError) -> None:
         if error.fatal() or error.code() == KafkaError._ALL_BROKERS_DOWN:
@@ -91,29 +111,60 @@ class Kafka(Broker):
             consumer.incremental_assign(partitions)
         else:
             consumer.assign(partitions)
+        # A partition that comes back is still paused if it was when it left.
+        self._pause_or_resume(consumer, partitions)
 
-    def receive(self) -> list[Delivery]:
-        batch: list[Delivery] = []
-        while len(batch) < BATCH and (message := self._consumer.poll(0 if batch else IDLE)) is not None:
-            if message.error():
-                raise KafkaException(message.error())
-            headers, place = dict(message.headers() or ()), (message.partition(), message.offset())
-            # The time tells this message from the one at its offset in an earlier topic of the same name.
-            position = f"kafka:{self._topic}:{place[0]}:{place[1]}:{message.timestamp()[1]}"
-            id = header_text(headers.get("message_id")) or position
-            batch.append(Delivery(message.value() or b"", id, header_text(headers.get("traceparent")), place))
+    def _revoked(self, consumer: Any, partitions: list[Any]) -> None:
+        """Their next owner, which may be this consumer, reads again all that is outstanding."""
+        for each in partitions:
+            self._progress.pop(each.partition, None)
+
+    def _pause_or_resume(self, consumer: Any, partitions: list[Any]) -> None:
+        (consumer.pause if self._is_paused else consumer.resume)(partitions)
+
+    def receive(self, most: int) -> list[Delivery]:
+        # A consumer that stopped polling would hold up the group's rebalances, and then lose its partitions.
+        if self._is_paused != (not most):
+            self._is_paused = not most
+            self._pause_or_resume(self._consumer, self._consumer.assignment())
+        batch = take_batch(self._deliveries(), most)
         if self._fault is not None:
             raise KafkaException(self._fault)
-        return batch
+        return list(filter(self.is_outstanding, batch))
+
+    def _deliveries(self) -> Iterator[Delivery]:
+        message = self._consumer.poll(IDLE)
+        while message is not None:
+            if message.error():
+                raise KafkaException(message.error())
+            headers, partition, offset = dict(message.headers() or ()), message.partition(), message.offset()
+            # The time tells this message from the one at its offset in an earlier topic of the same name.
+            position = f"kafka:{self._topic}:{partition}:{offset}:{message.timestamp()[1]}"
+            id, trace = header_text(headers.get("message_id")) or position, header_text(headers.get("traceparent"))
+            delivery = Delivery(message.value() or b"", id, trace, (partition, offset))
+            progress = self._progress.setdefault(partition, _Progress())
+            progress.outstanding[offset], progress.end = delivery, offset + 1
+            yield delivery
+            message = self._consumer.poll(0)
+
+    def is_outstanding(self, delivery: Delivery) -> bool:
+        partition, offset = delivery.handle
+        return partition in self._progress and self._progress[partition].outstanding.get(offset) is delivery
 
     def acknowledge(self, batch: Sequence[Delivery]) -> None:
-        last = dict(delivery.handle for delivery in batch)
-        offsets = [TopicPartition(self._topic, partition, offset + 1) for partition, offset in last.items()]
+        for delivery in batch:
+            partition, offset = delivery.handle
+            del self._progress[partition].outstanding[offset]
+        moved = {partition: it.resume_at for partition, it in self._progress.items() if it.resume_at != it.committed}
+        if not moved:
+            return
+        offsets = [TopicPartition(self._topic, partition, offset) for partition, offset in moved.items()]
         try:
             for each in self._consumer.commit(offsets=offsets, asynchronous=False):
                 if each.error:
                     raise KafkaException(each.error)
-            self._replayed.update(last)
+                self._progress[each.partition].committed = moved[each.partition]
+                self._replayed.add(each.partition)
         except KafkaException as error:
             if error.args[0].code() not in _REBALANCED:
                 raise

@@ -3,14 +3,15 @@
 import asyncio
 import queue
 import threading
-from collections.abc import Awaitable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from perdure.errors import UsageError, extra
 from perdure.sources.address import Address
-from perdure.sources.broker import BATCH, IDLE, TIMEOUT, Broker, Delivery, header_text
+from perdure.sources.broker import BATCH, IDLE, TIMEOUT, Broker, Delivery, header_text, take_batch
 
 with extra("rabbitmq"):
     import aiormq
@@ -29,6 +30,8 @@ _NEW_QUEUE: dict[str, Any] = {
 
 
 class RabbitMQ(Broker):
+    # RabbitMQ sends this many ahead whatever their size, and a subscription cannot change the number.
+    most_outstanding = 2 * BATCH
     _connection: AbstractConnection | None = None
     _channel: AbstractChannel
 
@@ -81,28 +84,48 @@ class RabbitMQ(Broker):
 
         if self._exchange:
             await self._channel.queue_bind(self._queue, self._exchange, self._queue)
-        await self._channel.basic_qos(prefetch_count=2 * BATCH)
+        await self._channel.basic_qos(prefetch_count=self.most_outstanding)
         await self._channel.basic_consume(self._queue, take)
 
     def open_to_receive(self) -> None:
+        self._outstanding: set[int] = set()
         self._start_loop()
         self._call(self._subscribe())
 
-    def receive(self) -> list[Delivery]:
+    def receive(self, most: int) -> list[Delivery]:
         # The broker cancels a consumer whose queue is deleted, and leaves its channel open.
         if self._channel.is_closed or not self._channel.consumers:  # type: ignore[attr-defined]
             raise ConnectionError("the broker ended the subscription")
-        batch: list[Delivery] = []
+        if not most:
+            time.sleep(IDLE)
+            return []
+        return take_batch(self._deliveries(), most)
+
+    def _deliveries(self) -> Iterator[Delivery]:
         with suppress(queue.Empty):
-            while len(batch) < BATCH:
-                message = self._arrived.get(block=not batch, timeout=IDLE)
-                properties = message.header.properties
+            message = self._arrived.get(timeout=IDLE)
+            while True:
+                properties, tag = message.header.properties, message.delivery_tag
+                assert tag is not None
+                self._outstanding.add(tag)
                 trace = header_text((properties.headers or {}).get("traceparent"))
-                batch.append(Delivery(message.body, header_text(properties.message_id), trace, message.delivery_tag))
-        return batch
+                yield Delivery(message.body, header_text(properties.message_id), trace, tag)
+                message = self._arrived.get_nowait()
+
+    def is_outstanding(self, delivery: Delivery) -> bool:
+        return delivery.handle in self._outstanding
 
     def acknowledge(self, batch: Sequence[Delivery]) -> None:
-        self._call(self._channel.basic_ack(batch[-1].handle, multiple=True))
+        tags = sorted(delivery.handle for delivery in batch)
+        self._outstanding.difference_update(tags)
+        self._call(self._acknowledge(tags, min(self._outstanding, default=tags[-1] + 1)))
+
+    async def _acknowledge(self, tags: list[int], first_held: int) -> None:
+        """One frame covers all the tags before the first that is held."""
+        before = [tag for tag in tags if tag < first_held]
+        if before:
+            await self._channel.basic_ack(before[-1], multiple=True)
+        await asyncio.gather(*(self._channel.basic_ack(tag) for tag in tags[len(before) :]))
 
     def open_to_publish(self) -> None:
         self._start_loop()

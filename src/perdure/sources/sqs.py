@@ -1,13 +1,16 @@
 """Amazon SQS. To acknowledge is to delete."""
 
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
 from perdure.errors import UsageError, extra
 from perdure.sources.address import Address
-from perdure.sources.broker import TIMEOUT, Broker, Delivery
+from perdure.sources.broker import IDLE, TIMEOUT, Broker, Delivery
 
 with extra("sqs"):
     import boto3
@@ -19,6 +22,14 @@ _LONGEST_VISIBILITY = 12 * 3600
 _TOKEN = re.compile("[!-~]{1,128}")
 # In seconds. SQS allows 20, but a stop has to wait for it.
 _LONG_POLL = 2
+# In seconds: the shortest long poll, for when held messages wait for their next try.
+_SHORT_POLL = 1
+
+
+@dataclass(slots=True)
+class _Receipt:
+    handle: str
+    hidden_at: float
 
 
 class SQS(Broker):
@@ -31,6 +42,8 @@ class SQS(Broker):
             raise UsageError("an SQS URL names a region, as in sqs://eu-west-1/queue; give a host in ?endpoint=")
         self._visibility = address.number("visibility", 120, _LONGEST_VISIBILITY)
         self._is_fifo = address.path[-1].endswith(".fifo")
+        # By the id that SQS gave the message.
+        self._outstanding: dict[str, _Receipt] = {}
 
     def open_to_receive(self) -> None:
         address = self.address
@@ -43,29 +56,48 @@ class SQS(Broker):
         owner = {"QueueOwnerAWSAccountId": account[0]} if account else {}
         self._queue = self._client.get_queue_url(QueueName=name, **owner)["QueueUrl"]
 
-    def receive(self) -> list[Delivery]:
+    def receive(self, most: int) -> list[Delivery]:
+        if not most:
+            time.sleep(IDLE)
+            return []
+        asked_at, batch = time.monotonic(), []
         answer = self._client.receive_message(
             QueueUrl=self._queue,
-            MaxNumberOfMessages=_BATCH,
-            WaitTimeSeconds=_LONG_POLL,
+            MaxNumberOfMessages=min(most, _BATCH),
+            WaitTimeSeconds=_SHORT_POLL if self._outstanding else _LONG_POLL,
             VisibilityTimeout=self._visibility,
             MessageAttributeNames=["message_id", "traceparent"],
         )
-        return [_delivery(message) for message in answer.get("Messages", ())]
+        for message in answer.get("Messages", ()):
+            # One that was renewed too late comes again. It keeps its place, and only its newest receipt is valid.
+            if message["MessageId"] not in self._outstanding:
+                batch.append(_delivery(message))
+            self._outstanding[message["MessageId"]] = _Receipt(message["ReceiptHandle"], asked_at)
+        return batch
 
-    def _for_each(self, call: Callable[..., Any], batch: Sequence[Delivery], **options: int) -> None:
-        entries = [{"Id": str(index), "ReceiptHandle": each.handle, **options} for index, each in enumerate(batch)]
-        if failed := call(QueueUrl=self._queue, Entries=entries).get("Failed"):
-            raise ConnectionError(f"SQS refused {len(failed)} of {len(batch)} receipts: {failed[0]['Code']}")
+    def is_outstanding(self, delivery: Delivery) -> bool:
+        return delivery.handle in self._outstanding
 
-    def hold(self, batch: Sequence[Delivery]) -> None:
-        self._for_each(self._client.change_message_visibility_batch, batch, VisibilityTimeout=self._visibility)
+    def _for_each(self, call: Callable[..., Any], receipts: Sequence[_Receipt], **options: int) -> None:
+        entries = [{"Id": str(index), "ReceiptHandle": each.handle, **options} for index, each in enumerate(receipts)]
+        failed = []
+        for start in range(0, len(entries), _BATCH):
+            failed += call(QueueUrl=self._queue, Entries=entries[start : start + _BATCH]).get("Failed", ())
+        if failed:
+            raise ConnectionError(f"SQS refused {len(failed)} of {len(receipts)} receipts: {failed[0]['Code']}")
 
-    def release(self, batch: Sequence[Delivery]) -> None:
-        self._for_each(self._client.change_message_visibility_batch, batch, VisibilityTimeout=0)
+    def _hide(self, receipts: Sequence[_Receipt], seconds: int) -> None:
+        self._for_each(self._client.change_message_visibility_batch, receipts, VisibilityTimeout=seconds)
+
+    def hold(self) -> None:
+        now = time.monotonic()
+        due = [each for each in self._outstanding.values() if now - each.hidden_at > self._visibility / 4]
+        self._hide(due, self._visibility)
+        for each in due:
+            each.hidden_at = now
 
     def acknowledge(self, batch: Sequence[Delivery]) -> None:
-        self._for_each(self._client.delete_message_batch, batch)
+        self._for_each(self._client.delete_message_batch, [self._outstanding.pop(each.handle) for each in batch])
 
     def open_to_publish(self) -> None:
         self.open_to_receive()
@@ -79,14 +111,16 @@ class SQS(Broker):
         )
 
     def close(self) -> None:
+        receipts, self._outstanding = list(self._outstanding.values()), {}
         if self._client is not None:
-            self._client.close()
+            with closing(self._client):
+                self._hide(receipts, 0)
 
 
 def _delivery(message: dict[str, Any]) -> Delivery:
     texts = {name: each.get("StringValue") for name, each in message.get("MessageAttributes", {}).items()}
     id = texts.get("message_id") or f"sqs:{message['MessageId']}"
-    return Delivery(message["Body"].encode(), id, texts.get("traceparent"), message["ReceiptHandle"])
+    return Delivery(message["Body"].encode(), id, texts.get("traceparent"), message["MessageId"])
 
 
 def _token(text: str) -> str:

@@ -69,10 +69,10 @@ def _sent_since(run: Run, version: int, timers: dict[str, Any]) -> set[str]:
     return {key for key, token in fired if key in timers and (key, token) in outgoing}
 
 
-def _is_invoked(run: Run, catalog: Catalog) -> bool:
-    """Whether the instance is a child whose life is bound to its parent's, as a detached one's is not."""
+def _would_be_orphan(run: Run, catalog: Catalog) -> bool:
+    """Whether this is a child that must stay ended: one that was stopped, or whose parent has finished."""
     parents = run.session.load([run.row.parent]).rows if run.row.parent else []
-    if not parents:
+    if not parents or (parents[0].status == "active" and run.snapshot.status != "stopped"):
         return False
     token = int(run.id.rpartition(":")[2])
     return not journal.starts_of(run.session, catalog, parents[0].id, parents[0].version, {token})[token].detached
@@ -88,7 +88,7 @@ def roll_back(run: Run, catalog: Catalog, version: int, restart_actors: bool) ->
     if version > run.row.version:
         raise UsageError(f"instance {run.id!r} has the versions 1 to {run.row.version}, not {version}")
     past = journal.moment_at(run.session, catalog, run.id, version)
-    if past.snapshot.status == "active" and run.snapshot.status != "active" and _is_invoked(run, catalog):
+    if past.snapshot.status == "active" and run.snapshot.status != "active" and _would_be_orphan(run, catalog):
         raise UsageError(
             f"instance {run.id!r} is a child that has ended, so its parent would neither hear from it nor stop it; "
             f"roll back the parent {run.row.parent!r} with restart_actors"

@@ -5,6 +5,7 @@ A firing carries an id made of its schedule and its time. So any number of worke
 
 import re
 import secrets
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from datetime import datetime
@@ -26,6 +27,7 @@ from perdure.errors import DataError, PerdureError, StoreError, UsageError
 from perdure.logs import logger
 
 if TYPE_CHECKING:
+    from perdure.engine.committer import Committer
     from perdure.engine.runtime import Runtime
 
 MAX_NAME_LENGTH = MAX_ID_LENGTH - 55
@@ -167,7 +169,7 @@ def fire(runtime: "Runtime", charts: list[str], is_stopping: Callable[[], bool])
 
 
 def _fire_page(runtime: "Runtime", found: list[tuple[str, int, str]], now: int) -> bool:
-    """Make the firings, and only then move their schedules on. One whose instance is locked stays due."""
+    """Make the firings, and only then move their schedules on. One whose instance is held up stays due."""
     firings: list[tuple[str, str, Message | None, Request]] = []
     moves = {}
     for name, first, body in found:
@@ -180,10 +182,10 @@ def _fire_page(runtime: "Runtime", found: list[tuple[str, int, str]], now: int) 
             message, request = _firing(runtime, name, data, time)
             request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
             firings.append((name, f"{name}{data['token']}@{iso(time)}", message, request))
-    runtime.committer.run([request for *_, request in firings if not request.is_done])
+    _commit(runtime.committer, [request for *_, request in firings])
     undeliverable = []
     for name, key, message, request in firings:
-        if isinstance(request.error, StoreError):
+        if not request.is_done or isinstance(request.error, StoreError):
             moves.pop(name, None)
         elif request.error and not isinstance(request.error, ObsoleteError):
             undeliverable.append(Stray(key, request.error, message, None if message else key))
@@ -191,6 +193,23 @@ def _fire_page(runtime: "Runtime", found: list[tuple[str, int, str]], now: int) 
     if moves:
         runtime.read(lambda session: session.move_schedules(moves.values()))
     return len(moves) == len(found)
+
+
+def _commit(committer: "Committer", requests: list[Request]) -> None:
+    """Wait for the requests, except where a slow guard holds the instance. Another thread commits, and runs guards."""
+
+    def awaited(among: list[Request]) -> list[Request]:
+        held = {turn.stalled_on for turn in committer.stalled[:]}
+        return [each for each in among if not each.is_done and each.instance not in held]
+
+    has_news, posted = threading.Event(), awaited(requests)
+    for request in posted:
+        request.on_done = lambda _: has_news.set()
+    if posted:
+        committer.post(posted, is_urgent=True)
+    while awaited(posted):
+        has_news.wait(committer.settings.time_slice)
+        has_news.clear()
 
 
 def _firing(runtime: "Runtime", name: str, data: dict[str, Any], time: int) -> tuple[Message | None, Request]:

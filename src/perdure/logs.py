@@ -1,6 +1,7 @@
 """The logger, and how users' text is kept from forging lines or steering a terminal."""
 
 import logging
+import threading
 import traceback
 from contextlib import suppress
 from typing import Any
@@ -12,9 +13,10 @@ class _ContainedLogger(logging.LoggerAdapter[logging.Logger]):
     def log(self, level: int, msg: object, *args: object, **options: Any) -> None:
         try:
             self.logger.log(level, msg, *args, stacklevel=2, **options)
-        except KeyboardInterrupt:
-            raise
-        except BaseException:
+        except BaseException as error:
+            is_main = threading.current_thread() is threading.main_thread()
+            if is_main and isinstance(error, KeyboardInterrupt | SystemExit):
+                raise  # a signal may be the cause
             with suppress(Exception):
                 traceback.print_exc()
 

@@ -38,6 +38,11 @@ def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> b
     return True
 
 
+def may_be_signal(error: BaseException) -> bool:
+    """Whether a signal's handler may have raised the error, to end the program. They run only on the main thread."""
+    return isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread()
+
+
 def exit_if_forked(pid: int, error: BaseException | None = None) -> None:
     """End a child that a user's function forked and let return, since it would repeat its parent's work."""
     if os.getpid() != pid:

@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure.errors import extra
 from perdure.logs import logger
+from perdure.processes import may_be_signal
 
 with extra("telemetry"):
     from opentelemetry import trace
@@ -35,7 +36,9 @@ def _harmless() -> Iterator[None]:
     """The application's span processors and exporters may raise, and the work that they observe must go on."""
     try:
         yield
-    except Exception:
+    except BaseException as error:
+        if may_be_signal(error):
+            raise
         logger.warning("Telemetry could not be recorded", exc_info=True)
 
 

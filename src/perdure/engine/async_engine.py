@@ -18,12 +18,14 @@ from perdure.core.machine import Machine
 from perdure.engine import results
 from perdure.engine.arguments import instance_key
 from perdure.engine.engine import Engine
+from perdure.engine.event_loop import GuardedWait
 from perdure.engine.jobs import awaiting_result
 from perdure.engine.pool import Threads
 from perdure.engine.records import Instance, Message, Receipt
 from perdure.engine.requests import Request
 from perdure.engine.store.lent import with_async
-from perdure.processes import PerProcess
+from perdure.errors import StoreError, UsageError
+from perdure.processes import PerProcess, start_thread
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -43,7 +45,8 @@ async def _run_in(threads: Threads, call: Callable[[], Result]) -> Result:
             except BaseException as error:
                 outcome.set_exception(error)
 
-    threads.submit(run)
+    if not threads.submit(run) and outcome.cancel():
+        raise StoreError("the engine cannot start a thread for this call; this process has too many")
     return await asyncio.wrap_future(outcome)
 
 
@@ -174,7 +177,7 @@ class AsyncEngine:
                     return output
 
     async def work(self, until_idle: bool = False) -> None:
-        """Cancelling it stops the worker with no grace."""
+        """Cancelling it stops the worker with no grace. Its own functions cannot cancel it, and call `stop`."""
         worker, ended = self._runtime.hire(asyncio.get_running_loop()), Future[None]()
         # The worker is hired now, so its thread has to run even if this call is cancelled at once.
         ended.set_running_or_notify_cancel()
@@ -186,13 +189,18 @@ class AsyncEngine:
             except BaseException as error:
                 ended.set_exception(error)
 
-        self._threads.get().submit(run)
+        waiting = GuardedWait()
+        ended.add_done_callback(lambda _: waiting.end())
+        if not start_thread("worker", run):
+            worker.fail(UsageError("the worker cannot start a thread; this process has too many"))
+            run()
         try:
-            await asyncio.wrap_future(ended)
+            await waiting
         except asyncio.CancelledError:
             worker.stop(0)
             await asyncio.wait([asyncio.wrap_future(ended)])
             raise
+        ended.result()
 
     async def stop(self, grace: Duration = "30s") -> None:
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet

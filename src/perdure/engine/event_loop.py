@@ -1,6 +1,7 @@
 """The event loop that a worker's async functions share, and how they are kept from harming each other on it."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
@@ -9,6 +10,7 @@ from typing import Any, Protocol
 
 from perdure.errors import Failure
 from perdure.loops import is_running_on, shared_loop
+from perdure.processes import exit_if_forked
 
 
 class Owner(Protocol):
@@ -34,6 +36,30 @@ class OwnedTask(asyncio.Task[Any]):
         return super().cancel(msg)
 
 
+class GuardedWait(asyncio.Future[None]):
+    """What a task awaits if no job may cancel it. Cancelling a task begins with what it awaits."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.task = asyncio.current_task()
+
+    def cancel(self, msg: Any = None) -> bool:
+        if current_job.get() is None or self.task is None or self.done():
+            return super().cancel(msg)
+        self.task.uncancel()
+        return True  # or the task would cancel itself when it next runs
+
+    def end(self) -> None:
+        """Any thread may call this."""
+
+        def settle() -> None:
+            if not self.done():
+                self.set_result(None)
+
+        with suppress(RuntimeError):  # the loop has closed, so nobody waits
+            self.get_loop().call_soon_threadsafe(settle)
+
+
 class _TaskFactory:
     """Makes the tasks that a job's function starts. Any other task is made as it was before."""
 
@@ -57,11 +83,17 @@ class _TaskFactory:
 
 
 async def _without_exit(coroutine: Any) -> Any:
-    """asyncio lets these two errors out of a task and through the loop, which would end every task on it."""
+    """asyncio lets an exit out of a task and through the loop. And a forked child would go on running the loop."""
+    pid = os.getpid()
     try:
-        return await coroutine
-    except (SystemExit, KeyboardInterrupt) as error:
-        raise Failure(str(error), type(error).__name__, retry=True) from error
+        result = await coroutine
+    except BaseException as error:
+        exit_if_forked(pid, error)
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            raise Failure(str(error), type(error).__name__, retry=True) from error
+        raise
+    exit_if_forked(pid)
+    return result
 
 
 class EventLoop:

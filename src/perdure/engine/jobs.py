@@ -250,7 +250,8 @@ class Job:
         if self.info is not None:
             self.info.cancelled = True
         if future := self.future:
-            self.worker.loop.call(future.cancel)
+            # As this job's own doing, it does not spread to another job's task that the function is awaiting.
+            self.worker.loop.call(partial(self.new_context().run, future.cancel))
 
     def deliver(self) -> None:
         """Messages that follow each other go in one commit."""

@@ -1,5 +1,6 @@
 """Telling whether a worker can still do the work that it takes."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING
 from perdure.engine.committer import MAX_STALLED
 from perdure.engine.jobs import Job
 from perdure.logs import logger
+from perdure.processes import start_thread
 
 if TYPE_CHECKING:
     from perdure.engine.worker import Worker
@@ -44,9 +46,9 @@ class Health:
             self.problem = problem
             worker.poller.alarm.ring()
             if problem is None:
-                logger.warning("The worker can work again")
+                _log(logging.WARNING, "The worker can work again")
             else:
-                logger.error("The worker cannot work, because %s", problem)
+                _log(logging.ERROR, "The worker cannot work, because %s", problem)
         return is_stuck
 
     def _commit_problem(self) -> str | None:
@@ -73,5 +75,11 @@ class Health:
             self.has_reported_full = True
             names = [name for name, _ in Counter(job.claim.tasks[0].name for job in jobs).most_common(3)]
             message = "None of the worker's %d slots has come free in %.0f seconds. If %s wait for queued work, %s"
-            logger.warning(message, slots, now - self.full_since[0], " or ".join(map(repr, names)), fix)
+            _log(logging.WARNING, message, slots, now - self.full_since[0], " or ".join(map(repr, names)), fix)
         return None
+
+
+def _log(level: int, message: str, *arguments: object) -> None:
+    """A log handler may block, and the thread that checks also enforces time limits and renews leases."""
+    if not start_thread("log", logger.log, level, message, *arguments):
+        logger.log(level, message, *arguments)

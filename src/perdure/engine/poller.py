@@ -2,12 +2,13 @@
 
 import threading
 import time
-from itertools import count
+from itertools import chain, count
 from typing import TYPE_CHECKING
 
 from perdure.engine.alarm import Alarm
 from perdure.engine.commit import HASH_LENGTH, Poll
 from perdure.engine.request_queue import backoff
+from perdure.engine.requests import Visit
 from perdure.engine.store.base import DatabaseError, Session, UnavailableError
 from perdure.logs import logger
 
@@ -82,7 +83,7 @@ class Poller:
         """Survey, and poll what that found. Returns the seconds to sleep, or `None` to go straight on."""
         worker, store = self.worker, self.committer.store
         # Checked before the survey, which then sees all that the last job did.
-        was_idle = worker.until_idle and worker.is_quiet(0.1)
+        was_idle = worker.until_idle and worker.is_quiet(0.1) and not self.has_leased_transitions()
         try:
             with store.session() as session:
                 taken = worker.jobs_taken
@@ -97,7 +98,9 @@ class Poller:
                 logger.warning("The worker cannot reach the database, and goes on trying: %r", str(error))
             return backoff(self.failures + 2, 1.0)
         self.failures, worker.has_backlog = 0, bool(poll.lanes)
-        if poll.definitions or (poll.lanes and worker.free_slots() > 0):
+        # If no thread could be started to commit the worker's reports, this one has to.
+        has_stranded = self.committer.background is None and bool(self.committer.queue.requests)
+        if poll.definitions or (poll.lanes and worker.free_slots() > 0) or has_stranded:
             worker.scout.foreign = None
             self.committer.poll(poll)
             if poll.progress:
@@ -110,6 +113,13 @@ class Poller:
         # Work tends to come soon after other work. And one locked instance that is due hides when the next one is.
         longest = min(self.interval, store.poll_interval) if poll.definitions or poll.lanes else self.interval
         return min(next_due, longest, _SHORTEST_WAIT * 1.2 ** min(self.quiet_rounds, 100))
+
+    def has_leased_transitions(self) -> bool:
+        """One may lead to the next under a new lease, which a survey would take for another worker's."""
+        committer = self.committer
+        with committer.lock:
+            batches = [turn.batch for turn in (committer.turn, *committer.stalled) if turn]
+            return any(isinstance(each, Visit) and each.lease for each in chain(committer.queue.requests, *batches))
 
     def survey(self, session: Session) -> tuple[Poll, float]:
         """The work that this worker can do now, and the seconds until more is due."""

@@ -5,15 +5,19 @@ import queue
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from perdure.errors import PerdureError
 from perdure.logs import logger
 
 # In seconds: what parts get beyond the grace to hand in their last commit.
 _LAST_WORDS = 3.0
+# The handlers that were there before ours, and for each thread that is forking, the signals that it had blocked.
+_replaced: dict[signal.Signals, Any] = {}
+_forking = threading.local()
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,20 +43,7 @@ def supervise(parts: Sequence[Part], grace: float) -> bool:
     """
     news: queue.SimpleQueue[signal.Signals | _Ended] = queue.SimpleQueue()
     running, deadline, is_sound = list(parts), None, True
-    pid = os.getpid()
-
-    def on_signal(number: int, frame: object) -> None:
-        if os.getpid() == pid:
-            news.put(signal.Signals(number))
-        else:
-            # A child that a function forked has inherited this handler, and its parent expects the signal to end it.
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)
-
-    with ExitStack() as handlers:
-        for kind in (signal.SIGTERM, signal.SIGINT):
-            before = signal.signal(kind, on_signal)
-            handlers.callback(signal.signal, kind, before)
+    with _handling_signals(lambda number, frame: news.put(signal.Signals(number))):
         for part in parts:
             threading.Thread(target=_run, args=(part, news.put), name=f"perdure-{part.name}", daemon=True).start()
         while running and (deadline is None or time.monotonic() < deadline):
@@ -78,6 +69,40 @@ def supervise(parts: Sequence[Part], grace: float) -> bool:
     for part in running:
         logger.warning("The %s did not stop in time, and is cut off", part.name)
     return is_sound
+
+
+@contextmanager
+def _handling_signals(handler: Callable[[int, Any], object]) -> Iterator[None]:
+    try:
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            _replaced[kind] = signal.getsignal(kind)
+            signal.signal(kind, handler)
+        yield
+    finally:
+        _restore_handlers()
+
+
+def _restore_handlers() -> None:
+    while _replaced:
+        signal.signal(*_replaced.popitem())
+
+
+def _before_fork() -> None:
+    """A function expects a signal to end its child. Python drops one that comes before the child is ready."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced))
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    _restore_handlers()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
 
 
 def exit_soon(status: int) -> None:

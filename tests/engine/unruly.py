@@ -10,6 +10,7 @@ import time
 
 import perdure
 from tests.engine.charts import counter, job
+from tests.waiting import until
 
 FORK = multiprocessing.get_context("fork")
 
@@ -122,14 +123,15 @@ def preload(url):
         child = FORK.Process(target=serve_first_requests, args=(engine,))
         child.start()
         child.join()
-        assert child.exitcode == 0
-    assert [engine.result(each.id, 15) for each in engine.list()] == [os.getpid()] * 65
+        assert child.exitcode == 0, child.exitcode
+    until(lambda: len(engine.list(status="done")) == 65, 15)
+    assert {engine.result(each.id, 15) for each in engine.list()} == {os.getpid()}
 
 
 def serve_first_requests(engine):
     signal.alarm(30)
     sys.setswitchinterval(1e-6)
-    threading.excepthook = lambda details: os._exit(1)
+    threading.excepthook = lambda details: (threading.__excepthook__(details), os._exit(1))
     together = threading.Barrier(8)
     threads = [threading.Thread(target=lambda: (together.wait(), engine.start("job"))) for _ in range(8)]
     for thread in threads:

@@ -1,6 +1,7 @@
 """Every wait has an end when PostgreSQL falls silent or a table is locked."""
 
 import asyncio
+import threading
 from contextlib import ExitStack
 
 import psycopg
@@ -9,7 +10,7 @@ import pytest
 import perdure
 from perdure.web import create_app
 from tests.engine.charts import Gate, counter, job
-from tests.engine.outages import SOON, add, begin, failing, soon
+from tests.engine.outages import SOON, add, begin, failing, listening, soon
 from tests.postgres import pooler
 from tests.proxy import Proxy
 from tests.waiting import until, working
@@ -302,3 +303,35 @@ def test_a_connection_that_was_being_made_at_the_close_is_not_kept(postgres, pos
         assert failing({"list": engine.list}) == {"list"}
         engine.close()
         until(lambda: proxy.accepted and not proxy.links, SOON)
+
+
+def test_store_timeout_holds_under_a_table_lock_for_a_read_in_the_callers_transaction(engines, postgres_url):
+    engine = connected(engines(counter(), store_timeout="1s"))
+    with psycopg.connect(postgres_url) as mine, psycopg.connect(postgres_url) as holder:
+        holder.execute("LOCK TABLE perdure.instances")
+        assert failing({"get": lambda: engine.get("c", connection=mine)}) == {"get"}
+
+
+@pytest.mark.parametrize("fault", ["refused", "unanswered"])
+def test_after_close_no_report_is_retried_and_no_connection_is_opened(engines, proxy, postgres, admin, fault):
+    gate, before = Gate(), set(threading.enumerate())
+    engine = engines(job(lambda effect: gate(effect) and "marked"))
+    with working(engine, grace=0):
+        listening(engine).start("job", "j")
+        until(lambda: gate.calls)
+        if fault == "refused":
+            postgres.execute(f"ALTER DATABASE {admin.info.dbname} ALLOW_CONNECTIONS false")
+        proxy.trap("marked", "before" if fault == "refused" else "silent request")
+        gate.opened.set()
+        until(lambda: proxy.sprung)
+        if fault == "unanswered":
+            proxy.silence(new_too=True)
+    engine.close()
+    postgres.execute(f"ALTER DATABASE {admin.info.dbname} ALLOW_CONNECTIONS true")
+    for link in proxy.links.copy():
+        link.cut()
+    proxy.resume()
+    # Whatever could still connect has a thread.
+    until(lambda: not any(each.name.startswith("perdure") for each in set(threading.enumerate()) - before))
+    assert admin.execute("SELECT status FROM perdure.state").fetchall() == [("active",)]
+    until(lambda: not proxy.links, SOON)

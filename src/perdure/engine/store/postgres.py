@@ -133,6 +133,7 @@ class PostgresSession(_Reads):
     def __init__(self, store: "PostgresStore", timeout: float) -> None:
         self.store = store
         self.pool = store.pools.get()
+        self.generation = self.pool.generation
         self.timeout = max(timeout, _SHORTEST_TIMEOUT)
         self.connection: Connection | None = None
         self.is_begun = False
@@ -152,6 +153,8 @@ class PostgresSession(_Reads):
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         self.lost_answer = False
+        if self.connection is None and self.is_after_close:
+            raise UnavailableError("the engine was closed")
         connection = self.connection = self.connection or self.pool.take(self.timeout)
         connection.timeout = self.timeout
         try:
@@ -166,6 +169,11 @@ class PostgresSession(_Reads):
             if not self.is_begun:
                 self.connection = None
                 self.pool.give_back(connection)
+
+    @property
+    def is_after_close(self) -> bool:
+        """Whether the engine was closed since this session began. Only a later call may connect again."""
+        return self.generation < self.pool.closed_at
 
     def in_transaction(self) -> bool:
         return self.is_begun
@@ -215,7 +223,7 @@ class PostgresSession(_Reads):
             return lost
         except UnavailableError as error:
             if self.lost_answer and is_committing:
-                return self.store.outcome(ticket, error, began + self.timeout)
+                return self.store.outcome(ticket, error, began + self.timeout, lambda: self.is_after_close)
             if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
                 raise
         finally:
@@ -253,13 +261,18 @@ class JoinedPostgresSession(_Reads):
     def __init__(self, store: "PostgresStore", given: Lent) -> None:
         self.store = store
         self.lent = given
-        self.has_limited_waits = False
+        # Whether this session has set the limit on waits for locks, once it has looked.
+        self.has_limited_waits: bool | None = None
 
     def __exit__(self, *details: Any) -> None:
         if self.has_limited_waits and self.lent.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.INTRANS:
             self.query(postgres_sql.UNLIMIT_LOCK_WAITS)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        if self.has_limited_waits is None:
+            self.has_limited_waits = False
+            limit = f"{math.ceil(min(max(self.store.timeout, _SHORTEST_TIMEOUT), 2e6))}s"
+            self.has_limited_waits = bool(self.query(postgres_sql.LIMIT_LOCK_WAITS, (limit,)))
         try:
             return self.lent.execute(self.store.spelled(sql), parameters).rows
         except psycopg.Error as error:
@@ -274,8 +287,6 @@ class JoinedPostgresSession(_Reads):
 
     def lock(self, ids: Collection[str]) -> None:
         """The caller's transaction stalls nobody else, so it waits its turn, for up to `store_timeout`."""
-        limit = f"{math.ceil(min(max(self.store.timeout, _SHORTEST_TIMEOUT), 2e6))}s"
-        self.has_limited_waits = bool(self.query(postgres_sql.LIMIT_LOCK_WAITS, (limit,)))
         self.query(postgres_sql.LOCK, (dumps(list(ids)),))
 
     def lock_name(self, name: str) -> None:
@@ -328,10 +339,14 @@ class PostgresStore(Store):
     def close(self) -> None:
         self.pools.get().reset()
 
-    def outcome(self, ticket: tuple[str, int], cause: UnavailableError, deadline: float) -> set[str]:
+    def outcome(
+        self, ticket: tuple[str, int], cause: UnavailableError, deadline: float, is_closed: Callable[[], bool]
+    ) -> set[str]:
         """Find out what became of a write whose reply was lost."""
         pause = 0.005
         while True:
+            if is_closed():
+                raise UnknownOutcomeError(f"the engine was closed, and the outcome of the commit is unknown: {cause}")
             try:
                 with self.session(timeout=deadline - time.monotonic()) as session:
                     lost = session.query(postgres_sql.FENCE, ticket)[0][0]

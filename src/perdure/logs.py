@@ -1,10 +1,11 @@
 """The logger, and how users' text is kept from forging lines or steering a terminal."""
 
 import logging
-import threading
 import traceback
 from contextlib import suppress
 from typing import Any
+
+from perdure.processes import may_be_signal
 
 
 class _ContainedLogger(logging.LoggerAdapter[logging.Logger]):
@@ -14,9 +15,8 @@ class _ContainedLogger(logging.LoggerAdapter[logging.Logger]):
         try:
             self.logger.log(level, msg, *args, stacklevel=2, **options)
         except BaseException as error:
-            is_main = threading.current_thread() is threading.main_thread()
-            if is_main and isinstance(error, KeyboardInterrupt | SystemExit):
-                raise  # a signal may be the cause
+            if may_be_signal(error):
+                raise
             with suppress(Exception):
                 traceback.print_exc()
 

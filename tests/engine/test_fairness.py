@@ -280,3 +280,28 @@ def test_messages_for_a_locked_instance_do_not_use_up_the_slots(url, engines):
             assert_others_go_on(engine)
         until(lambda: engine.get("locked").context["n"] == 11)
     assert engine.list(incident=True) == []
+
+
+def test_messages_for_the_instance_of_a_hung_guard_do_not_use_up_the_slots(guarded):
+    with hanging(guarded, "timer", max_concurrent_jobs=3) as it:
+        for _ in range(6):
+            it.engine.start("messenger")
+        assert_others_go_on(it.engine)
+    assert it.other.list(incident=True) == []
+
+
+def test_a_busy_sender_is_not_caught_in_the_guard_of_another_instance(engines):
+    gate, sent = Gate(), []
+    invoke = {"src": "work", "onDone": {"guard": "hang", "target": "b"}}
+    chart = {"id": "m", "initial": "a", "states": {"a": {"invoke": invoke}, "b": {}}}
+    machine = perdure.load(
+        chart, guards={"hang": lambda: gate(perdure.EffectInfo("", ""))}, actors={"work": lambda: None}
+    )
+    with working(engines(machine, tally())) as engine:
+        engine.start("tally", "t")
+        with repeating(lambda: sent.append(engine.send("t", "ADD"))):
+            engine.start("m")
+            until(lambda: gate.calls)
+            before = len(sent)
+            until(lambda: len(sent) > before + 20, 10)
+            gate.opened.set()

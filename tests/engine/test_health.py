@@ -12,7 +12,7 @@ from perdure.engine import health
 from perdure.web import create_app
 from tests.engine.charts import Gate, counter, job
 from tests.waiting import until, working
-from tests.web.serving import serving
+from tests.web.serving import problem, serving
 
 
 @pytest.fixture(autouse=True)
@@ -207,3 +207,25 @@ def test_a_log_handler_that_blocks_on_the_report_stops_no_time_limit(engines):
         finally:
             logging.getLogger("perdure").removeFilter(hold)
             gate.opened.set()
+
+
+def test_a_process_without_threads_is_not_ready(engines, refusing_threads):
+    with serving(create_app(engines())) as client:
+        refusing_threads.set()
+        assert problem(client.get("/readyz"), 503) == "not ready: database"
+        refusing_threads.clear()
+        assert client.get("/readyz").status_code == 200
+
+
+def test_without_threads_an_async_send_fails_instead_of_hanging(url, refusing_threads):
+    async def main():
+        async with perdure.AsyncEngine(url, [counter()], store_timeout="100ms") as engine:
+            refusing_threads.set()
+            try:
+                with pytest.raises(perdure.StoreError, match="cannot start a thread.*nothing was written"):
+                    await asyncio.wait_for(engine.start("counter"), 10)
+            finally:
+                refusing_threads.clear()
+            assert await engine.list() == []
+
+    asyncio.run(main())

@@ -139,3 +139,9 @@ def test_a_hook_that_blocks_stops_no_work(engines, on_log, hook, cause):
             assert cause != "attempt" or engine.result("flaky", 15) == "ok"
         finally:
             gate.opened.set()
+
+
+def test_a_redact_that_is_cancelled_withholds_the_context(engines, caplog):
+    assert_work_is_done_once(engines, redact=raising(asyncio.CancelledError))
+    contexts = [each.context for each in caplog.records if hasattr(each, "context")]
+    assert contexts == ["<withheld, because redact raised CancelledError>"]

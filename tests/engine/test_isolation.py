@@ -311,3 +311,14 @@ def test_a_simulator_runs_inside_an_async_function_and_keeps_contexts_apart(engi
     engine.start("job", "j")
     engine.work(until_idle=True)
     assert engine.result("j", 0) == Simulator(job(outer)).snapshot.output == ["inner", None]
+
+
+def test_a_guard_of_another_event_does_not_see_the_sender_whose_send_brings_it_about(engines, clock):
+    seen = []
+    check = {"guard": "check", "target": "b"}
+    chart = {"id": "m", "initial": "a", "states": {"a": {"after": {"1s": check}}, "b": {"on": {"GO": check}}}}
+    engine = engines(perdure.load(chart, guards={"check": lambda: seen.append(tenant.get()) or True}), clock=clock)
+    engine.start("m", "m")
+    clock.advance("1s")
+    contextvars.Context().run(lambda: tenant.set("sender") and engine.send("m", "GO"))
+    assert seen == [None, "sender"]

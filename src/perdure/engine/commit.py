@@ -86,15 +86,19 @@ class Commit:
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _unmet: Collection[Precondition] = ()
     _has_recovered: bool = False
+    _own: set[str] | None = None
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _current: str | None = None
     _current_since: float = 0.0
     _is_narrowed: bool = False
 
-    def perform(self, requests: Sequence[Request], lock: Collection[str] = ()) -> None:
-        """Set each request's result or error, which holds unless it is `postponed` or its instance is `lost`."""
-        session = self.session
+    def perform(self, requests: Sequence[Request], lock: Collection[str] = (), own: set[str] | None = None) -> None:
+        """Set each request's result or error, which holds unless it is `postponed` or its instance is `lost`.
+
+        With `own`, no other instance takes a transition.
+        """
+        session, self._own = self.session, own
         by_instance: dict[str, list[Request]] = {}
         keys, preconditions = set(), set()
         for request in requests:
@@ -176,6 +180,7 @@ class Commit:
                     return
                 self._current, self._current_since = id, (now := time.monotonic())
             asked, is_late = requests.get(id, ()), now > budget.ends_at and budget.is_used
+            is_late = is_late or (self._own is not None and id not in self._own)
             if budget.bytes_left <= 0 or (is_late and not any(each.is_bookkeeping for each in asked)):
                 self.postponed.update(asked)
             else:

@@ -1,7 +1,8 @@
 """Group commit: the requests of all threads wait in one queue, and whoever finds no commit under way makes the next.
 
 So a lone sender commits on its own thread, with no hand-over, and concurrent senders share the cost of a sync. Requests
-whose senders do not wait are committed by a background thread. A watchdog sees to it that nobody waits for ever: it
+whose senders do not wait are committed by a background thread, and so is any batch that has several senders' events:
+a caller must not be caught in another instance's guard. A watchdog sees to it that nobody waits for ever: it
 fails requests whose time is up, and lets the others go past a commit that is held up in a user's function.
 """
 
@@ -60,6 +61,8 @@ class Turn:
     batch: list[Request]
     thread: int
     began: float
+    # If the thread is a caller's, the instances that it called for.
+    own: set[str] | None
     commit: Commit | None = None
     # Set once the outcome is known and only logging is left: when that was, and the requests to try again.
     decided_at: float | None = None
@@ -129,11 +132,12 @@ class Committer:
         """Return when all the requests are done."""
         if (self.turn or self.stalled) and self.is_committing():
             raise UsageError("a guard, assignment, delay or log handler cannot write to the engine; use an action")
+        own = {each.instance for each in requests}
         try:
             self._add(requests, is_posted=False)
             for request in reversed(requests):
                 while not request.is_done:
-                    self._serve(lambda: request.is_done)  # noqa: B023
+                    self._serve(lambda: request.is_done, own=own)  # noqa: B023
         except BaseException:
             with self.lock:
                 self.queue.remove(set(requests).__contains__)
@@ -154,7 +158,13 @@ class Committer:
                 self.queue.requests += requests
             if is_wanted and is_posted:
                 self._wake_background(is_urgent)
-        if not is_wanted:
+            # A worker's poller commits its reports then, but nothing would commit a caller's request or end its wait.
+            is_stranded = is_posted and self.background is None and bool(requests) and not requests[0].is_workers
+            if is_stranded:
+                self.queue.remove(set(requests).__contains__)
+        if is_stranded:
+            self._fail(requests, UnavailableError("the engine cannot start a thread; nothing was written"))
+        elif not is_wanted:
             self._fail(requests, _stopped())
 
     def dismiss_worker(self) -> None:
@@ -219,14 +229,14 @@ class Committer:
         finally:
             self.waiters -= 1
 
-    def _serve(self, is_served: Callable[[], bool], poll: Poll | None = None) -> None:
-        """Make one commit, unless another thread's makes that needless."""
+    def _serve(self, is_served: Callable[[], bool], poll: Poll | None = None, own: set[str] | None = None) -> None:
+        """Make one commit, unless another thread's makes that needless. `own` has a caller's instances."""
         turn = None
         try:
             with self.lock:
-                if (batch := self._await_batch(is_served, poll)) is None:
+                if (batch := self._await_batch(is_served, poll, own)) is None:
                     return
-                turn = self.turn = Turn(batch, threading.get_ident(), time.monotonic())
+                turn = self.turn = Turn(batch, threading.get_ident(), time.monotonic(), own)
                 self.is_urgent = self.is_urgent and bool(self.queue.requests)
                 if poll is not None:
                     poll.excluded = self._stalled_instances() | self.queue.backing_off(turn.began)
@@ -237,7 +247,9 @@ class Committer:
             if turn is not None:
                 self._end_turn(turn)
 
-    def _await_batch(self, is_served: Callable[[], bool], poll: Poll | None) -> list[Request] | None:
+    def _await_batch(
+        self, is_served: Callable[[], bool], poll: Poll | None, own: set[str] | None
+    ) -> list[Request] | None:
         while not is_served():
             now, pause = time.monotonic(), _SHORTEST_WAIT
             if now < self.resume_at or len(self.stalled) >= MAX_STALLED:
@@ -245,7 +257,7 @@ class Committer:
                     break
                 pause = min(self.resume_at - now, pause) if now < self.resume_at else pause
             elif self.turn is None and (poll is not None or not self.waiting_polls):
-                batch = self.queue.take(now, self._stalled_instances() if self.stalled else ())
+                batch = self._next_batch(now, own)
                 if batch or poll is not None:
                     return batch
                 pause = self.queue.pause(now, pause)
@@ -257,6 +269,15 @@ class Committer:
         if poll is not None:
             self.settled.notify_all()  # callers may have been giving way to it
         return None
+
+    def _next_batch(self, now: float, own: set[str] | None) -> list[Request]:
+        busy = self._stalled_instances() if self.stalled else set()
+        if own is not None and (others := self.queue.deciding(now) - own - busy):
+            self._wake_background(is_urgent=True)
+            if self.background_thread:
+                return []
+            busy |= others
+        return self.queue.take(now, busy)
 
     def _stalled_instances(self) -> set[str]:
         return {turn.stalled_on for turn in self.stalled if turn.stalled_on is not None}
@@ -279,7 +300,7 @@ class Committer:
                     session.lock_limit += 2 * slowest
                 hands = worker.hands(poll is not None) if worker else None
                 commit = turn.commit = Commit(session, self.catalog, self.settings, hands, poll, self.recent, self.pid)
-                commit.perform(batch, contested)
+                commit.perform(batch, contested, turn.own)
         except BaseException as error:
             exit_if_forked(self.pid, error)
             self._recover(turn, error)
@@ -450,15 +471,16 @@ class Committer:
                 cause = f"{MAX_STALLED} guards, assignments or delays are hung" if len(stalled) >= MAX_STALLED else ""
             if not (cause or stalled):
                 return
+            # A message must not hold its slot for as long as a guard hangs.
+            impatient = self.queue.remove(
+                lambda it: it.instance in stalled and not it.waits_for_locks and not isinstance(it, Visit)
+            )
             expired = self.queue.remove(
                 lambda it: it.deadline is not None and it.deadline < now and (bool(cause) or it.instance in stalled)
             )
-        if cause:
-            self._fail(expired, UnavailableError(f"{cause}; nothing was written"))
-        else:
-            self._fail(
-                expired, LockedError("a slow guard, assignment or delay holds the instance; nothing was written")
-            )
+        held = LockedError("a slow guard, assignment or delay holds the instance; nothing was written")
+        self._fail(impatient, held)
+        self._fail(expired, UnavailableError(f"{cause}; nothing was written") if cause else held)
 
 
 def _stopped() -> StoreError:

@@ -1,6 +1,7 @@
 """Applying what waits for an instance: released events first, then timers and the inbox in the order of their times."""
 
 import logging
+from contextvars import Context
 from typing import Any
 
 from perdure.chart.data import Event
@@ -35,6 +36,15 @@ def catch_up(run: Run, drain: bool, most: int | None = None) -> bool:
     ledger = run.snapshot.ledger
     if not (ledger.timers or ledger.deferred or run.agenda.inbox.front):
         return not run.agenda.is_blocked
+    # These transitions are not those of the sender whose request may have brought them about.
+    sender, run.sender = run.sender, None
+    try:
+        return Context().run(_catch_up, run, drain, most)
+    finally:
+        run.sender = sender
+
+
+def _catch_up(run: Run, drain: bool, most: int | None) -> bool:
     scratch: Scratch = {}
     for count in range(most or MAX_STEPS_A_COMMIT):
         found = next_due(run)

@@ -11,6 +11,7 @@ from perdure.engine.commit import Commit
 from perdure.engine.run import Run
 from perdure.engine.store.base import Session
 from perdure.logs import logger
+from perdure.processes import may_be_signal
 
 _RECENT_TRANSITIONS = 10
 
@@ -39,7 +40,9 @@ def _redacted(run: Run) -> Any:
     context = copy(run.snapshot.context)
     try:
         return run.settings.redact(context) if run.settings.redact else context
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
+        if may_be_signal(error):
+            raise
         return f"<withheld, because redact raised {type(error).__name__}>"
 
 

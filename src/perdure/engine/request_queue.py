@@ -44,6 +44,10 @@ class RequestQueue:
         """The seconds until a request that is backing off may be tried again."""
         return min([longest, *(each.not_before - now for each in self.requests if each.not_before > now)])
 
+    def deciding(self, now: float) -> set[str]:
+        """The instances with a request that is due and may run their guards."""
+        return {each.instance for each in self.requests if each.may_decide and each.not_before <= now}
+
     def backing_off(self, now: float) -> set[str]:
         return {each.instance for each in self.requests if each.not_before > now}
 

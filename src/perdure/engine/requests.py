@@ -52,6 +52,8 @@ class Request:
     wants_instance = False
     # A worker's report or renewal. It calls no user's function, so it is applied even when a commit is out of time.
     is_bookkeeping = False
+    # Whether it brings about a transition.
+    may_decide = True
     waits_for_locks = True
     precondition: Precondition | None = None
     # The sender's context variables, for the guards that its event runs.
@@ -208,6 +210,7 @@ class Finish(Request):
     ) -> None:
         self.instance = instance
         self.lease = lease
+        self.may_decide = token is not None
         self.report = (lease, task_id, token, verdict, value)
 
     def apply(self, run: Run, is_duplicate: bool, is_working: bool) -> None:
@@ -228,6 +231,7 @@ class Renew(Request):
     """Renews an attempt's lease. The result says whether it still stands."""
 
     is_bookkeeping = True
+    may_decide = False
 
     def __init__(self, instance: str, lease: str) -> None:
         self.instance = instance

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import threading
 import traceback
 from collections.abc import Callable, Sequence
 from contextvars import Context
@@ -26,6 +25,7 @@ from perdure.engine.snapshots import Stored
 from perdure.engine.store.base import FIRST_MUTABLE, FIRST_PLAN, Change, Precondition, Row
 from perdure.engine.tasks import Command, Task, Verb, Work
 from perdure.errors import DataError, TransitionError
+from perdure.processes import may_be_signal
 
 _MAX_TRACEBACK = 20_000
 # A snapshot has a checkpoint half as often each time that its size doubles from here, so that they cost no more.
@@ -43,7 +43,7 @@ def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
     except Exception:
         raise
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt | SystemExit) and threading.current_thread() is threading.main_thread():
+        if may_be_signal(error):
             raise
         raise TransitionError(f"a guard, assignment or delay raised {type(error).__name__}") from error
 

@@ -39,7 +39,10 @@ class Probe:
     async def passes(self) -> bool:
         if self.thread is None or not self.thread.is_alive():
             self.thread = threading.Thread(target=self._run, name="perdure-check", daemon=True)
-            self.thread.start()
+            try:
+                self.thread.start()
+            except RuntimeError:  # the process has no thread to spare
+                return False
         thread, deadline = self.thread, time.monotonic() + PATIENCE_SECONDS
         while thread.is_alive() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)

@@ -114,7 +114,29 @@ def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         raise DataError(f"line {number} is damaged: the chart does not match its hash")
     if table == "instances":
         record["revision"] = first_revision()
+        record["agenda"] = _with_void_leases(number, record["agenda"])
+    elif table == "permits":
+        record["lease"] = _void(record["lease"])
     return str(table), tuple(record[name] for name in columns)
+
+
+def _void(lease: str) -> str:
+    """A name that no worker holds, so that the lease runs out and its work is done again."""
+    return lease.replace(".", "~")
+
+
+def _with_void_leases(number: int, text: str | None) -> str | None:
+    """A worker from before the export may yet report a child's start or a message that the import has undone."""
+    if not text:
+        return text
+    try:
+        agenda = Agenda(text, {})
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise DataError(f"line {number} is damaged: its agenda cannot be read") from None
+    for task in (*agenda.line.front, *agenda.actors.loaded.values()):
+        if task.lease:
+            text = text.replace(dumps(task.lease), dumps(_void(task.lease)))
+    return text
 
 
 def restore(runtime: Runtime, lines: Iterable[str]) -> int:

@@ -21,6 +21,7 @@ from perdure.engine.store.base import (
     PAGE_BYTES,
     Change,
     DatabaseError,
+    LockedError,
     Precondition,
     Row,
     Session,
@@ -221,6 +222,9 @@ class Commit:
     def _apply(self, request: Request, run: Run | None) -> Run | None:
         """Returns the instance, which the request may have started."""
         id = request.instance
+        if request.follows is not None and isinstance(request.follows.error, LockedError):
+            request.error = request.follows.error
+            return run
         try:
             if request.precondition in self._unmet:
                 raise ObsoleteError("another worker has taken this work over")

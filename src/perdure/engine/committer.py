@@ -133,6 +133,10 @@ class Committer:
         if (self.turn or self.stalled) and self.is_committing():
             raise UsageError("a guard, assignment, delay or log handler cannot write to the engine; use an action")
         own = {each.instance for each in requests}
+        if len(requests) > 1:
+            last: dict[str, Request] = {}
+            for request in requests:
+                request.follows, last[request.instance] = last.get(request.instance), request
         try:
             self._add(requests, is_posted=False)
             for request in reversed(requests):

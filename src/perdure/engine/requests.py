@@ -55,6 +55,8 @@ class Request:
     # Whether it brings about a transition.
     may_decide = True
     waits_for_locks = True
+    # The request before it for the same instance in the same call, which it must not overtake.
+    follows: "Request | None" = None
     precondition: Precondition | None = None
     # The sender's context variables, for the guards that its event runs.
     context: Context | None = None

@@ -5,13 +5,16 @@ import math
 import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest.mock import patch
 
 from perdure.engine import (
     agenda,
+    archive,
     commit,
     committer,
     dispatch,
+    event_loop,
     inbox,
     jobs,
     journal,
@@ -20,6 +23,8 @@ from perdure.engine import (
     request_queue,
     run,
     runtime,
+    snapshots,
+    tasks,
     worker,
 )
 from perdure.engine.store.base import UnavailableError, UnknownOutcomeError
@@ -56,6 +61,8 @@ def small_bounds(random):
             ("PAGE_SIZE", 2, [agenda]),
             ("MAX_STEPS_A_COMMIT", 3, [inbox]),
             ("CHECKPOINT_INTERVAL", 7, [run, journal]),
+            ("MAX_IN_ROW", 30, [snapshots]),
+            ("MAX_WITH_TASK", 30, [tasks]),
         ):
             for module in modules if random.random() < 0.5 else ():
                 stack.enter_context(patch.object(module, name, small))
@@ -88,11 +95,20 @@ class Process:
         """It connects through the store of `owner`, and is a worker if it has a `loop`."""
         self.name, self.engine, self.ready, self.is_worker = name, engine, [], loop is not None
         self._committer = engine._runtime.committer
-        self._committer.store = _FaultyStore(owner._runtime.store, faults)
+        self._committer.store = engine._runtime.store = _FaultyStore(owner._runtime.store, faults)
         if self.is_worker:
             self._worker = self._committer.worker = engine._runtime.hire(loop)
             self._worker.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more) or True)
             self._worker.loop.silence = lambda: 0  # the loop is run only between moves
+            self._claims, self._take, self._worker.take = {}, self._worker.take, self._note_claims
+
+    def _note_claims(self, commit):
+        self._claims.update((claim.lease, commit.session.written[claim.instance]) for claim in commit.claims)
+        self._take(commit)
+
+    def claim_of_caller(self):
+        """For the function that is running: the life in which its work was claimed, and the moment of that."""
+        return self._claims[event_loop.current_job.get().claim.lease]
 
     def work(self):
         """Run the worker's loops until they would sleep."""
@@ -119,6 +135,15 @@ class Process:
             self._committer._serve(is_over)
 
 
+class PendingWrite(NamedTuple):
+    """The `start` of a child, a child's `message`, or any other `write`, to the instance `root` or a child of it."""
+
+    root: str
+    kind: str
+    # How often the root had been written when the writer read it.
+    writes: int
+
+
 class _FaultyStore:
     def __init__(self, store, faults):
         self.store, self.faults = store, faults
@@ -133,6 +158,10 @@ class _FaultyStore:
 class _FaultySession:
     def __init__(self, session, faults):
         self.session, self.faults, self.began = session, faults, faults.clock.now()
+        # By id: the life that it read, and how often that had been written by then.
+        self.read, self.writes_at_read = {}, {}
+        # By id: the life that it wrote, and the moment of that.
+        self.written = {}
 
     def __enter__(self):
         if isinstance(self.session, SqliteSession):
@@ -146,21 +175,74 @@ class _FaultySession:
         self.disturb(name)
         return getattr(self.session, name)
 
-    def disturb(self, name):
+    def disturb(self, name, changes=()):
         if self.faults.is_unavailable():
             raise UnavailableError("a simulated outage")
         # On one thread, a process that waited for this session's locks would wait for ever.
-        if name in ("seen", "pages", "permits", "write") and not self.session.in_transaction():
+        if name in ("seen", "unmet", "pages", "permits", "write", "remove") and not self.session.in_transaction():
             self.faults.let_others_in()
+            self.faults.may_freeze([self._pending(each) for each in changes])
+
+    def _note_read(self, rows):
+        for row in rows:
+            if row.id not in self.read:
+                life = self.read[row.id] = self.faults.record.current[row.id]
+                self.writes_at_read[row.id] = life.writes
+        return rows
+
+    def _pending(self, change):
+        id, parent = change.row.id, change.row.parent
+        # Only the key of an effect has a colon.
+        is_message = any(table == "seen" and ":" in values[1] for table, values in change.added)
+        kind = "start" if change.is_new and parent else "message" if is_message and not parent else "write"
+        return PendingWrite(parent or id, kind, 0 if parent else self.writes_at_read.get(id, 0))
+
+    def load(self, ids):
+        self.disturb("load")
+        loaded = self.session.load(ids)
+        self._note_read(loaded.rows)
+        return loaded
+
+    def due(self, *arguments):
+        self.disturb("due")
+        return self._note_read(self.session.due(*arguments))
+
+    def ready(self, *arguments):
+        self.disturb("ready")
+        return self._note_read(self.session.ready(*arguments))
 
     def write(self, changes):
-        self.disturb("write")
+        self.disturb("write", changes)
         self.faults.before_write()
-        lost = self.session.write(changes)
-        self.faults.after_write([each.row.id for each in changes if each.row.id not in lost], lost, self.began)
+        lost, record = self.session.write(changes), self.faults.record
+        for change in changes:
+            id = change.row.id
+            if id in lost:
+                record.overtaken(id, self.read.get(id))
+                continue
+            record.committed(id, self.began, self.read.get(id))
+            self.written[id] = (record.current[id], len(record.trace))
+            for key in (values for table, values in change.added if table == "seen"):
+                record.stored(*key)
+        self.faults.after_write()
         if self.faults.loses_reply():
             raise UnknownOutcomeError("a simulated loss of the reply, so the outcome is unknown")
         return lost
+
+    def remove(self, rows):
+        self.disturb("remove")
+        self.faults.before_write()
+        record = self.faults.record
+        present = [row for row in rows if row.id in record.current]
+        for row in present:
+            record.read_past(record.current[row.id])
+        count = self.session.remove(rows)
+        left = {row.id for row in self.session.load_all([row.id for row in present])}
+        for row in present:
+            if row.id not in left:
+                record.purged(row.id, row.execution)
+        self.faults.after_write()
+        return count
 
 
 def _overwrite(change, tables):
@@ -192,7 +274,34 @@ def remove_duplicate_check(monkeypatch):
 
 def remove_lease_token(monkeypatch):
     def finish(run, lease, task_id, *report, real=dispatch.finish):
-        tasks = (*run.agenda.line.front, *run.agenda.actors.values())
+        tasks = (*run.agenda.line.front, *run.agenda.actors.loaded.values())
         real(run, next((task.lease for task in tasks if task.id == task_id and task.lease), lease), task_id, *report)
 
     monkeypatch.setattr(dispatch, "finish", finish)
+
+
+def remove_first_revision_of_starts(monkeypatch):
+    monkeypatch.setattr(commit, "first_revision", lambda: 1)
+
+
+def remove_first_revision_of_imports(monkeypatch):
+    monkeypatch.setattr(archive, "first_revision", lambda: 1)
+
+
+def remove_precondition_of_requests(monkeypatch):
+    def apply(self, request, run, real=commit.Commit._apply):
+        # The start of a child stays guarded, so that only a message can show what is missing.
+        if request.birth is None:
+            self._unmet = set(self._unmet) - {request.precondition}
+        return real(self, request, run)
+
+    monkeypatch.setattr(commit.Commit, "_apply", apply)
+
+
+def remove_precondition_of_new_rows(monkeypatch):
+    def write(session, changes, real=SqliteSession.write):
+        for change in changes:
+            change.precondition = None
+        return real(session, changes)
+
+    monkeypatch.setattr(SqliteSession, "write", write)

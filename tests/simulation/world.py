@@ -51,7 +51,7 @@ class World:
         return self.mood == "busy"
 
     def perform(self, name, effect, arguments):
-        attempt = self.record.begin(name, effect, arguments)
+        attempt = self.record.begin(name, effect, arguments, *self.current_process().claim_of_caller())
         is_deadly = (name, effect.instance_id) == self.poison
         if not is_deadly and self.random.random() < 0.3:
             return self.conclude(attempt)

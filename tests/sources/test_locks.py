@@ -7,6 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
+from perdure.engine import committer
 from perdure.sources import held
 from perdure.sources.address import Address
 from perdure.sources.broker import BATCH, broker_at
@@ -78,6 +79,21 @@ def test_an_instance_that_an_open_transaction_starts_is_waited_for(broker, engin
         lock.commit()
         until(lambda: 2 in seen(engine, "new"))
     assert (seen(engine, "new"), engine.dead_letters()) == ([0, 1, 2], [])
+
+
+def test_no_message_overtakes_one_that_found_the_lock_just_before_it_ended(sqs, engine, lock, monkeypatch):
+    def note_conflict(request, now, took, real=committer.note_conflict):
+        real(request, now, took)
+        if request.event["n"] == 1:
+            request.not_before = now + 1  # pauses are random, so the later message may get fewer tries
+        elif request.has_found_lock:
+            lock.commit()
+
+    monkeypatch.setattr(committer, "note_conflict", note_conflict)
+    publish(sqs, "a", range(2))
+    with consuming(engine, sqs.url.replace("visibility=2", "visibility=600")):
+        until(lambda: engine.get("a").waiting_events == 2)
+    assert seen(engine, "a") == [0, 1]
 
 
 @pytest.mark.parametrize("end", ["stop", "lost connection"])

@@ -1,9 +1,10 @@
-"""The failures that a host makes itself. A chart can test for them, so they are the same on every host."""
+"""The failure of an attempt that ran out of time, as an exception."""
 
+from perdure.durable.attempts import CHILD_STOPPED, TIMED_OUT
 from perdure.errors import Failure
 
-CHILD_STOPPED = {"type": "InstanceCancelledError", "message": "the child was stopped", "data": None}
+__all__ = ["CHILD_STOPPED", "timed_out"]
 
 
 def timed_out() -> Failure:
-    return Failure("the attempt ran past its time limit, so its outcome is unknown", "TimeoutError", retry=True)
+    return Failure(str(TIMED_OUT["message"]), "TimeoutError", retry=True)

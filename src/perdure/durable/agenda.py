@@ -161,3 +161,7 @@ class Agenda(Generic[AnyTask]):
     # How often the next transition has failed, and when it is tried again.
     transition_failures: int = 0
     transition_due: int = 0
+
+    def settling_tokens(self) -> list[int]:
+        """The tokens of the actors that the queue waits for."""
+        return [task.effect.token for task in self.settling if isinstance(task.effect, StopActor)]

@@ -46,6 +46,10 @@ class AttemptOutcome(NamedTuple):
     def of_error(error: BaseException, is_retryable: bool, traceback: str | None = None) -> "AttemptOutcome":
         return AttemptOutcome("failed" if is_retryable else "refused", fault=Fault(failure_data(error), traceback))
 
+    @staticmethod
+    def unfit(error: BaseException) -> "AttemptOutcome":
+        return AttemptOutcome("unfit", fault=Fault(failure_data(error)))
+
 
 def retry_delay(
     policy: Retry, overrides: Mapping[str, Any] | None, failures: int, chance: Callable[[], float]

@@ -20,7 +20,14 @@ from perdure.errors import (
 
 @dataclass(frozen=True, slots=True)
 class EffectMeta:
-    """`id` is stable within one execution. `idempotency_key` has the execution's id before it, if there is one."""
+    """The ids of one effect, which are the same in every replay.
+
+    Attributes:
+        id: `transition_index:effect_index`, which is unique within one execution.
+        transition_index: The number of the effect's transition, from 0.
+        effect_index: The effect's place in that transition, from 0.
+        idempotency_key: `id`, with the execution's id before it if there is one.
+    """
 
     id: str
     transition_index: int
@@ -30,15 +37,33 @@ class EffectMeta:
 
 @dataclass(frozen=True, slots=True)
 class DurableEffect(EffectMeta):
+    """An effect with its ids, as a transition of `Durable` gives it.
+
+    Attributes:
+        effect: What the host has to do.
+    """
+
     effect: Effect
 
     def to_json(self) -> dict[str, Any]:
-        """Plain data. `Machine.restore_effect` turns its `effect` back into one that can be executed."""
+        """Give this effect as plain data, for a host to store or queue.
+
+        Returns:
+            The `id`, the `idempotency_key` and the `effect`, which `Machine.restore_effect` turns back into one that
+            can be executed.
+        """
         return {"id": self.id, "idempotency_key": self.idempotency_key, "effect": self.effect.to_json()}
 
 
 @dataclass(frozen=True, slots=True)
 class WaitMeta:
+    """The ids of one wait for an event, which are the same in every replay.
+
+    Attributes:
+        id: `event:transition_index`, which is unique within one execution.
+        transition_index: The number of the transition that the wait follows.
+    """
+
     id: str
     transition_index: int
 
@@ -70,7 +95,20 @@ def output_of(snapshot: Snapshot) -> Any:
 
 
 class Durable:
-    """One execution of a machine. Made by `create_durable`."""
+    """One execution of a machine. Get one from `create_durable`, which explains the arguments.
+
+    `run` takes it from its start to its end. Write the loop yourself to save snapshots, or to resume from one.
+
+    Example:
+        ```python
+        await durable.prepare(input)
+        snapshot, effects = durable.initial_transition(input)
+        await durable.execute_effects(effects)
+        while snapshot.status == "active":
+            snapshot, effects = durable.transition(snapshot, await durable.wait_for_event())
+            await durable.execute_effects(effects)
+        ```
+    """
 
     def __init__(
         self,
@@ -103,20 +141,55 @@ class Durable:
 
     @property
     def next_transition_index(self) -> int:
-        """Save this with each snapshot, also after a transition with no effects, and resume with it."""
+        """The next transition's number. Save it with each snapshot, even one with no effects, and resume with it."""
         return self._index
 
     async def prepare(self, input: Any = None) -> None:
-        """Before `initial_transition`, let an adapter that replays record the time and what functions answer."""
+        """Before `initial_transition`, let an adapter that replays record the time and what functions answer.
+
+        Args:
+            input: The input that `initial_transition` will get.
+
+        Raises:
+            DataError: The input is invalid.
+            TransitionError: A guard, expression or assignment raised.
+        """
         if self._recorder:
             await self._recorder.prepare(self.machine, None, input, self._index)
 
     def initial_transition(self, input: Any = None) -> tuple[Snapshot, list[DurableEffect]]:
+        """Enter the chart's initial state. No effect runs yet.
+
+        Args:
+            input: The chart's input, as JSON data.
+
+        Returns:
+            The first snapshot, and the effects for `execute_effects`.
+
+        Raises:
+            DataError: The input is invalid.
+            TransitionError: A guard, expression or assignment raised.
+            UsageError: The host replays, and `prepare` was not awaited.
+        """
         if self._recorder:
             return self._tagged(*self._recorder.transition(self.machine, None, input))
         return self._tagged(*self.machine.initial_transition(input, self._time(), self._deps))
 
     def transition(self, snapshot: Snapshot, event: str | Event) -> tuple[Snapshot, list[DurableEffect]]:
+        """Apply one event. No effect runs yet.
+
+        Args:
+            snapshot: The latest snapshot.
+            event: What `wait_for_event` gave.
+
+        Returns:
+            The next snapshot, and the effects for `execute_effects`.
+
+        Raises:
+            DataError: The event is invalid.
+            TransitionError: A guard, expression or assignment raised.
+            UsageError: The host replays, and this is not the event that `wait_for_event` gave.
+        """
         if self._recorder:
             return self._tagged(*self._recorder.transition(self.machine, snapshot, event))
         return self._tagged(*self.machine.transition(snapshot, event, self._time(), self._deps))
@@ -133,7 +206,15 @@ class Durable:
         ]
 
     async def execute_effects(self, effects: Iterable[DurableEffect]) -> None:
-        """Hand the effects to the host, each once the one before it has been accepted."""
+        """Hand effects to the host's callbacks, each once the one before it has been accepted.
+
+        Args:
+            effects: The effects of one transition, in their order.
+
+        Raises:
+            UnsupportedOperationError: The runtime has no operation for an effect.
+            UsageError: An earlier call is still running.
+        """
         if self._is_executing:
             raise UsageError("execute_effects is running already; await it before calling it again")
         self._is_executing = True
@@ -158,7 +239,17 @@ class Durable:
         await awaited(operation(effect))
 
     async def wait_for_event(self, snapshot: Snapshot | None = None) -> str | Event:
-        """A deferred event that is now released, or else the host's next. After a resume, pass the saved snapshot."""
+        """Wait for the event to apply next.
+
+        Args:
+            snapshot: After a resume, the saved snapshot. The default is the latest that this execution made.
+
+        Returns:
+            The event that releases a deferred one, if there is one, or else the host's next event.
+
+        Raises:
+            UsageError: There was no transition yet, or a host that replays needs `snapshot`.
+        """
         if self._index == 0:
             raise UsageError("there is nothing to wait for before the initial transition")
         latest = snapshot or self._latest
@@ -171,7 +262,19 @@ class Durable:
                 return event
 
     async def run(self, input: Any = None) -> Any:
-        """Run a fresh execution to its output. An error of the machine is raised as a `Failure`."""
+        """Run a fresh execution from its start to its end.
+
+        Args:
+            input: The chart's input, as JSON data.
+
+        Returns:
+            The chart's output.
+
+        Raises:
+            Failure: The machine ended with an error.
+            DurableExecutionCancelledError: The machine was stopped.
+            DurableExecutionResumeError: The execution has made a transition already.
+        """
         if self._index:
             raise DurableExecutionResumeError(
                 "run() only starts a fresh execution; resume with the saved snapshot and the explicit loop"
@@ -197,10 +300,36 @@ def create_durable(
     deps: Any = None,
     recorder: Recorder | None = None,
 ) -> Durable:
-    """Drive a machine with a host's callbacks. All but `now` may be async.
+    """Drive a machine with a host's callbacks. All of them but `now` may be async.
 
-    `runtime` gives an object whose methods are named after the kinds of effect, and take the effect. `now` gives the
-    time of the transition to come, and has to give the same in a replay. `recorder` comes from `create_adapter`.
+    Args:
+        machine: The machine to run.
+        execute_action: Called with `(action, meta, runtime)` for each action. `action.execute()` calls its
+            function.
+        wait_for_event: Called with a `WaitMeta`, and gives the next event.
+        runtime: Called with `(meta, effect)`, and gives an object or a mapping of operations. Each is named after a
+            kind of effect, such as `schedule_timer`, and takes the effect.
+        transition_index: To resume, the `next_transition_index` that was saved with the snapshot.
+        execution_id: Begins every idempotency key, so that two executions do not share keys.
+        now: Gives the time of the next transition, in milliseconds since 1970. It has to give the same in a replay.
+        deps: What functions get as their `deps` parameter.
+        recorder: Makes the transitions on a host that replays. It comes from that host's `create_adapter`.
+
+    Returns:
+        One execution. Await its `run(input)`, or drive it with the explicit loop.
+
+    Raises:
+        UsageError: `transition_index` is not a whole number from 0, or `runtime` cannot be called.
+
+    Example:
+        ```python
+        durable = create_durable(
+            machine,
+            execute_action=lambda action, meta, runtime: action.execute(),
+            wait_for_event=lambda meta: queue.get(),
+        )
+        output = await durable.run({"cents": 500})
+        ```
     """
     return Durable(
         machine,

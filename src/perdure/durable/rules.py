@@ -21,7 +21,7 @@ the others call `abandon`.
 Temporal replays these rules. A change to what they ask of a host, or to its order, breaks instances that are running.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -101,11 +101,14 @@ def next_transition(instance: Instance[AnyTask], now: int) -> Due | None:
     return Due(not_before or now, "inbox", arrival.event, arrival) if arrival else None
 
 
-def take_event(instance: Instance[AnyTask], due: Due) -> None:
-    """Remove an event that has been applied or given up. An actor is kept until its result is."""
+def take_event(instance: Instance[AnyTask], due: Due | None) -> None:
+    """Remove an event that has been applied or given up. An actor is kept until its result has been applied.
+
+    `due` is `None` for the first transition.
+    """
     agenda = instance.agenda
     agenda.transition_failures = agenda.transition_due = 0
-    if due.arrival is not None:
+    if due is not None and due.arrival is not None:
         agenda.inbox.popleft()
         if due.arrival.attempt is not None and (task := agenda.actors.get(due.event["token"])) and task.has_ended:
             del agenda.actors[due.event["token"]]
@@ -160,16 +163,22 @@ def queue_report(instance: Instance[AnyTask], id: str) -> None:
         instance.agenda.queue.append(instance.new_task(id, report))
 
 
-def abandon(instance: Instance[AnyTask], ending: Ending, keeps_first: bool = False) -> None:
+def abandon(
+    instance: Instance[AnyTask], ending: Ending, keeps_first: bool = False, settles: Collection[int] = ()
+) -> None:
     """End with no transition. No queued effect runs, what is running is stopped, and a parent hears of `ending`.
 
-    `keeps_first` is for a first effect that the host has begun and cannot take back.
+    `keeps_first` is for a first effect that the host has begun and cannot take back. `settles` has the tokens of
+    actors whose stop is to wait for them, as every stop does in a child that was invoked with `settle`.
     """
     agenda, policy, parent = instance.agenda, instance.policy, instance.agenda.parent
     dropped = [agenda.queue.popleft() for _ in range(len(agenda.queue))]
     if keeps_first:
         agenda.queue.append(dropped.pop(0))
     agenda.ending = ending
+    for failed in [task.effect for task in agenda.actors.values() if task.stage == "failed"]:
+        assert isinstance(failed, StartActor)
+        del agenda.actors[failed.token]
     stops = [
         StopActor(start.id, start.token, start.src)
         for task in agenda.actors.values()
@@ -178,7 +187,7 @@ def abandon(instance: Instance[AnyTask], ending: Ending, keeps_first: bool = Fal
     ]
     stops += [StopActor(it.actor, token, "") for token, it in agenda.children.items() if _is_attached(it)]
     for stop in stops:
-        stop.settle = parent is not None and parent.settles
+        stop.settle = stop.token in settles or (parent is not None and parent.settles)
         agenda.queue.append(instance.new_task(f"stop:{stop.token}", stop))
     if parent is not None and (not parent.is_told or any(isinstance(each.effect, Command) for each in dropped)):
         queue_report(instance, "report")
@@ -190,9 +199,15 @@ def _is_attached(child: Child) -> bool:
 
 def child_ended(instance: Instance[AnyTask], token: int, ending: Ending, now: int) -> None:
     """A child's report has come, or the host has found that the child is gone."""
-    child = instance.agenda.children.pop(token, None)
+    if child := instance.agenda.children.get(token):
+        child_reported(instance, ending.as_event(child.actor, token), now)
+
+
+def child_reported(instance: Instance[AnyTask], event: Event, now: int) -> None:
+    """The same as `child_ended`, for a host that delivers the event of the child's `report` as it is."""
+    child = instance.agenda.children.pop(event["token"], None)
     if child is not None and (not child.is_stopped or instance.policy.keeps_late_results):
-        instance.agenda.inbox.append(Arrival(ending.as_event(child.actor, token), now, attempt=0))
+        instance.agenda.inbox.append(Arrival(event, now, attempt=0))
 
 
 # The order of effects

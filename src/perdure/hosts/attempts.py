@@ -1,47 +1,112 @@
-"""One attempt of an action or an invoked function."""
+"""Running one attempt of an action or an invoked function on asyncio. `durable.attempts` has the rules."""
 
 import asyncio
-from typing import Any
+import inspect
+from collections.abc import Callable
 
-from perdure.chart.durations import Duration, milliseconds
+from perdure.chart.data import check
+from perdure.core.calling import EffectInfo, is_retryable
 from perdure.core.effects import Action, StartActor
-from perdure.durable.failures import timed_out
-from perdure.errors import Failure
-from perdure.hosts.common import call
+from perdure.durable.attempts import AttemptOutcome, Supervision
+from perdure.errors import DataError, Failure
+from perdure.hosts.common import in_thread
+from perdure.logs import logger
+
+# The event loop holds its tasks only weakly, and a function may run on after its attempt has ended.
+_RUNNING: set[asyncio.Task[AttemptOutcome]] = set()
+
+
+def log_failure(info: EffectInfo, error: BaseException) -> AttemptOutcome:
+    """Log what a function raised, and give it as the attempt's outcome."""
+    if not info.cancelled:
+        logger.warning("Effect %s of instance %r failed", info.id, info.instance_id, exc_info=error)
+    return AttemptOutcome.of_error(error, is_retryable(error))
 
 
 class Attempt:
-    def __init__(self, work: Action | StartActor) -> None:
-        self._work = work
-        self._is_on_loop = False
-        self._task = asyncio.ensure_future(call(work, self._on_loop))
+    """A call of the user's function, which begins at once and is interrupted by a stop or by its time limit.
 
-    def _on_loop(self) -> None:
-        self._is_on_loop = True
+    Interrupting sets `effect.cancelled`, and cancels an async function. A thread cannot be cancelled, so it is left to
+    end by itself. The attempt waits for an interrupted function only if the work has `settle`.
 
-    def interrupt(self) -> None:
-        """A plain function can only be asked to end. An async one is cancelled once it has begun."""
-        assert self._work.effect
-        self._work.effect.cancelled = True
-        asyncio.get_running_loop().call_soon(self._cancel)
+    Args:
+        work: The effect, with its function and `deps`.
+        info: The function's `effect` parameter. If it is cancelled already, the function begins and is then stopped.
+        limit: The milliseconds that the attempt may take.
+        on_error: Turns what the function raised into an outcome.
+    """
+
+    def __init__(
+        self,
+        work: Action | StartActor,
+        info: EffectInfo,
+        limit: int | None,
+        on_error: Callable[[EffectInfo, BaseException], AttemptOutcome] = log_failure,
+    ) -> None:
+        self._info = work.effect = info
+        self._loop = asyncio.get_running_loop()
+        self._supervision = Supervision(settles=isinstance(work, StartActor) and work.settle)
+        self._can_cancel = False
+        self._ended = asyncio.Event()
+        self._timer = None if limit is None else self._loop.call_later(limit / 1000, self._time_out)
+        self._task = self._loop.create_task(self._call(work, on_error))
+        self._task.add_done_callback(lambda _: self._end())
+        _RUNNING.add(self._task)
+        self._task.add_done_callback(_RUNNING.discard)
+        if info.cancelled:
+            self.stop()
+
+    def stop(self) -> None:
+        """Say that the function's result is no longer wanted."""
+        if self._supervision.stop():
+            self._interrupt()
+
+    async def outcome(self) -> AttemptOutcome:
+        """Wait for the attempt's end. Cancelling the wait stops the attempt, which can then be awaited again."""
+        try:
+            await self._ended.wait()
+        except asyncio.CancelledError:
+            self.stop()
+            raise
+        is_cut_short = self._supervision.is_interrupted
+        return self._supervision.outcome(AttemptOutcome("cancelled") if is_cut_short else self._task.result())
+
+    def _time_out(self) -> None:
+        if self._supervision.time_out():
+            self._interrupt()
+
+    def _interrupt(self) -> None:
+        self._info.cancelled = True
+        # These wait for the loop's next pass, so that the function begins even if it is stopped at once.
+        self._loop.call_soon(self._cancel)
+        if not self._supervision.settles:
+            self._loop.call_soon(self._end)
 
     def _cancel(self) -> None:
-        if self._is_on_loop and not self._task.cancelling():  # a second time would cut its clean-up short
+        if self._can_cancel:
+            self._can_cancel = False
             self._task.cancel()
 
-    async def result(self, timeout: Duration | None) -> Any:
-        seconds = None if timeout is None else milliseconds(timeout) / 1000
+    def _end(self) -> None:
+        self._ended.set()
+        if self._timer:
+            self._timer.cancel()
+
+    async def _call(
+        self, work: Action | StartActor, on_error: Callable[[EffectInfo, BaseException], AttemptOutcome]
+    ) -> AttemptOutcome:
         try:
-            _, overdue = await asyncio.wait([self._task], timeout=seconds)
-            if overdue and isinstance(self._work, StartActor) and self._work.settle:
-                self.interrupt()
-                await asyncio.wait(overdue)
-        finally:
-            if not self._task.done():
-                self.interrupt()
-            self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
-        if overdue:
-            raise timed_out()
-        if self._task.cancelled():
-            raise Failure("the function was cancelled", "CancelledError", retry=True)
-        return self._task.result()
+            result = work.execute() if work.callee and work.callee.is_async else await in_thread(work.execute)
+            if inspect.isawaitable(result):
+                self._can_cancel = True
+                if self._supervision.is_interrupted:
+                    self._loop.call_soon(self._cancel)
+                result = await result
+        except asyncio.CancelledError:
+            return on_error(self._info, Failure("the function was cancelled", "CancelledError", retry=True))
+        except BaseException as error:
+            return on_error(self._info, error)
+        try:
+            return AttemptOutcome("succeeded", check(result, "output") if isinstance(work, StartActor) else None)
+        except DataError as error:
+            return AttemptOutcome.unfit(error)

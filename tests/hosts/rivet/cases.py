@@ -98,6 +98,20 @@ class RivetCases(HostContract):
             host.start("subject", "a")
             assert "belongs to another instance" in host.result("a")["error"]["message"]
 
+    def test_a_child_whose_final_state_has_a_failing_action_gives_its_parent_the_error(self):
+        def decline():
+            raise perdure.Failure("no", "Declined")
+
+        states = {"last": {"type": "final", "entry": "decline"}}
+        child = perdure.load({"id": "child", "initial": "last", "states": states}, actions={"decline": decline})
+        work = {"invoke": {"id": "kid", "src": "child", "onDone": "end", "onError": "end"}}
+        with self.host([perdure.load(chart(work=work), actors={"child": child})]) as host:
+            host.start("subject", "a")
+            assert host.result("a")["error"]["type"] == "Declined"
+            with pytest.raises(perdure.Failure, match="no"):
+                host.result("a:kid:1")
+            assert host.snapshot("a:kid:1").state == "last"
+
     def test_an_attempt_is_cut_off_at_its_time_limit(self):
         async def hang():
             await asyncio.Event().wait()

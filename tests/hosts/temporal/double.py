@@ -12,7 +12,8 @@ from perdure import InstanceNotFoundError, Retry
 from perdure.chart.data import dumps, loads
 from perdure.hosts.temporal.execution import Execution
 from perdure.hosts.temporal.services import Services
-from perdure.hosts.temporal.state import State, bare_machine, output_of
+from perdure.hosts.temporal.state import State, bare_machine
+from perdure.hosts.temporal.wire import output_of, pack
 from tests.waiting import until
 
 
@@ -94,7 +95,7 @@ class DoubleHost:
     def start(self, chart, id, input=None):
         async def start():
             if id not in self.workflows:
-                self.workflows[id] = Workflow(self, id, State(chart, input).pack())
+                self.workflows[id] = Workflow(self, id, pack(State(chart, input)))
 
         self.run(start())
 

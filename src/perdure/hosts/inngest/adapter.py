@@ -35,7 +35,26 @@ def create_adapter(
     retry: Retry | None = None,
     deps: Any = None,
 ) -> dict[str, Any]:
-    """The keywords for `perdure.durable.create_durable(machine, **adapter)`. They serve one execution."""
+    """Make the callbacks that run one execution's actions and waits as Inngest steps.
+
+    Args:
+        step: The `ctx.step` of an Inngest function that is defined with `async def`.
+        event: The name of the Inngest events that carry the chart's events.
+        timeout: How long each wait may last, in whole seconds. After that the run raises `WaitTimeoutError`.
+        if_exp: An Inngest expression that an event has to pass.
+        runtime: A function of `(meta, effect)` that gives operations to replace the adapter's own or add to them.
+        instance_id: If given, a wait takes only events that have this as their `data.actorId`.
+        execution_id: Begins every idempotency key. The default is the run's id.
+        retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+        deps: What functions get as their `deps` parameter.
+
+    Returns:
+        The keywords for `perdure.durable.create_durable(machine, **adapter)`.
+
+    Raises:
+        UsageError: The function is not async, or `runtime` cannot be called.
+        DataError: `timeout` is not a whole number of seconds.
+    """
     if isinstance(step, inngest.StepSync):
         raise UsageError("a chart needs an Inngest function that is defined with async def")
     if runtime is not None and not callable(runtime):
@@ -43,14 +62,14 @@ def create_adapter(
     name_of(event, "event")
     if instance_id is not None and name_of(instance_id, "instance_id") != instance_id:
         raise UsageError("instance_id must be text, as the data.actorId of its events is")
-    steps, policy = Steps(step), retry or Retry()
+    steps = Steps(step, retry or Retry())
     inbox = Inbox(steps, event, timeout, if_exp, instance_id, execution_id or _run_id(step))
-    effects = Runtime(steps, inbox, policy, runtime)
+    effects = Runtime(steps, inbox, runtime)
     return {
         "execute_action": effects.execute_action,
         "wait_for_event": inbox.wait_for_event,
         "runtime": effects.operations,
-        "recorder": StepRecorder(steps, inbox, effects, policy, deps),
+        "recorder": StepRecorder(steps, inbox, effects, deps),
         "execution_id": inbox.execution_id,
         "deps": deps,
     }
@@ -71,8 +90,31 @@ def create_durable(
 ) -> durable.Durable:
     """Run a machine inside an Inngest function, with its actions and waits as steps.
 
-    Each wait takes an Inngest event named `event` that passes `if_exp` and, with an `instance_id`, has that as its
-    `data.actorId`. `runtime(meta, effect)` gives operations that replace or add to the adapter's own.
+    Args:
+        machine: The machine to run.
+        step: The `ctx.step` of an Inngest function that is defined with `async def`.
+        event: The name of the Inngest events that carry the chart's events.
+        timeout: How long each wait may last, in whole seconds. After that the run raises `WaitTimeoutError`.
+        if_exp: An Inngest expression that an event has to pass.
+        runtime: A function of `(meta, effect)` that gives operations to replace the adapter's own or add to them.
+        instance_id: If given, a wait takes only events that have this as their `data.actorId`.
+        execution_id: Begins every idempotency key. The default is the run's id.
+        retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+        deps: What functions get as their `deps` parameter.
+
+    Returns:
+        The execution. Await its `run(input)`, or drive it with the explicit loop.
+
+    Raises:
+        ChartError: A name in a chart has no function, or one that does not fit.
+        UsageError: The function is not async, or `runtime` cannot be called.
+        DataError: `timeout` is not a whole number of seconds.
+
+    Example:
+        ```python
+        durable = create_durable(machine, step=ctx.step, event="order/event", timeout="7d", instance_id="o-1")
+        output = await durable.run({"cents": 500})
+        ```
     """
     refuse_unfit([machine])
     adapter = create_adapter(

@@ -21,12 +21,28 @@ class WaitTimeoutError(PerdureError, TimeoutError):
 def message(
     name: str, event: str | Event, *, to: str, id: str | None = None, reply_to: str | None = None
 ) -> inngest.Event:
-    """The Inngest event called `name` that takes `event`, exactly, to the instance `to`. An `id` applies once.
+    """Make the Inngest event that takes a chart's event to an instance, with its data unchanged.
 
-    A runtime of your own gives a timer's or an actor's event with the effect's idempotency key as `reply_to`.
+    Args:
+        name: The Inngest event's name, which is the adapter's `event`.
+        event: The chart's event, or only its type.
+        to: The receiver's `instance_id`.
+        id: Of the events with one id, a run applies only the first.
+        reply_to: For a timer's or an actor's event from a runtime of your own, the effect's idempotency key.
+
+    Returns:
+        An event for the Inngest client's `send`.
+
+    Raises:
+        DataError: The event is not JSON data, or has a reserved type.
+
+    Example:
+        ```python
+        await client.send(message("order/event", "PAY", to="o-1", id="click-1"))
+        ```
     """
     checked = outside_event(event) if reply_to is None else event_data(event)
-    # Inngest drops repeats by an event's own id, and ours has to get through when the first copy was lost.
+    # The id goes in the data. Inngest drops a repeat of an event's own id, even when the first copy was lost.
     data = {"actorId": to, "event_json": dumps(checked), "event_id": id, "reply_to": reply_to}
     return inngest.Event(name=name, data={key: value for key, value in data.items() if value is not None})
 
@@ -80,7 +96,7 @@ class Inbox:
                 return event
 
     def acknowledge(self) -> None:
-        """The latest event is taken, so its id is spent. That of a refused event can be used again."""
+        """Remember the id of the event that was just applied. The id of a refused event can be used again."""
         if self.arrival and (id := _id_of(self.arrival)):
             self._applied.add(id)
         self.arrival = None

@@ -4,16 +4,16 @@ import time
 from typing import Any
 
 from perdure.chart.data import check, dumps
-from perdure.chart.retry import Retry
 from perdure.core.effects import Action, Effect, ScheduleTimer, StartActor
 from perdure.core.machine import Machine, event_data, refuse_unfit
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.durable.answers import answered, ask, unaided
+from perdure.durable.attempts import AttemptOutcome
 from perdure.errors import DataError, PerdureError, TransitionError, UsageError
 from perdure.hosts.inngest.inbox import Inbox
 from perdure.hosts.inngest.runtime import Runtime
-from perdure.hosts.inngest.steps import Outcome, Steps, failed
+from perdure.hosts.inngest.steps import Steps, failed
 
 
 def _needs_time(effect: Effect) -> bool:
@@ -35,21 +35,20 @@ def _checked(machine: Machine, snapshot: Snapshot | None, given: Any) -> Any:
 
 
 class StepRecorder:
-    def __init__(self, steps: Steps, inbox: Inbox, runtime: Runtime, policy: Retry, deps: Any) -> None:
+    def __init__(self, steps: Steps, inbox: Inbox, runtime: Runtime, deps: Any) -> None:
         self._steps = steps
         self._inbox = inbox
         self._runtime = runtime
-        self._policy = policy
         self._deps = deps
         self._prepared: tuple[Snapshot | None, str, Step] | None = None
 
     async def prepare(self, machine: Machine, snapshot: Snapshot | None, given: Any, index: int) -> bool:
         given, id = _checked(machine, snapshot, given), f"transition:{index}"
 
-        async def attempt(number: int) -> Outcome:
+        async def attempt(number: int) -> AttemptOutcome:
             now = time.time_ns() // 1_000_000
             try:
-                return {"now": now, **ask(machine, snapshot, given, now, self._deps)}
+                return AttemptOutcome("succeeded", {"now": now, **ask(machine, snapshot, given, now, self._deps)})
             except (DataError, TransitionError) as error:
                 # A function that reads the world may do better next time. An expression or a model will not.
                 return failed(id, error, may_retry=not isinstance(error.__cause__ or error, PerdureError))
@@ -57,7 +56,7 @@ class StepRecorder:
         step = _timeless(machine, snapshot, given)
         if step is None:
             work = "the start" if snapshot is None else f"the event {given['type']!r} in {snapshot.state!r}"
-            outcome = await self._steps.attempts(id, work, self._policy, attempt)
+            outcome = await self._steps.attempts(id, work, None, attempt)
             if error := outcome.get("error"):
                 if self._inbox.is_from_outside:
                     return False

@@ -11,8 +11,7 @@ from typing import Any
 
 import inngest
 
-from perdure.chart.data import check, dumps
-from perdure.chart.retry import Retry, overridden
+from perdure.chart.data import dumps
 from perdure.core.calling import EffectInfo, as_failure
 from perdure.core.effects import (
     EFFECT_TYPES,
@@ -28,32 +27,32 @@ from perdure.core.effects import (
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
 from perdure.durable import EffectMeta
+from perdure.durable.attempts import AttemptOutcome, time_limit
 from perdure.durable.loop import awaited, operation_of
-from perdure.errors import DataError, UnsupportedOperationError
+from perdure.errors import UnsupportedOperationError
 from perdure.hosts.attempts import Attempt
 from perdure.hosts.inngest.inbox import Inbox, message
-from perdure.hosts.inngest.steps import Outcome, Steps, failed
+from perdure.hosts.inngest.steps import Record, Steps, failed
 
 Extension = Callable[[EffectMeta, Effect], Any]
 
 
 class Runtime:
-    def __init__(self, steps: Steps, inbox: Inbox, policy: Retry, extension: Extension | None) -> None:
+    def __init__(self, steps: Steps, inbox: Inbox, extension: Extension | None) -> None:
         self._steps = steps
         self._inbox = inbox
-        self._policy = policy
         self._extension = extension
         self._finished: set[int] = set()
         self._machine: Machine
         self._snapshot: Snapshot
 
     def admit(self, machine: Machine, snapshot: Snapshot, effects: list[Effect]) -> None:
-        """Refuse a transition that cannot be finished before its first effect, where that can be known."""
+        """Refuse a transition whose effects Inngest cannot all carry out, before the first of them runs."""
         self._machine, self._snapshot = machine, snapshot
         self._steps.require(sum(effect.kind != StopActor.kind for effect in effects))
         if self._extension is None:
             for effect in effects:
-                self._refuse_gap(effect)
+                self._refuse_unsupported(effect)
 
     async def operations(self, meta: EffectMeta, effect: Effect) -> Any:
         """The user's operations, and ours for the rest."""
@@ -71,7 +70,7 @@ class Runtime:
         if "error" in outcome:
             raise as_failure(outcome["error"])
 
-    def _refuse_gap(self, effect: Effect) -> None:
+    def _refuse_unsupported(self, effect: Effect) -> None:
         match effect:
             case ScheduleTimer() | CancelTimer():
                 gap = f"the timer {effect.id!r} would be lost if it fired between two waits"
@@ -90,7 +89,7 @@ class Runtime:
         raise UnsupportedOperationError(f"on Inngest, {gap}; give runtime= your own {effect.kind}, or use another host")
 
     async def _perform(self, meta: EffectMeta, effect: Effect) -> None:
-        self._refuse_gap(effect)
+        self._refuse_unsupported(effect)
         inbox = self._inbox
         match effect:
             case StartActor():
@@ -100,9 +99,9 @@ class Runtime:
                     effect.failed(outcome["error"]) if "error" in outcome else effect.done(outcome["output"])
                 )
             case StopActor():
-                pass  # It has ended, and the chart knows a late result by its token.
+                pass  # The actor has ended, and the chart ignores a late result.
             case Send() if effect.target == inbox.instance_id:
-                inbox.own.append(effect.event)  # Through Inngest it would come before the wait, and be lost.
+                inbox.own.append(effect.event)  # Inngest would lose it, since no wait is open yet.
             case Send():
                 sent = message(inbox.name, effect.event, to=str(effect.target), id=meta.idempotency_key)
                 await self._steps.step.send_event(self._steps.claim(meta.id), sent)
@@ -111,20 +110,13 @@ class Runtime:
                 sent = inngest.Event(name=f"{inbox.name}.emitted", id=meta.idempotency_key, data=data)
                 await self._steps.step.send_event(self._steps.claim(meta.id), sent)
 
-    async def _call(self, meta: EffectMeta, effect: Action | StartActor, work: str) -> Outcome:
-        policy = overridden(self._policy, effect.retry)
+    async def _call(self, meta: EffectMeta, effect: Action | StartActor, work: str) -> Record:
         instance_id = self._inbox.instance_id or self._inbox.execution_id
+        limit = time_limit(self._steps.retry, effect.retry)
 
-        async def attempt(number: int) -> Outcome:
-            effect.effect = EffectInfo(meta.id, meta.idempotency_key, number, instance_id)
-            try:
-                result = await Attempt(effect).result(policy.timeout)
-            except Exception as error:
-                return failed(meta.id, error)
-            try:
-                return {"output": check(result, "output")} if isinstance(effect, StartActor) else {}
-            except DataError as error:
-                # The work was done, so neither a retry nor `onError` would be right.
-                return {"unfit": str(error)}
+        async def attempt(number: int) -> AttemptOutcome:
+            info = EffectInfo(meta.id, meta.idempotency_key, number, instance_id)
+            outcome = await Attempt(effect, info, limit, lambda _, error: failed(meta.id, error)).outcome()
+            return outcome._replace(output={"output": outcome.output} if isinstance(effect, StartActor) else {})
 
-        return await self._steps.attempts(meta.id, work, policy, attempt)
+        return await self._steps.attempts(meta.id, work, effect.retry, attempt)

@@ -8,14 +8,15 @@ for what records no outcome, such as a crash.
 import json
 import random
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import inngest
 
 from perdure.chart.data import dumps, loads
-from perdure.chart.retry import Retry, delay_after
+from perdure.chart.retry import Retry
 from perdure.core.calling import failure_data, is_retryable
+from perdure.durable.attempts import AttemptOutcome, retry_delay
 from perdure.errors import DataError, UnsupportedOperationError, UsageError
 from perdure.logs import logger
 
@@ -23,19 +24,30 @@ from perdure.logs import logger
 MAX_STEPS = 950
 MAX_OUTPUT_BYTES = 4_000_000
 
-Outcome = dict[str, Any]
+# What a step stores.
+Record = dict[str, Any]
 
 
-def failed(id: str, error: Exception, may_retry: bool = True) -> Outcome:
+def failed(id: str, error: BaseException, may_retry: bool = True) -> AttemptOutcome:
+    """Log what a step's function raised, and give it as the attempt's outcome."""
+    if not isinstance(error, Exception):
+        raise error  # The SDK steers a run with such exceptions.
     failure = failure_data(error)
     logger.warning("Step %s failed: %r", id, f"{failure['type']}: {failure['message']}")
     is_final = isinstance(error, inngest.NonRetriableError) or not is_retryable(error)
-    return {"error": failure, "retryable": may_retry and not is_final}
+    return AttemptOutcome.of_error(error, may_retry and not is_final)
+
+
+def _encode(outcome: AttemptOutcome) -> Record:
+    if outcome.fault is None:
+        return dict(outcome.output)
+    return {"unfit": outcome.fault.error["message"]} if outcome.kind == "unfit" else {"error": outcome.fault.error}
 
 
 class Steps:
-    def __init__(self, step: inngest.Step) -> None:
+    def __init__(self, step: inngest.Step, retry: Retry) -> None:
         self.step = step
+        self.retry = retry
         self._uses: Counter[str] = Counter()
         self._count = 0
 
@@ -54,23 +66,31 @@ class Steps:
         return id if self._uses[id] == 1 else f"{id}/{self._uses[id]}"
 
     async def attempts(
-        self, id: str, work: str, policy: Retry, attempt: Callable[[int], Awaitable[Outcome]]
-    ) -> Outcome:
-        """The last attempt's outcome. `work` names what is done, so that a replay notices if that has changed."""
+        self,
+        id: str,
+        work: str,
+        overrides: Mapping[str, Any] | None,
+        attempt: Callable[[int], Awaitable[AttemptOutcome]],
+    ) -> Record:
+        """Make attempts, each as a step, and give the record of the last. That has an `error` if it failed.
+
+        `work` names what is done, so that a replay notices if that has changed. `overrides` is the chart's `retry`.
+        `attempt` takes the attempt's number, and if it succeeds its output is the fields to record.
+        """
 
         async def record(number: int) -> str:
             outcome = await attempt(number)
+            fields = {"work": work, **_encode(outcome)}
             # The decision is recorded too, so that a deploy with another policy cannot change the past.
-            if outcome.pop("retryable", False) and number <= policy.max_retries:
-                outcome["pause"] = delay_after(policy, number, random.random())
-            text = dumps({"work": work, **outcome})
+            pause = retry_delay(self.retry, overrides, number, random.random) if outcome.kind == "failed" else None
+            text = dumps(fields if pause is None else {**fields, "pause": pause})
             if len(json.dumps(text)) > MAX_OUTPUT_BYTES:
                 return dumps({"work": work, "unfit": "the result is larger than the 4 MB that Inngest stores"})
             return text
 
         number = 1
         while True:
-            outcome: Outcome = loads(await self.step.run(self.claim(id), record, number))
+            outcome: Record = loads(await self.step.run(self.claim(id), record, number))
             if outcome["work"] != work:
                 raise UsageError(
                     f"step {id} was {outcome['work']} and is now {work}, so the chart changed during this run; "

@@ -1,19 +1,21 @@
 """The two calls that the actor makes, apart from how they travel. Nothing of an instance stays here between them."""
 
+import random
 from collections.abc import Iterable
 from typing import Any
 
-from perdure.chart.data import check, dumps, loads
+from perdure.chart.data import loads
 from perdure.chart.retry import Retry
-from perdure.core.calling import failure_data, is_retryable
 from perdure.core.machine import Machine, refuse_unfit
-from perdure.errors import DataError, UsageError
-from perdure.hosts.rivet.turn import Setting, Turn
-from perdure.hosts.rivet.wire import State, message_text, small_error
+from perdure.durable.rules import Policy
+from perdure.errors import UsageError
+from perdure.hosts.rivet.state import Setting
+from perdure.hosts.rivet.turn import Turn
+from perdure.hosts.rivet.wire import Saved, decode, decode_job, encode_outcome
 
 
 class Adapter:
-    """The explicit loop, a step at a time. Made by `create_adapter`."""
+    """Runs instances one step at a time, for a loop that stores their state. Get one from `create_adapter`."""
 
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
@@ -23,36 +25,63 @@ class Adapter:
     ) -> dict[str, Any]:
         """Take in a message, then make one transition or carry out one effect. Save the answer before the next turn.
 
-        `missing` repeats a turn whose `post` had no receiver, or was to start one whose id is in use.
+        Args:
+            state: The `state` of the last answer, or `None` for a new instance.
+            message: A queued message's `text` and the time `at` which it was accepted, or `None`.
+            now: The time, in milliseconds since 1970.
+            missing: Repeats a turn whose `post` had no receiver, or was to start an instance whose id is in use.
+
+        Returns:
+            The new `state`; the `queues` to wait on and the time `due` at which to stop waiting; the `jobs` that should
+            be running; whether the instance has `ended`; and perhaps a message to `post` or an event to `emit`.
+
+        Raises:
+            UsageError: The first message is not a start, or the instance's chart is not among the machines.
+            SnapshotError: The state does not fit the deployed chart, or was saved by a newer perdure.
         """
         body = loads(message["text"]) if message else {}
         if state is not None:
-            instance = State.read(state)
+            saved = Saved.read(state)
         elif "start" in body:
-            instance = State(**body["start"], inbox=[{"input": body["input"]}])
+            saved = Saved(**body["start"], inbox=[{"input": body["input"]}])
         else:
             raise UsageError("an instance's first message has to be its start")
-        turn = Turn(self._setting, instance, now, missing)
+        turn = Turn(decode(saved, self._setting), now, missing)
         if message:
             turn.take(body, message["at"])
         return await turn.proceed()
 
     async def run(self, state: str, job: str) -> dict[str, Any]:
-        """Attempt one of a turn's `jobs`, and give the message for the queue `results`. Cancel this to stop it."""
-        instance, token = State.read(state), job.partition(":")[0]
-        saved = instance.jobs[token]
-        work = self._setting.restore(instance, saved)
-        head = {"job": token, "attempt": saved["attempt"]}
-        try:
-            output = await self._setting.attempt(instance, saved["id"], work, saved["attempt"])
-        except Exception as error:
-            return {"text": dumps({**head, "error": small_error(failure_data(error)), "retry": is_retryable(error)})}
-        try:
-            return {"text": message_text({**head, "output": check(output, "output")}, "the output")}
-        except DataError as error:
-            return {"text": dumps({**head, "unfit": small_error(failure_data(error))})}
+        """Make one attempt at an invoked function. Cancel this call to stop the function.
+
+        Args:
+            state: The `state` of the answer that listed the job.
+            job: One of that answer's `jobs`.
+
+        Returns:
+            The message for the queue `results`. Its `text` holds the function's output or its failure.
+
+        Raises:
+            UsageError: The instance's chart is not among the machines.
+        """
+        saved, token = Saved.read(state), job.partition(":")[0]
+        task = decode_job(saved, token, self._setting.machine(saved.chart))
+        outcome = await self._setting.attempt(saved.id, saved.execution, task)
+        return {"text": encode_outcome(token, task.attempts, outcome)}
 
 
 def create_adapter(machines: Iterable[Machine], *, deps: Any = None, retry: Retry | None = None) -> Adapter:
-    """For a loop or a transport of your own. `create_app` serves the same to the actor in this package."""
-    return Adapter(Setting(refuse_unfit(machines), deps, retry or Retry()))
+    """Make an adapter for a loop or a transport of your own. `create_app` serves one to the actor in this package.
+
+    Args:
+        machines: The machines to run. Their children are included.
+        deps: What functions get as their `deps` parameter.
+        retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+
+    Returns:
+        An adapter that serves any number of instances.
+
+    Raises:
+        ChartError: A name in a chart has no function, or one that does not fit.
+    """
+    return Adapter(Setting(refuse_unfit(machines), deps, Policy(retry or Retry(), random.random)))

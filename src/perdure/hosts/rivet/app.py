@@ -24,7 +24,11 @@ HEARTBEAT_SECONDS = 20
 
 
 def actor_source() -> str:
-    """The JavaScript module of the actor. Save it where Node finds `rivetkit`."""
+    """Give the JavaScript module of the actor.
+
+    Returns:
+        The module's text. Save it where Node finds `rivetkit`, and again after each upgrade of perdure.
+    """
     return files("perdure.hosts.rivet").joinpath("actor.mjs").read_text(encoding="utf-8")
 
 
@@ -37,7 +41,26 @@ def checked_token(token: str) -> str:
 def create_app(
     machines: Iterable[Machine], *, token: str, deps: Any = None, retry: Retry | None = None
 ) -> Callable[[Message, Receive, Send], Awaitable[None]]:
-    """An ASGI app that makes these machines' transitions and calls their functions, for whoever has the token."""
+    """Make the ASGI app that Rivet's actor calls for every transition and function.
+
+    Args:
+        machines: The machines to run. Their children are included.
+        token: The secret that a caller has to show: 16 or more ASCII characters without spaces.
+        deps: What functions get as their `deps` parameter.
+        retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+
+    Returns:
+        An app that keeps nothing between calls, so it can be restarted or run several times.
+
+    Raises:
+        ChartError: A name in a chart has no function, or one that does not fit.
+        UsageError: The token is too weak, or two different charts have one id.
+
+    Example:
+        ```python
+        app = rivet.create_app([machine], token=os.environ["PERDURE_TOKEN"])
+        ```
+    """
     expected, adapter = f"Bearer {checked_token(token)}".encode(), create_adapter(machines, deps=deps, retry=retry)
     operations: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"turn": adapter.turn, "run": adapter.run}
 

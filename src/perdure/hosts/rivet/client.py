@@ -21,7 +21,7 @@ from perdure.durable.ids import digest
 from perdure.durable.loop import output_of
 from perdure.errors import InstanceNotFoundError, PerdureError, ResultTimeoutError, UsageError
 from perdure.hosts.rivet.app import checked_token
-from perdure.hosts.rivet.wire import State, checked_id, key_of, message_text
+from perdure.hosts.rivet.wire import Saved, checked_id, key_of, message_text
 
 REQUEST_SECONDS = 60
 
@@ -31,7 +31,28 @@ class RivetError(PerdureError):
 
 
 class Client:
-    """`token` is the one that the actor was given. Instances in different scopes know nothing of each other."""
+    """Starts instances on Rivet, sends events to them and reads them. Its calls block.
+
+    Args:
+        url: The address of Rivet's gateway.
+        machines: The machines whose instances this client starts or reads.
+        token: The token that the actor was given.
+        scope: A name for a group of instances. Instances in different scopes know nothing of each other.
+        namespace: Rivet's namespace.
+        pool: The Rivet runner pool in which new actors start.
+        rivet_token: Rivet's own token.
+
+    Raises:
+        UsageError: The address, scope or token is malformed.
+
+    Example:
+        ```python
+        client = rivet.Client("http://127.0.0.1:6420", [machine], token=token)
+        client.start("order", "o-1", {"cents": 500})
+        client.send("o-1", "PAY", event_id="click-1")
+        print(client.result("o-1", timeout="1m"))
+        ```
+    """
 
     def __init__(
         self,
@@ -54,40 +75,118 @@ class Client:
         self._credentials = json.dumps({"token": checked_token(token)})
 
     def start(self, chart: str, id: str, input: Any = None) -> None:
-        """Return once Rivet has stored the start. An id that is started again keeps its first run."""
+        """Start an instance, and return once Rivet has stored the start.
+
+        Args:
+            chart: The id of one of this client's machines.
+            id: The new instance's id. An id that is started again keeps its first run.
+            input: The chart's input, as JSON data.
+
+        Raises:
+            UsageError: The chart is not among this client's machines.
+            DataError: The id or the input is invalid, or too large.
+            RivetError: Rivet could not be reached, or refused.
+        """
         self._machine(chart).accept_input(input)
-        birth = {"id": checked_id(id, "an id"), "chart": chart, "execution": uuid.uuid4().hex}
-        self._deliver(id, {"start": birth, "input": check(input, "input")}, "the input", None)
+        fields = {"id": checked_id(id, "an id"), "chart": chart, "execution": uuid.uuid4().hex}
+        self._deliver(id, {"start": fields, "input": check(input, "input")}, "the input", None)
 
     def send(self, id: str, event: str | Event, event_id: str | None = None) -> None:
-        """Return once the event is in the inbox. Of those with one `event_id`, only the first is applied."""
+        """Send an event, and return once it is in the instance's inbox.
+
+        Args:
+            id: The instance's id.
+            event: The event, or only its type.
+            event_id: Of the events with one `event_id`, only the first is applied.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            UsageError: The instance has ended.
+            DataError: The event is invalid, or too large.
+            RivetError: Rivet could not be reached or refused, or the inbox is full.
+        """
         if self._deliver(id, {"event": outside_event(event)}, "the event", event_id) == "ended":
             raise UsageError(f"instance {id!r} has ended, so it takes no more events")
 
     def cancel(self, id: str) -> None:
-        """Stop the instance after the events already in its inbox. One that has ended stays as it is."""
+        """Stop an instance after the events already in its inbox. One that has ended stays as it is.
+
+        Args:
+            id: The instance's id.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            RivetError: Rivet could not be reached, or refused.
+        """
         self._deliver(id, {"event": {"type": STOP}}, "the event", None)
 
     def snapshot(self, id: str, timeout: Duration | None = "1m") -> Snapshot:
-        """The latest saved snapshot. Just after a start, this waits for the first."""
+        """Read an instance's state and context.
+
+        Args:
+            id: The instance's id.
+            timeout: How long to wait for the first snapshot, just after a start. A number is seconds.
+
+        Returns:
+            The latest saved snapshot.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            Failure: The instance failed before its first snapshot.
+            ResultTimeoutError: There is no snapshot yet.
+            RivetError: Rivet could not be reached, or refused.
+        """
         state = self._wait(id, timeout, lambda state, ended: ended or state.snapshot is not None)
         if state.snapshot is None:
             raise as_failure(state.failure or {})
         return self._machine(state.chart).restore(state.snapshot)
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
-        """Wait for the last effect and give the output. Raises the `Failure`, or `InstanceCancelledError`."""
+        """Wait until an instance has ended and its last effect has run.
+
+        Args:
+            id: The instance's id.
+            timeout: How long to wait. A number is seconds, and `None` is without end.
+
+        Returns:
+            The chart's output.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            Failure: The instance failed.
+            InstanceCancelledError: The instance was stopped.
+            ResultTimeoutError: It did not end in time.
+            RivetError: Rivet could not be reached, or refused.
+        """
         state = self._wait(id, timeout, lambda state, ended: ended)
         if state.failure or state.snapshot is None:
             raise as_failure(state.failure or {})
         return output_of(self._machine(state.chart).restore(state.snapshot))
 
     def dead_letters(self, id: str) -> list[dict[str, Any]]:
-        """The latest events that could not be applied, each with its `error`."""
+        """Read the latest events that an instance could not apply.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            Up to 20 entries, oldest first, each with its `event` and `error`.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            RivetError: Rivet could not be reached, or refused.
+        """
         return self._wait(id, "1m", lambda state, ended: True).dead_letters
 
     def wake_all(self) -> None:
-        """An actor that was awake during a crash rests until a request reaches it. Node does this when it starts."""
+        """Make one request to every instance in the scope.
+
+        After a crash, Rivet leaves the actors that were awake alone until a request reaches them. Node wakes them when
+        it starts, so this is for a crash that no start of Node follows.
+
+        Raises:
+            RivetError: Rivet could not be reached, or refused.
+        """
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(lambda key: self._act(key, "read", [], creates=False), self._keys()))
 
@@ -96,13 +195,13 @@ class Client:
             raise UsageError(f"the chart {brief(chart)} is not among this client's machines")
         return self._machines[chart]
 
-    def _wait(self, id: str, timeout: Duration | None, is_ready: Callable[[State, bool], bool]) -> State:
+    def _wait(self, id: str, timeout: Duration | None, is_ready: Callable[[Saved, bool], bool]) -> Saved:
         deadline, pause = time.monotonic() + patience(timeout), 0.01
         while True:
             found = self._call(id, "read", [], creates=False)
             if not found["begun"]:
                 raise _not_found(id)
-            if found["text"] and is_ready(state := State.read(found["text"]), found["ended"]):
+            if found["text"] and is_ready(state := Saved.read(found["text"]), found["ended"]):
                 return state
             if time.monotonic() >= deadline:
                 raise ResultTimeoutError(f"instance {id!r} did not get that far in time")

@@ -1,7 +1,7 @@
 """Charts as Temporal workflows.
 
-`execution`, `jobs` and `state` decide what a workflow does, and `services` what its activities do. None of them knows
-the SDK, whose calls are all in `workflow`, `worker` and `client`.
+`execution` and `jobs` drive the rules in a workflow, `services` is what its activities do, and `wire` is the codec for
+the records in `state`. None of them knows the SDK, whose calls are all in `workflow`, `worker` and `client`.
 """
 
 from perdure.errors import extra

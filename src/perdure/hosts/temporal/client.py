@@ -16,7 +16,8 @@ from perdure.core.machine import Machine, outside_event
 from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.errors import Failure, InstanceCancelledError, InstanceNotFoundError, ResultTimeoutError, UsageError
-from perdure.hosts.temporal.state import Data, State, bare_machine, output_of, payload
+from perdure.hosts.temporal.state import Data, State, bare_machine
+from perdure.hosts.temporal.wire import output_of, pack, payload
 from perdure.hosts.temporal.workflow import DESCRIBE, SEND, WORKFLOW, outcome_in
 
 _CUT_SHORT = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
@@ -48,21 +49,46 @@ async def signal(client: Client, id: str, message: Data) -> bool:
 
 
 class MachineClient:
-    """An instance's id is its workflow's id."""
+    """Starts instances on Temporal, sends events to them and reads them. An instance's id is its workflow's id.
+
+    Args:
+        client: A connected Temporal client.
+        task_queue: The queue that the workers from `create_worker` serve.
+
+    Example:
+        ```python
+        instances = MachineClient(client, task_queue="orders")
+        await instances.start("order", "o-1", {"cents": 500})
+        await instances.send("o-1", "PAY", event_id="click-1")
+        print(await instances.result("o-1", "1m"))
+        ```
+    """
 
     def __init__(self, client: Client, *, task_queue: str) -> None:
         self._client = client
         self._task_queue = task_queue
 
     async def start(self, chart: str | Machine, id: str, input: Any = None) -> bool:
-        """Say whether the instance is new. Given a machine and not its id, this checks the input against its model."""
+        """Start an instance as a workflow.
+
+        Args:
+            chart: A chart's id, or its machine. With a machine, the input is checked against its model here.
+            id: The new instance's id.
+            input: The chart's input, as JSON data.
+
+        Returns:
+            Whether the instance is new. An id that is started again keeps its first run.
+
+        Raises:
+            DataError: The input is invalid, or too large.
+        """
         if isinstance(chart, Machine):
             chart.accept_input(input)
             chart = chart.id
         try:
             await self._client.start_workflow(
                 WORKFLOW,
-                State(name_of(chart, "a chart's id"), check(input, "input")).pack(),
+                pack(State(name_of(chart, "a chart's id"), check(input, "input"))),
                 id=name_of(id, "an instance's id"),
                 task_queue=self._task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
@@ -73,16 +99,52 @@ class MachineClient:
         return True
 
     async def send(self, id: str, event: str | Event, event_id: str | None = None) -> bool:
-        """Store an event, for a worker to apply. This gives `False` if the instance has ended."""
+        """Store an event, for a worker to apply.
+
+        Args:
+            id: The instance's id.
+            event: The event, or only its type.
+            event_id: An event is dropped if its id is among the instance's last 10,000.
+
+        Returns:
+            `False` if the instance has ended, and otherwise `True`.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            DataError: The event is invalid, or too large.
+        """
         event_id = None if event_id is None else name_of(event_id, "an event's id")
         return await signal(self._client, id, {"event": outside_event(event), "id": event_id})
 
     async def cancel(self, id: str) -> bool:
-        """Stop the instance, after the events that were sent before."""
+        """Stop an instance, after the events that were sent before.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            `False` if the instance has ended already, and otherwise `True`.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+        """
         return await self.send(id, STOP)
 
     async def snapshot(self, id: str) -> Snapshot:
-        """A worker answers this, once the instance has made its first transition."""
+        """Read an instance's state and context. This needs a running worker, and waits for the first transition.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            The latest snapshot.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            UsageError: No worker has the instance's chart.
+            Failure: The instance failed before its first snapshot.
+            InstanceCancelledError: It was stopped before its first snapshot.
+        """
         while not (found := await self._describe(id))["snapshot"]:
             if found["ending"]:
                 output_of(found["ending"])
@@ -95,11 +157,35 @@ class MachineClient:
         return bare_machine(found["definition"]).restore(found["snapshot"])
 
     async def dead_letters(self, id: str) -> list[dict[str, Any]]:
-        """The latest events that could not be applied, each with its `error`."""
+        """Read the latest events that an instance could not apply. This needs a running worker.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            Up to 20 entries, oldest first. Each has its `error`, and the `event` or the malformed `signal`.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+        """
         return list((await self._describe(id))["dead_letters"])
 
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
-        """Wait for the output. Raises a `Failure` that nothing handled, or `InstanceCancelledError`."""
+        """Wait until an instance has ended.
+
+        Args:
+            id: The instance's id.
+            timeout: How long to wait. A number is seconds, and `None` is without end.
+
+        Returns:
+            The chart's output.
+
+        Raises:
+            InstanceNotFoundError: No instance has this id.
+            Failure: The instance failed.
+            InstanceCancelledError: The instance was stopped, or its workflow was terminated.
+            ResultTimeoutError: It did not end in time.
+        """
         try:
             async with asyncio.timeout(None if timeout is None else patience(timeout)):
                 with _finding(id):

@@ -7,7 +7,7 @@ from perdure.hosts.temporal.state import Data
 
 
 class Port(Protocol):
-    """Every answer is recorded, so a replay gets the same."""
+    """The SDK, or a double of it. Temporal records every answer, so a replay gets the same answers."""
 
     id: str
     run_id: str

@@ -33,9 +33,31 @@ def create_worker(
     on_emit: Callable[..., Any] | None = None,
     **options: Any,
 ) -> Worker:
-    """A worker that runs these machines and their children. `options` go to Temporal's `Worker`.
+    """Make a Temporal worker that runs charts.
 
-    Work is given to another worker once its own has been silent for `lease`. `on_emit` gets each emitted event.
+    Args:
+        client: A connected Temporal client.
+        task_queue: The queue to serve.
+        machines: The machines to run. Their children are included.
+        deps: What functions get as their `deps` parameter.
+        retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`. An instance keeps the
+            policy that it started with.
+        lease: How long a worker may be silent before its work goes to another.
+        on_emit: Called, like an action, with each event that a chart emits.
+        **options: Go to Temporal's `Worker`. Your own `workflows` and `activities` are added to perdure's.
+
+    Returns:
+        A worker that has not started yet.
+
+    Raises:
+        ChartError: A name in a chart has no function, or one that does not fit.
+        UsageError: `lease` is under a second, or two different charts have one id.
+
+    Example:
+        ```python
+        async with create_worker(client, task_queue="orders", machines=[machine]):
+            await MachineClient(client, task_queue="orders").result("o-1")
+        ```
     """
     services = Services(
         machines, lambda id, message: signal(client, id, message), deps, retry or Retry(), lease, on_emit
@@ -68,13 +90,25 @@ def create_worker(
 
 
 def create_replayer(**options: Any) -> Replayer:
-    """Temporal's `Replayer` for instances' histories. It needs no machines, because a history holds its chart."""
+    """Make a replayer, to check that this version of perdure can take up recorded instances.
+
+    Args:
+        **options: Go to Temporal's `Replayer`.
+
+    Returns:
+        A replayer for instances' histories. It needs no machines, because a history holds its chart.
+
+    Example:
+        ```python
+        await create_replayer().replay_workflow(await handle.fetch_history())
+        ```
+    """
     settings: dict[str, Any] = {"workflow_runner": _sandbox(), **options}
     return Replayer(workflows=[MachineWorkflow], **settings)
 
 
 def _sandbox() -> SandboxedWorkflowRunner:
-    """The default restrictions. The workflow runs under them as they are, but would import perdure for each run."""
+    """The default sandbox, except that perdure is not imported again for each run."""
     return SandboxedWorkflowRunner(restrictions=SandboxRestrictions.default.with_passthrough_modules("perdure"))
 
 

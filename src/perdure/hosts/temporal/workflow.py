@@ -11,6 +11,7 @@ from temporalio.common import RetryPolicy, WorkflowIDReusePolicy
 from perdure.chart.data import dumps, loads
 from perdure.hosts.temporal.execution import Execution
 from perdure.hosts.temporal.state import Data
+from perdure.hosts.temporal.wire import pack
 
 WORKFLOW = "perdure.machine"
 SEND = "perdure.send"
@@ -149,7 +150,7 @@ class MachineWorkflow:
         ending = running.result()
         if isinstance(ending, str):
             # The cancellation may have come just after the state was packed.
-            workflow.continue_as_new(self.execution.state.pack() if is_cancelled else ending)
+            workflow.continue_as_new(pack(self.execution.state) if is_cancelled else ending)
         if "output" in ending:
             return dumps(ending["output"])
         if is_cancelled and "stopped" in ending:

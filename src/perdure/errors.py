@@ -12,7 +12,15 @@ class PerdureError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """One fault in a chart: what it is, where it is, and a likely fix."""
+    """One fault in a chart. As text it is one line with all of its parts.
+
+    Attributes:
+        message: What is wrong.
+        path: Where in the chart, such as `states.paid.on.SHIP`.
+        file: The chart's file, if known.
+        line: The line in that file, if known.
+        fix: A likely fix, if there is one.
+    """
 
     message: str
     path: str = ""
@@ -27,7 +35,11 @@ class Problem:
 
 
 class ChartError(PerdureError):
-    """A chart, or the functions bound to it, cannot be used. `problems` has every fault found."""
+    """A chart, or the functions bound to it, cannot be used.
+
+    Attributes:
+        problems: A `Problem` for each fault that was found.
+    """
 
     def __init__(self, problems: Iterable[Problem]) -> None:
         self.problems = tuple(problems)
@@ -48,7 +60,7 @@ class UsageError(PerdureError):
 
 
 class DeadLetterNotFoundError(UsageError):
-    """Not public: callers catch `UsageError`, and HTTP tells this one apart to answer 404."""
+    """No dead letter has this id. Callers catch `UsageError`; the class exists so that HTTP can answer 404."""
 
 
 class TransitionError(PerdureError):
@@ -64,7 +76,11 @@ class SnapshotError(PerdureError):
 
 
 class MigrationError(SnapshotError):
-    """A snapshot cannot be moved to another version of its chart. `reasons` has every obstacle."""
+    """A snapshot cannot be moved to another version of its chart.
+
+    Attributes:
+        reasons: A sentence for each obstacle.
+    """
 
     def __init__(self, reasons: Iterable[str]) -> None:
         self.reasons = tuple(reasons)
@@ -75,7 +91,21 @@ class MigrationError(SnapshotError):
 
 
 class Failure(PerdureError):
-    """A failure as data. Raise it from an action or actor to set `event.error` and to choose whether it is retried."""
+    """A failure as data. Raise it from an action or actor to set `event.error` and to choose whether it is retried.
+
+    Any other exception is retried. A host's `result` raises a `Failure` for an instance that has failed.
+
+    Args:
+        message: The chart's `event.error.message`.
+        type: The chart's `event.error.type`. By default the name of the class.
+        data: JSON data for `event.error.data`. Anything else becomes text.
+        retry: Whether the work is tried again under its retry policy.
+
+    Example:
+        ```python
+        raise perdure.Failure("the card was declined", "Declined", {"code": 51})
+        ```
+    """
 
     def __init__(self, message: str, type: str | None = None, data: Any = None, retry: bool = False) -> None:
         super().__init__(message)
@@ -114,16 +144,16 @@ class StoreError(PerdureError):
 
 
 class ConflictError(StoreError):
-    """The instance changed under a write that cannot be repeated for the caller."""
+    """The instance was not at the expected version, or it changed under the caller's own transaction."""
 
 
 class MissingExtraError(PerdureError, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed. The message says how to install it."""
 
 
 @contextmanager
 def extra(name: str) -> Iterator[None]:
-    """Put it around the imports of an optional dependency."""
+    """Turn a failed import inside the block into a `MissingExtraError` that names the extra to install."""
     try:
         yield
     except ModuleNotFoundError as error:

@@ -8,16 +8,26 @@ from itertools import pairwise
 from perdure.analysis.findings import Finding, as_error, finding
 from perdure.analysis.loops import eventless_loops
 from perdure.analysis.reach import Reach
-from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, lineage, name
+from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, name
 from perdure.chart.model import Chart, State, descriptors
 from perdure.core.machine import Machine, binding_problems
 from perdure.errors import ChartError
 
 
 def check(machine: Machine, *, require_functions: bool = False) -> list[Finding]:
-    """The faults of a machine and its children. No function is called.
+    """Find the faults that a chart can have although it loads. No function is called.
 
-    With `require_functions`, a name that an engine would refuse is an error.
+    Args:
+        machine: The machine to check, with its children.
+        require_functions: Whether a name that an engine would refuse, such as an unbound one, is an error.
+
+    Returns:
+        The findings, each chart's in the order of their lines.
+
+    Example:
+        ```python
+        assert not perdure.analysis.check(order)
+        ```
     """
     found: list[Finding] = []
     for member in family(machine):
@@ -60,13 +70,13 @@ def _dead_ends(machine: Machine, reach: Reach) -> Iterator[Finding]:
         if transition.event != DONE_STATE + chart.states[transition.source].id:
             movers.add(transition.source)
         within = domain(chart, transition)
-        for region, above in pairwise(lineage(chart, transition.source)):
+        for region, above in pairwise(chart.lineage(transition.source)):
             if above.kind == "parallel" and holds(within, above.index):
                 moving_regions[above.index].add(region.index)
     for state in reach.states:
         if state.kind != "atomic" or state.index not in reach.entered or state.index in busy:
             continue
-        steps = list(pairwise(lineage(chart, state.index)))
+        steps = list(pairwise(chart.lineage(state.index)))
         can_leave = any(
             above.index in movers or any(region != inner.index for region in moving_regions[above.index])
             for inner, above in steps
@@ -95,7 +105,7 @@ def _unhandled_failures(machine: Machine, reach: Reach) -> Iterator[Finding]:
 def _any_beside(chart: Chart, state: State, others: list[int]) -> bool:
     """Whether one of `others`, which are sorted, can be active together with `state`."""
     spans = [(state.index, state.last)]
-    for inner, above in pairwise(lineage(chart, state.index)):
+    for inner, above in pairwise(chart.lineage(state.index)):
         is_parallel = above.kind == "parallel"
         spans += [(above.index, inner.index - 1), (inner.last + 1, above.last)] if is_parallel else [(above.index,) * 2]
     return any(bisect_left(others, first) < bisect_left(others, last + 1) for first, last in spans)

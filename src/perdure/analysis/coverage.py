@@ -14,7 +14,19 @@ from perdure.core.planner import Plan
 
 
 class Coverage:
-    """Inside `with`, notes the transitions that these charts and their children take anywhere in this process."""
+    """A context manager that records the transitions that some charts take, on any thread of this process.
+
+    Args:
+        machine: A machine to watch, with its children. Every load of the same chart counts.
+        *others: More such machines.
+
+    Example:
+        ```python
+        with Coverage(order) as coverage:
+            Simulator(order).send("CANCEL")
+        print(*coverage.missed, sep="\\n")
+        ```
+    """
 
     def __init__(self, machine: Machine, *others: Machine) -> None:
         self._machines = {_identity(member.chart): member for each in (machine, *others) for member in family(each)}

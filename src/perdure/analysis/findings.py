@@ -24,7 +24,12 @@ Rule = Literal[
 
 @dataclass(frozen=True, slots=True)
 class Finding(Problem):
-    """A `Problem` with a `severity`, and the `rule` that found it."""
+    """A fault that an analysis found. It has the `message`, `path`, `file`, `line` and `fix` of a `Problem`.
+
+    Attributes:
+        severity: `error` or `warning`.
+        rule: The name of the rule that found it, such as `unreachable`.
+    """
 
     severity: Severity = field(kw_only=True)
     rule: Rule = field(kw_only=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from perdure.analysis.findings import Finding, finding
 from perdure.analysis.reach import Reach
-from perdure.analysis.tree import domain, lineage, name
+from perdure.analysis.tree import domain, name
 from perdure.chart import model
 from perdure.chart.model import Act, State, Transition
 from perdure.core.machine import Machine
@@ -30,7 +30,7 @@ def eventless_loops(machine: Machine, reach: Reach) -> Iterator[Finding]:
     for leaf in (reach.states[index] for index in sorted(reach.entered)):
         if leaf.children or leaf.kind == "history" or reach.ends_machine(leaf):
             continue
-        options = (each for state in lineage(reach.chart, leaf.index) for each in state.always if each in reach.taken)
+        options = (each for state in reach.chart.lineage(leaf.index) for each in state.always if each in reach.taken)
         for position, transition in enumerate(options):
             hop = _hop(reach, leaf, transition)
             if hop and position == 0 and transition in reach.certain:
@@ -67,7 +67,7 @@ def _endless(machine: Machine, cycle: list[State], first: Transition) -> Finding
     message = f"eventless transitions loop for ever: {' -> '.join([*names, names[0]])}"
     fix = "guard one of them, or make it wait for an event or a delay"
     # Another region may break the loop.
-    in_region = any(above.kind == "parallel" for state in cycle for above in lineage(machine.chart, state.index))
+    in_region = any(above.kind == "parallel" for state in cycle for above in machine.chart.lineage(state.index))
     return finding(machine, "eventless-loop", first.place, message, fix, "warning" if in_region else "error")
 
 
@@ -82,7 +82,7 @@ def _hop(reach: Reach, leaf: State, transition: Transition) -> _Hop | None:
         return None
     within = domain(reach.chart, transition)
     left, entered = (
-        [state for state in lineage(reach.chart, end.index) if within.contains(state.index)] for end in (leaf, landing)
+        [state for state in reach.chart.lineage(end.index) if within.contains(state.index)] for end in (leaf, landing)
     )
     acts += [act for state in left for act in state.exit] + [act for state in entered for act in state.entry]
     return _Hop(transition, landing, _assigns(reach, acts), any(state.after or state.invokes for state in entered))

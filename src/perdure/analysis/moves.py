@@ -23,9 +23,12 @@ Choice = tuple[Kind, str]
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A call of the simulator's method `kind`. As text it is a step of `perdure simulate`.
+    """One call of the simulator. As text it is a step of `perdure simulate`.
 
-    `value` is the event, the milliseconds, the output or the exception.
+    Attributes:
+        kind: The name of the simulator's method.
+        value: The event, the milliseconds, the output or the exception.
+        actor: The actor's id, for `resolve` and `reject`.
     """
 
     kind: Kind
@@ -33,6 +36,7 @@ class Step:
     actor: str | None = None
 
     def apply(self, simulator: Simulator) -> Snapshot:
+        """Make the call on `simulator`, and return its snapshot. What the call raises passes through."""
         arguments = (self.value,) if self.actor is None else (self.actor, self.value)
         snapshot: Snapshot = getattr(simulator, self.kind)(*arguments)
         return snapshot
@@ -64,16 +68,21 @@ class Start:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Path:
-    """Steps from a machine's start, and the `snapshot` that they end in."""
+    """A way through a chart from its start, as `shortest_paths` and `random_paths` give it.
+
+    Attributes:
+        snapshot: The snapshot in which the steps end.
+    """
 
     snapshot: Snapshot
     _now: int
     _start: Start
-    # Paths share their beginnings, or those of a long chart would take room by the square of its length.
+    # A path links to the one that it extends. Copying the steps would take memory by the square of the length.
     _last: "tuple[Path, Step] | None" = field(default=None)
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
+        """The steps, in order."""
         steps, last = [], self._last
         while last:
             steps.append(last[1])
@@ -81,7 +90,18 @@ class Path:
         return tuple(reversed(steps))
 
     def replay(self, invariant: Callable[[Snapshot], object] | None = None) -> Simulator:
-        """Take the steps on a new simulator. `invariant` sees each snapshot, and fails by raising or giving `False`."""
+        """Take the steps on a new simulator. Bound actions run, but actors get their results from the steps.
+
+        Args:
+            invariant: Is given the snapshot at the start and after each step. It fails by raising or giving `False`.
+
+        Returns:
+            The simulator after the last step.
+
+        Raises:
+            AssertionError: The invariant returned a false value other than `None`.
+            TransitionError: A guard, assignment or delay raised.
+        """
         start = self._start
         simulator = Simulator(start.machine, start.input, start.now, start.deps, run_actors=False)
         for count, step in enumerate((None, *self.steps)):

@@ -9,7 +9,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from perdure.analysis.tree import DONE_STATE, domain, holds, lineage, name, transitions_of
+from perdure.analysis.tree import DONE_STATE, domain, holds, name, transitions_of
 from perdure.chart import model
 from perdure.chart.expressions import Expression, Scope
 from perdure.chart.model import Guard, State, Transition
@@ -73,7 +73,7 @@ class Reach:
                 return self._verdict(guard.fallback, source)
             case model.InState(reference):
                 index = self.chart.references[reference]
-                shared = next(state for state in lineage(self.chart, source.index) if holds(state, index))
+                shared = next(state for state in self.chart.lineage(source.index) if holds(state, index))
                 if shared.index == index:
                     return True
                 return None if shared is source or shared.kind == "parallel" else False
@@ -122,16 +122,16 @@ class Reach:
             self.blocked.setdefault(transition, (cause, fix))
 
     def _is_passed_through(self, state: State) -> bool:
-        """In a region this is not sure, since another region's transition may win and change nothing."""
+        """Whether the state is always left at once. In a region it may not be, since another's transition may win."""
         exits = [each for each in state.always if each not in self.blocked]
         if state.children or not exits or exits[-1] not in self.certain or not all(each.targets for each in exits):
             return False
         targets = (self.states[index] for each in exits for index in each.targets)
         may_return = any(target.kind == "history" or holds(target, state.index) for target in targets)
-        return not may_return and all(above.kind != "parallel" for above in lineage(self.chart, state.index))
+        return not may_return and all(above.kind != "parallel" for above in self.chart.lineage(state.index))
 
     def _enter(self, targets: tuple[int, ...], within: State) -> None:
-        way = {state.index for target in targets for state in lineage(self.chart, target) if holds(within, state.index)}
+        way = {state.index for target in targets for state in self.chart.lineage(target) if holds(within, state.index)}
         for state in (self.states[index] for index in way):
             self._mark(state)
             if state.kind == "parallel":

@@ -10,7 +10,7 @@ from perdure.analysis.findings import Finding, finding
 from perdure.analysis.moves import Moves, Path, Start, Step, extended, first_path
 from perdure.analysis.reach import Reach
 from perdure.analysis.tree import labels, name
-from perdure.analysis.watching import rehearsing
+from perdure.analysis.watching import listening_alone
 from perdure.chart import data
 from perdure.chart.data import Event
 from perdure.chart.durations import instant
@@ -24,7 +24,15 @@ _MAX_FAILURES = 20
 
 @dataclass(frozen=True, slots=True)
 class Paths:
-    """`missed` has what no path reaches, and `failures` the first errors that steps raised."""
+    """What `shortest_paths` found.
+
+    Attributes:
+        states: The shortest path to each state, by the state's name.
+        transitions: The shortest path that takes each transition, by a label such as `paid --SHIP--> shipping`.
+        missed: A finding for each state and transition that no path reaches.
+        failures: The first distinct errors that steps raised.
+        hit_limit: Whether the search ended at its limit with something left to find.
+    """
 
     states: dict[str, Path]
     transitions: dict[str, Path]
@@ -43,12 +51,32 @@ def shortest_paths(
     deps: Any = None,
     limit: int = DEFAULT_LIMIT,
 ) -> Paths:
-    """Try at most `limit` steps. Guards, assignments and delays are called; actions and actors are not.
+    """Find the shortest way to each state and transition. Guards, assignments and delays are called; effects are not.
 
-    `events` are samples. `outputs` has samples by an actor's id or `src`, among which an exception is a failure.
+    Args:
+        machine: The machine to search.
+        events: Sample events. An event type that has none is sent with only the fields that its `matches` asks for.
+        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure.
+        input: The machine's input.
+        now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`.
+        deps: What functions with a `deps` parameter are given.
+        limit: The most steps to try.
+
+    Returns:
+        The paths, and what no path reaches.
+
+    Raises:
+        TransitionError: The machine cannot start.
+        UsageError: A sample is for an event or actor that the chart lacks, or samples are not in a list.
+
+    Example:
+        ```python
+        for path in shortest_paths(order, outputs={"charge": ["r-1"]}).states.values():
+            path.replay(lambda snapshot: snapshot.context["total"] >= 0)
+        ```
     """
     search = _Search(machine, Moves(machine, events, outputs or {}))
-    with rehearsing(lambda chart, plans: search.plans.extend(plans if chart is machine.chart else ())):
+    with listening_alone(lambda chart, plans: search.plans.extend(plans if chart is machine.chart else ())):
         hit_limit = search.run(first_path(Start(machine, input, instant(now), deps)), limit)
     return search.result(hit_limit)
 
@@ -68,18 +96,18 @@ class _Search:
     def run(self, first: Path, limit: int) -> bool:
         """Say whether the limit ended the search."""
         self.credit(first)
-        queue, seen = deque([first]), {_situation(first)}
+        queue, seen = deque([first]), {_search_key(first)}
         while queue:
             path = queue.popleft()
             for step in (step for group in self.moves.after(path).values() for step in group):
-                # A second copy could as well be sent later, and piling them up would never end.
+                # An event that is deferred already is not sent again, or the search would pile up copies for ever.
                 if step.kind == "send" and step.value in path.snapshot.ledger.deferred:
                     continue
                 if not self.wanted or limit <= 0:
                     return bool(self.wanted)
                 limit -= 1
-                if (longer := self.attempt(path, step)) and (situation := _situation(longer)) not in seen:
-                    seen.add(situation)
+                if (longer := self.attempt(path, step)) and (key := _search_key(longer)) not in seen:
+                    seen.add(key)
                     queue.append(longer)
         return False
 
@@ -120,8 +148,8 @@ class _Search:
         )
 
 
-def _situation(path: Path) -> object:
-    """What decides a snapshot's future. Tokens and the time of day are left out, or no two would be alike."""
+def _search_key(path: Path) -> object:
+    """What decides a snapshot's future. Tokens and the time are left out, so that equal states compare equal."""
     snapshot, ledger = path.snapshot, path.snapshot.ledger
     timers = [(key, timer["due"] - path._now, timer.get("event")) for key, timer in ledger.timers.items()]
     rest = [

@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from perdure.analysis.moves import Choice, Moves, Path, Start, Step, extended, failing, first_path
-from perdure.analysis.watching import rehearsing
+from perdure.analysis.watching import listening_alone
 from perdure.chart.durations import instant
 from perdure.core.machine import Machine
 from perdure.errors import DataError, TransitionError, extra
@@ -27,9 +27,29 @@ def random_paths(
     deps: Any = None,
     max_steps: int = 50,
 ) -> "SearchStrategy[Path]":
-    """A strategy of paths. The samples are those of `shortest_paths`; each of them, and `input`, may be a strategy.
+    """Make a Hypothesis strategy of paths through a chart. Each sample, and `input`, may itself be a strategy.
 
-    A step that raises ends its path, so that `replay` raises too.
+    Args:
+        machine: The machine to walk.
+        events: Sample events. An event type that has none is sent with only the fields that its `matches` asks for.
+        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure.
+        input: The machine's input.
+        now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`.
+        deps: What functions with a `deps` parameter are given.
+        max_steps: The length of the longest path.
+
+    Returns:
+        A strategy of `Path`. A step that raises ends its path, so that `replay` raises too.
+
+    Raises:
+        MissingExtraError: The `testing` extra is not installed.
+
+    Example:
+        ```python
+        @given(random_paths(order))
+        def test_the_total_is_never_negative(path):
+            path.replay(lambda snapshot: snapshot.context["total"] >= 0)
+        ```
     """
     with extra("testing"):
         from hypothesis import strategies as st
@@ -49,7 +69,7 @@ def random_paths(
     def next_step(draw: st.DrawFn, choices: list[Choice], possible: dict[Choice, list[Step]]) -> Step | None:
         if not possible or draw(st.sampled_from(range(_USUAL_LENGTH))) == 0:
             return None
-        # It is drawn from all of the chart's choices, so it keeps its meaning when shrinking drops an earlier step.
+        # Drawing from all of the chart's choices lets a step keep its meaning when shrinking drops an earlier one.
         choice = draw(st.sampled_from(choices).filter(lambda each: each in possible))
         return draw(st.sampled_from(possible[choice]))
 
@@ -58,7 +78,7 @@ def random_paths(
         samples = {name: drawn(draw, each) for name, each in (outputs or {}).items()}
         moves = Moves(machine, drawn(draw, given_events), samples)
         start = Start(machine, draw(input) if isinstance(input, st.SearchStrategy) else input, instant(now), deps)
-        with rehearsing():
+        with listening_alone():
             path = first_path(start)
             for _ in range(max_steps):
                 step = draw(next_step(moves.choices(), moves.after(path)))

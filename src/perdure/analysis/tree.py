@@ -1,7 +1,6 @@
 """Questions about a chart's shape, and names for its parts."""
 
 from collections import Counter
-from collections.abc import Iterator
 
 from perdure.chart.model import Chart, State, Transition
 from perdure.core.machine import Machine
@@ -25,13 +24,6 @@ def family(machine: Machine) -> list[Machine]:
     return found
 
 
-def lineage(chart: Chart, index: int | None) -> Iterator[State]:
-    """A state, and then its ancestors."""
-    while index is not None:
-        yield chart.states[index]
-        index = chart.states[index].parent
-
-
 def holds(state: State, index: int) -> bool:
     return state.index <= index <= state.last
 
@@ -41,7 +33,7 @@ def domain(chart: Chart, transition: Transition) -> State:
     source = chart.states[transition.source]
     if not transition.reenter and all(holds(source, target) for target in transition.targets):
         return source
-    above = lineage(chart, source.parent)
+    above = chart.lineage(source.parent)
     return next((state for state in above if all(map(state.contains, transition.targets))), chart.states[0])
 
 

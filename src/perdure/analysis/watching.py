@@ -42,7 +42,7 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def rehearsing(listener: Listener = lambda chart, plans: None) -> Iterator[None]:
+def listening_alone(listener: Listener = lambda chart, plans: None) -> Iterator[None]:
     """Tell only `listener` of this thread's macrosteps, so that a search does not count as a test."""
     token = _only.set(listener)
     try:

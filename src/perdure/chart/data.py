@@ -18,7 +18,7 @@ MAX_SNAPSHOT_SIZE = 8 << 20
 
 Event = dict[str, Any]
 
-# `JSONEncoder.encode` makes this anew for every value, which takes longer than encoding a small one.
+# The C encoder is made once. `JSONEncoder.encode` makes one for each value, which costs more than a small value.
 _encode = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
     None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ":", ",", False, False, False
 )
@@ -109,7 +109,7 @@ def check(value: Any, name: str, limit: int = MAX_EVENT_SIZE) -> Any:
 
 
 def is_slight(value: Any) -> bool:
-    """Whether this is a mapping of a few short values, as most events are. It is then data, and far from any limit."""
+    """Whether this is a mapping of a few short values, as most events are. Such a value needs no further check."""
     if value.__class__ is not dict or len(value) > 16:
         return False
     for key in value:

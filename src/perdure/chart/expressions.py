@@ -305,7 +305,7 @@ class _Builder:
 
     def _compare(self, node: ast.Compare) -> Evaluate:
         for test, operand in zip(node.ops, node.comparators, strict=True):
-            # The identity of anything else would differ between a first run and a replay.
+            # `is` is refused for other values, since their identity would differ between a first run and a replay.
             if isinstance(test, ast.Is | ast.IsNot) and self.written(operand).lower() not in ("none", *_LITERALS):
                 raise DataError("'is' compares only with None, True or False; use '=='")
         first = self.build(node.left)

@@ -43,7 +43,7 @@ def add(left: Any, right: Any) -> Any:
 
 
 def numeric(operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Numbers only: `"x" * n` and `"%9999999s" % x` would take any amount of memory."""
+    """Restrict an operator to numbers, since `"x" * n` and `"%9999999s" % x` could take any amount of memory."""
     return lambda left, right: bounded_number(operation(_expect(left, *_NUMBERS), _expect(right, *_NUMBERS)))
 
 

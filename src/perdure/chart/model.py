@@ -199,6 +199,12 @@ class Chart:
     event_models: Mapping[str, str]
     document: Mapping[str, Any] = field(repr=False)
 
+    def lineage(self, index: int | None, below: int | None = None) -> Iterator[State]:
+        """A state and then its ancestors, stopping short of the state `below`."""
+        while index is not None and index != below:
+            yield self.states[index]
+            index = self.states[index].parent
+
 
 def leaves(term: Term) -> Iterator[Term]:
     """The constants, expressions and functions that a term is made of."""

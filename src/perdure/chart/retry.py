@@ -12,7 +12,24 @@ Backoff = Literal["exponential", "linear", "fixed"]
 
 @dataclass(frozen=True, slots=True)
 class Retry:
-    """A retry policy. `jitter` is the largest share taken off a delay at random; `timeout` limits each attempt."""
+    """How often, and how soon, failed work is tried again. A duration is milliseconds, a `timedelta` or text.
+
+    Attributes:
+        max_retries: How many attempts may follow the first.
+        base_delay: The wait after the first failure.
+        max_delay: The longest wait. By default an hour, or `base_delay` if that is longer.
+        backoff: Whether the wait doubles with each failure, grows by `base_delay`, or stays the same.
+        jitter: The largest share of a wait that is taken off at random, from 0 to 1.
+        timeout: The time limit of each attempt. By default there is none.
+
+    Raises:
+        DataError: A setting is out of range, or is not a duration.
+
+    Example:
+        ```python
+        engine = perdure.Engine(url, [order], retry=perdure.Retry(max_retries=3, base_delay="10s", timeout="1m"))
+        ```
+    """
 
     max_retries: int = 5
     base_delay: Duration = "1s"

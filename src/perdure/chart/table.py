@@ -31,7 +31,7 @@ class TableReader(Reader):
         self.detached: dict[str, tuple[Outline, dict[str, Any]]] = {}
         # The events of this machine's rows, and of those of every machine below it.
         self.events: set[str] = set()
-        # What rows call the results of invokes, and what the interpreter does.
+        # The names that rows use for the results of invokes, and the interpreter's event types for them.
         self.results: dict[str, tuple[str, Place]] = {}
         # The events that say that a sub-machine has ended.
         self.endings: set[str] = set()
@@ -132,7 +132,7 @@ class TableReader(Reader):
         reader.chart(config)
         self.detached[id] = reader.outline, config
         self.detached.update(reader.detached)
-        # Its events come to the parent, which passes them on whatever else it does with them.
+        # The sub-machine's events arrive at the parent, which forwards them even if it also takes them itself.
         self.events |= reader.events
         actor = model.Invoke(key, id, place, input=expressions.parse("context"))
         forwarded = tuple(sorted(reader.events))
@@ -232,7 +232,7 @@ class TableReader(Reader):
         return tuple(actions)
 
     def built_in(self, call: Call) -> tuple[Act, ...] | None:
-        """What a call does if no function is bound to its name. One of another shape needs a function."""
+        """The built-in action for a call whose name has no function. A call with other arguments has no built-in."""
         place, args = call.place, call.args
         payload = call.params.fields if isinstance(call.params, Fields) else ()
         event = Fields((("type", args[-1]), *payload)) if args else NOTHING

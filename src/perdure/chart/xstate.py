@@ -20,7 +20,7 @@ _ROOT_KEYS = (
 )
 _TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *_NOTES)
 _INVOKE_KEYS = (*ACTOR_KEYS, "onDone", "onError", "onTimeout", *_NOTES)
-# Keys that mean nothing, and so are mistakes, on any other kind of state.
+# These keys belong to one kind of state, and are mistakes on any other.
 _ONLY_FOR = {"initial": ("compound",), "history": ("history",), "target": ("history",), "choice": ("choice",)}
 
 

@@ -37,7 +37,7 @@ class PartsReader(Reader):
         self.expansion = 0
 
     def read_declarations(self) -> None:
-        """So that faults are found in those that nothing uses, too."""
+        """Read every declaration, so that faults are found even in those that nothing uses."""
         for kind, declarations in self.declared.items():
             for name in declarations:
                 self.meaning(kind, name)

@@ -58,7 +58,7 @@ def parse_yaml(text: str, problems: Problems) -> Any:
             raise RecursionError from None
         fix = next((hint for sign, hint in _HINTS.items() if sign in reason), None)
         line = mark.line + 1 if mark else None
-        # The parser trips a line or more after this one, and nothing on the screen shows it.
+        # A no-break space is invisible, and the parser fails only on a later line, so the fix names its line.
         if odd := _NO_BREAK_SPACE.search(text, 0, mark.index + 2 if mark else 0):
             fix = f"replace the no-break space on line {text.count(chr(10), 0, odd.start()) + 1} with a plain one"
         raise ChartError([Problem(f"not valid YAML: {reason}", file=problems.file, line=line, fix=fix)]) from None

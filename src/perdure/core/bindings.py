@@ -54,7 +54,7 @@ def _table(kind: str, implementations: Implementations | None) -> Mapping[str, A
         return implementations or {}
     if not isinstance(implementations, ModuleType):
         raise UsageError(f"{kind} must be a mapping from names to functions, or a module")
-    # What a module imports is left out, or a chart could call `os.system` through it.
+    # Imported names are left out, so that a chart cannot call `os.system` through the module.
     return {
         name: value
         for name, value in vars(implementations).items()

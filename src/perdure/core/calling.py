@@ -18,7 +18,21 @@ _MAX_MESSAGE = 10_000
 
 @dataclass(slots=True)
 class EffectInfo:
-    """What a function learns from its `effect` parameter. `cancelled` turns true when its work is no longer wanted."""
+    """What an action or invoked function is given if it has a parameter named `effect`.
+
+    Attributes:
+        id: `i:j` for effect `j` of transition `i`. It is the same in every attempt.
+        idempotency_key: The same in every attempt, and unique to this effect of this instance.
+        attempt: The number of this attempt, from 1.
+        instance_id: The id of the instance.
+        cancelled: Turns true when the work is no longer wanted. A long plain function should check it and return.
+
+    Example:
+        ```python
+        def charge(input, effect):
+            return bank.charge(input["cents"], idempotency_key=effect.idempotency_key)
+        ```
+    """
 
     id: str
     idempotency_key: str
@@ -69,7 +83,7 @@ class Callee:
         self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         try:
             self.signature = inspect.signature(function)
-        except ValueError:  # some built-ins do not tell
+        except ValueError:  # Some built-ins have no signature.
             self.signature = inspect.signature(lambda *args, **params: None)
         parameters = self.signature.parameters.values()
         self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
@@ -81,7 +95,7 @@ class Callee:
         self.models = {name: annotation for name, annotation in annotations.items() if models_in(annotation)}
 
     def _resolved(self, annotation: Any) -> Any:
-        """Postponed annotations are text. One that names no model may well not resolve, and need not."""
+        """Resolve an annotation that may be text. One that does not resolve is taken to name no model."""
         if annotation is inspect.Parameter.empty:
             return None
         function = self.function.func if isinstance(self.function, partial) else self.function

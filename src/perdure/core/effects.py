@@ -25,7 +25,18 @@ class _Serialisable:
 
 @dataclass(slots=True)
 class Action(_Serialisable):
-    """A call of a named action. `context` and `event` are as they were at its place in the transition."""
+    """The effect that calls a named action.
+
+    Attributes:
+        type: The action's name.
+        args: Its arguments by position.
+        params: Its arguments by name.
+        context: The context as it was at the action's place in the transition.
+        event: The event that was being handled there.
+        input: The machine's input.
+        now: The time of the transition in epoch milliseconds, if it was given.
+        retry: The settings of `Retry` that the chart overrides for this action.
+    """
 
     kind: ClassVar[str] = "action"
 
@@ -42,7 +53,17 @@ class Action(_Serialisable):
     effect: EffectInfo | None = field(default=None, repr=False, compare=False, metadata=_LOCAL)
 
     def execute(self, runtime: Any = None) -> Any:
-        """Call the bound function. The result is awaitable if the function is async."""
+        """Call the bound function once. What it raises passes through.
+
+        Args:
+            runtime: Not used. A host's `execute_action` may pass on the one that it was given.
+
+        Returns:
+            What the function returns, which is awaitable if the function is async.
+
+        Raises:
+            UsageError: No function is bound to the action.
+        """
         callee = self.callee
         if callee is None:
             raise UsageError(f"no function is bound to the action {self.type!r}")
@@ -54,7 +75,20 @@ class Action(_Serialisable):
 
 @dataclass(slots=True)
 class StartActor(_Serialisable):
-    """Run a function or a child machine, and give the chart `done(output)` or `failed(error)` when it ends."""
+    """The effect that runs a function or a child machine. The chart gets `done(output)` or `failed(error)` at its end.
+
+    Attributes:
+        id: The id of the invoke or spawn. For an item of a fan-out it is `id[0]`.
+        token: Tells apart the actors that have had this id.
+        src: The name of the function or machine.
+        input: The actor's input.
+        context: The context as it was when the actor was started.
+        event: The event that was being handled then.
+        now: The time of the transition in epoch milliseconds, if it was given.
+        retry: The settings of `Retry` that the chart overrides for this actor.
+        detached: Whether the actor outlives its machine.
+        settle: Whether an attempt that runs past its time limit fails only once its function has ended.
+    """
 
     kind: ClassVar[str] = "start_actor"
 
@@ -67,28 +101,54 @@ class StartActor(_Serialisable):
     now: int | None = None
     retry: Mapping[str, Any] | None = None
     detached: bool = False
-    # An attempt that runs past its time limit then fails only once its function has ended.
     settle: bool = False
     callee: Callee | None = field(default=None, repr=False, compare=False, metadata=_LOCAL)
     deps: Any = field(default=None, repr=False, compare=False, metadata=_LOCAL)
     effect: EffectInfo | None = field(default=None, repr=False, compare=False, metadata=_LOCAL)
 
     def execute(self, runtime: Any = None) -> Any:
-        """Call the bound function. The result is awaitable if the function is async."""
+        """Call the bound function once. What it raises passes through.
+
+        Args:
+            runtime: Not used. It is accepted so that the call is the same as for an `Action`.
+
+        Returns:
+            What the function returns, which is awaitable if the function is async.
+
+        Raises:
+            UsageError: No function is bound to `src`, as when it names a child machine.
+        """
         if self.callee is None:
             raise UsageError(f"no function is bound to the actor {self.src!r}")
         return self.callee.call((), {}, self)
 
     def done(self, output: Any) -> Event:
+        """Make the event that tells the chart that this actor has succeeded.
+
+        Args:
+            output: JSON data, which the chart sees as `event.output`.
+        """
         return done_event(self.id, self.token, output)
 
     def failed(self, error: Mapping[str, Any]) -> Event:
+        """Make the event that tells the chart that this actor has failed for good.
+
+        Args:
+            error: A mapping with `type`, `message` and `data`, which the chart sees as `event.error`.
+        """
         return error_event(self.id, self.token, error)
 
 
 @dataclass(slots=True)
 class StopActor(_Serialisable):
-    """With `settle`, later effects wait until the actor's running attempt has ended."""
+    """The effect that stops an actor whose result is no longer wanted.
+
+    Attributes:
+        id: The `id` of its `StartActor`.
+        token: The `token` of its `StartActor`.
+        src: The name of its function or machine.
+        settle: Whether later effects wait until the actor's running attempt has ended.
+    """
 
     kind: ClassVar[str] = "stop_actor"
 
@@ -100,7 +160,14 @@ class StopActor(_Serialisable):
 
 @dataclass(slots=True)
 class Send(_Serialisable):
-    """`target` is a child's id or an instance's. `token` tells apart children that had the same id."""
+    """The effect that delivers an event to another instance.
+
+    Attributes:
+        to: The kind of receiver.
+        target: The id of the child or the instance. It is `None` for the parent.
+        event: The event to deliver.
+        token: For a child, its `StartActor`'s token, which tells apart children that have had the same id.
+    """
 
     kind: ClassVar[str] = "send_event"
 
@@ -112,6 +179,12 @@ class Send(_Serialisable):
 
 @dataclass(slots=True)
 class Emit(_Serialisable):
+    """The effect that publishes an event to whoever listens outside the chart.
+
+    Attributes:
+        event: The event to publish.
+    """
+
     kind: ClassVar[str] = "emit_event"
 
     event: Event
@@ -119,7 +192,14 @@ class Emit(_Serialisable):
 
 @dataclass(slots=True)
 class ScheduleTimer(_Serialisable):
-    """Give the chart `event` after `delay` milliseconds. `due` is that moment, if the transition was told the time."""
+    """The effect that sets a timer. When it fires, the host gives the chart `event`.
+
+    Attributes:
+        id: The timer's id.
+        token: Tells apart the timers that have had this id.
+        delay: The milliseconds until it fires.
+        due: That moment in epoch milliseconds, if the transition was given the time.
+    """
 
     kind: ClassVar[str] = "schedule_timer"
 
@@ -130,11 +210,19 @@ class ScheduleTimer(_Serialisable):
 
     @property
     def event(self) -> Event:
+        """The event to apply when the timer fires. The chart ignores it if the timer was cancelled."""
         return {"type": self.id, "token": self.token}
 
 
 @dataclass(slots=True)
 class CancelTimer(_Serialisable):
+    """The effect that cancels a timer. It is harmless if the timer fires all the same.
+
+    Attributes:
+        id: The `id` of its `ScheduleTimer`.
+        token: The `token` of its `ScheduleTimer`.
+    """
+
     kind: ClassVar[str] = "cancel_timer"
 
     id: str

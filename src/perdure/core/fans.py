@@ -42,7 +42,7 @@ def begin(
 
 
 def _start_more(step: Step, id: str, fan: dict[str, Any], count: int, callee: Callee | None) -> None:
-    waiting = step.own_list(fan["waiting"])
+    waiting = step.writable_list(fan["waiting"])
     first, starting = len(fan["outputs"]) - len(waiting), waiting[:count]
     del waiting[:count]
     step.own().fans[id] = {**fan, "waiting": waiting}
@@ -65,7 +65,7 @@ def item_ended(step: Step, actor: dict[str, Any], result: Event, callee: Callee 
         step.stop(id)
         return {"type": f"xstate.error.actor.{id}", "error": result["error"], "actorId": id, "index": index}
     output = result.get("output")
-    outputs = step.own_list(fan["outputs"])
+    outputs = step.writable_list(fan["outputs"])
     outputs[index] = {"output": output, "error": result.get("error")} if fan["collect"] else output
     if fan["left"] == 1:
         del step.own().fans[id]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from perdure.chart.model import Chart, State, descriptors
+from perdure.chart.model import State, descriptors
 from perdure.chart.problems import suggest
 from perdure.core.configuration import Configuration, is_complete
 from perdure.core.effects import CancelTimer, ScheduleTimer
@@ -18,14 +18,8 @@ if TYPE_CHECKING:
 _ACTOR_TIMEOUT = "xstate.timeout.actor."
 
 
-def _lineage(chart: Chart, index: int | None) -> Iterator[int]:
-    while index is not None:
-        yield index
-        index = chart.states[index].parent
-
-
 class Fitting:
-    """It changes `step`. `timers` and `actors` give the new name of each that the old active states declare."""
+    """Moves the snapshot in `step` to `machine`. `timers` and `actors` map the active states' old ids to new ones."""
 
     def __init__(
         self, migration: "Migration", machine: Machine, step: Step, path_of: Callable[[str, bool], str | None]
@@ -37,7 +31,7 @@ class Fitting:
         self.problems: list[str] = []
         self.timers: dict[str, str] = {}
         self.actors: dict[str, str] = {}
-        self.images = self._images(path_of)
+        self.new_leaves = self._new_leaves(path_of)
         self.new = machine.program.configurations.get(self._completed())
         self.history = self._history(path_of)
 
@@ -45,33 +39,33 @@ class Fitting:
         if self.problems:
             raise MigrationError(self.problems)
 
-    def _images(self, path_of: Callable[[str, bool], str | None]) -> dict[int, State]:
+    def _new_leaves(self, path_of: Callable[[str, bool], str | None]) -> dict[int, State]:
         """The new state of each old leaf."""
-        images, known = {}, self.machine.paths
+        new_leaves, known = {}, self.machine.paths
         version = f" version {self.machine.version!r}" if self.machine.version else ""
         for leaf in self.old.leaves:
             path = path_of(".".join(leaf.path), True)
             if path in known:
-                images[leaf.index] = known[path]
+                new_leaves[leaf.index] = known[path]
             elif path is not None:
                 fix = suggest(str(path), known) if len(known) < 500 else None
                 self.problems.append(
                     f"chart {self.machine.id!r}{version} has no state {path!r}" + (f"; {fix}" if fix else "")
                 )
         self._refuse()
-        return images
+        return new_leaves
 
     def _completed(self) -> frozenset[int]:
-        """The images with their ancestors, and the initial states of whatever else then has to be active."""
+        """The new leaves and their ancestors, with the initial state of each region that has no active state yet."""
         chart = self.machine.chart
-        active = {0, *(index for image in self.images.values() for index in _lineage(chart, image.index))}
+        active = {0, *(each.index for leaf in self.new_leaves.values() for each in chart.lineage(leaf.index))}
         pending = [chart.states[0]]
         while pending:
             state = pending.pop()
             if state.kind == "parallel":
                 active.update(state.children.values())
             elif state.initial and active.isdisjoint(state.children.values()):
-                active.update(index for target in state.initial.targets for index in _lineage(chart, target))
+                active.update(each.index for target in state.initial.targets for each in chart.lineage(target))
             inner = [chart.states[index] for index in state.children.values() if index in active]
             if state.kind == "compound" and len(inner) != 1:
                 self.problems.append(f"{state.id!r} would have {len(inner)} active states, and must have one")
@@ -80,7 +74,7 @@ class Fitting:
         return frozenset(active)
 
     def _history(self, path_of: Callable[[str, bool], str | None]) -> dict[str, list[str]]:
-        """A record goes to the history state of the same name beside its states. With no such place it is forgotten."""
+        """Move each history record to the history state of the same name above its states, or drop it if none is."""
         if not self.step.ledger.history:
             return {}
         old, chart, kept = {state.id: state for state in self.old.chart.states}, self.machine.chart, {}
@@ -89,33 +83,35 @@ class Fitting:
                 self.machine.paths.get(path_of(".".join(old[it].path), not old[it].children) or "") for it in record
             ]
             found = [each for each in states if each is not None]
-            around = (chart.states[index] for index in _lineage(chart, found[0].parent if found else None))
+            around = chart.lineage(found[0].parent if found else None)
             owners = (each for each in around if all(each.contains(state.index) for state in found))
             places = (chart.states[index] for owner in owners for index in owner.histories)
             if len(found) == len(states) and (place := next((it for it in places if it.key == old[id].key), None)):
                 kept[place.id] = [each.id for each in found]
         return kept
 
-    def _heirs(self, old: State) -> list[State]:
+    def _successors(self, old: State) -> list[State]:
         """The new active states that can stand for an old one, from the nearest."""
-        images = {leaf: image for leaf, image in self.images.items() if leaf == old.index or old.contains(leaf)}
+        new_leaves = {leaf: new for leaf, new in self.new_leaves.items() if leaf == old.index or old.contains(leaf)}
         related = [
             state
             for state in self.new.states
             if any(
-                state is each or state.contains(each.index) or each.contains(state.index) for each in images.values()
+                state is each or state.contains(each.index) or each.contains(state.index)
+                for each in new_leaves.values()
             )
         ]
         states = self.old.chart.states
-        depths = [len(old.path) + len(image.path) - len(states[leaf].path) for leaf, image in images.items()]
+        depths = [len(old.path) + len(new.path) - len(states[leaf].path) for leaf, new in new_leaves.items()]
         return sorted(related, key=lambda state: min(abs(len(state.path) - depth) for depth in depths))
 
     def _pair(
         self, names: Callable[[State], dict[str, str]], given: Any, alone: bool
     ) -> tuple[dict[str, str], list[str]]:
-        """Pair old names with new: as given, the same name, a like one in an heir, or with `alone` the only one there.
+        """Pair old names with new ones: by `given` or equality, then with a like name in a successor state.
 
-        `names` gives a state's names, each with what makes two alike. Returns the pairs, and the new names left over.
+        `names` gives a state's names, each with a text that is equal for like ones. With `alone`, a state's only
+        unpaired name goes with its successor's only one. Returns the pairs, and the new names left over.
         """
         free = {name: like for state in self.new.states for name, like in names(state).items()}
         olds = [(state, name, like) for state in self.old.states for name, like in names(state).items()]
@@ -126,10 +122,12 @@ class Fitting:
                 yield given.get(name, name)
 
         def alike(state: State, name: str, like: str) -> Iterator[str]:
-            return (other for heir in self._heirs(state) for other in names(heir) if free.get(other) == like)
+            return (
+                other for successor in self._successors(state) for other in names(successor) if free.get(other) == like
+            )
 
         def only(state: State, name: str, like: str) -> Iterator[str]:
-            theirs = [other for heir in self._heirs(state)[:1] for other in names(heir) if other in free]
+            theirs = [other for successor in self._successors(state)[:1] for other in names(successor) if other in free]
             if alone and len(theirs) == 1 and sum(each not in pairs for each in names(state)) == 1:
                 yield theirs[0]
 
@@ -172,7 +170,9 @@ class Fitting:
 
     def _check_completion(self) -> None:
         """A state announces that it is done only as a final state is entered, and a migration enters none."""
-        announced = {heir.index for state in _awaited_and_done(self.old) for heir in self._heirs(state)[:1]}
+        announced = {
+            successor.index for state in _awaited_and_done(self.old) for successor in self._successors(state)[:1]
+        }
         for state in _awaited_and_done(self.new):
             if state.index not in announced:
                 path = ".".join(state.path)

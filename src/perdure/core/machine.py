@@ -41,7 +41,31 @@ def load(
     delays: Implementations | None = None,
     models: Implementations | None = None,
 ) -> "Machine":
-    """Read a chart from a JSON or YAML file or a dict, and bind functions to its names. Raises `ChartError`."""
+    """Read a chart, and bind functions to its names.
+
+    Each kind of function is given as a mapping by name, or as a module. A name may stay unbound until a host runs it.
+
+    Args:
+        chart: The path of a JSON or YAML file, or the chart as a dict.
+        actions: Functions for the chart's actions.
+        guards: Functions for its guards. They must be synchronous.
+        actors: Functions, or child machines, for the `src` of its invokes and spawns.
+        delays: Functions or values for its named delays.
+        models: Pydantic models for the names under its `schemas`.
+
+    Returns:
+        The machine, for an engine, another host or the simulator.
+
+    Raises:
+        ChartError: The chart cannot be read or has faults, or a function does not fit its use.
+        UsageError: Functions were given as something other than a mapping or a module.
+
+    Example:
+        ```python
+        order = perdure.load("order.yaml", actors={"charge": charge})
+        snapshot, effects = order.initial_transition({"total": 500})
+        ```
+    """
     source = read(chart)
     bindings = Bindings(source.inline).extended(
         actions=actions, guards=guards, actors=actors, delays=delays, models=models
@@ -56,7 +80,7 @@ def from_definition(text: str, current: "Machine | None" = None) -> "Machine":
     chart, parts = read_chart(source)
     shadowed = {tuple(each) for each in stored["shadowed"]}
     given = current.bindings if current else Bindings()
-    # A name means what it meant when it was stored, whatever has been bound to it or taken from it since.
+    # A name that replaced a built-in when the definition was stored must still do so, whatever is bound today.
     tables = {kind: dict(given.tables.get(kind, {})) for kind in KINDS}
     for kind, name in shadowed:
         found = given.find(kind, name)
@@ -71,7 +95,7 @@ def event_data(event: Any) -> Event:
     checked = data.check({"type": event} if isinstance(event, str) else event, "event")
     if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
         raise DataError("an event is text, or a mapping with text as its 'type'")
-    if not checked["type"].startswith("xstate."):  # those hold the ids of states, and may be longer
+    if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
         name_of(checked["type"], "an event's type")
     return checked
 
@@ -87,7 +111,12 @@ def outside_event(event: Any) -> Event:
 
 
 class Machine(Embeddable):
-    """Made by `perdure.load`. It never changes, so threads may share it."""
+    """A chart with functions bound to its names, made by `perdure.load`. It never changes, so threads may share it.
+
+    Attributes:
+        id: The chart's id.
+        version: The version that the chart declares, if any.
+    """
 
     def __init__(
         self,
@@ -113,7 +142,7 @@ class Machine(Embeddable):
         self.input_model = self._model(chart.input_model, problems)
         self.event_models = {event: self._model(name, problems) for event, name in chart.event_models.items()}
         problems.raise_any()
-        # Types that were seen to be well-formed and to have no model, so an event with nothing else needs no check.
+        # These event types are known to be valid and to have no model, so an event with only a type needs no check.
         self.plain_types: set[str] = set()
 
     def _model(self, name: str | None, problems: Problems) -> Any:
@@ -139,19 +168,68 @@ class Machine(Embeddable):
         delays: Implementations | None = None,
         models: Implementations | None = None,
     ) -> "Machine":
-        """A copy with these names bound anew."""
+        """Make a copy with some names bound anew. Each kind is a mapping by name, or a module.
+
+        Args:
+            actions: Functions for the chart's actions.
+            guards: Functions for its guards. They must be synchronous.
+            actors: Functions, or child machines, for the `src` of its invokes and spawns.
+            delays: Functions or values for its named delays.
+            models: Pydantic models for the names under its `schemas`.
+
+        Returns:
+            The new machine. Names that are not given keep their functions.
+
+        Raises:
+            ChartError: A function does not fit its use in the chart.
+        """
         bindings = self.bindings.extended(actions=actions, guards=guards, actors=actors, delays=delays, models=models)
         return Machine(self.chart, self.detached, bindings, self.origin)
 
     def initial_transition(self, input: Any = None, now: Any = None, deps: Any = None) -> tuple[Snapshot, list[Effect]]:
-        """The first snapshot, and the effects to run."""
+        """Work out the machine's start. Guards, assignments and delays are called, but no effect is run.
+
+        Args:
+            input: The machine's input.
+            now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A chart that reads it or has a deadline
+                needs it.
+            deps: What functions with a `deps` parameter are given.
+
+        Returns:
+            The first snapshot, and the effects for the caller to run in order.
+
+        Raises:
+            DataError: The input is not JSON data, or does not fit its model.
+            TransitionError: A guard, assignment or delay raised.
+        """
         step = self.begin(self.accept_input(input), None if now is None else instant(now), deps)
         return step.snapshot, step.effects
 
     def transition(
         self, snapshot: Snapshot, event: str | Event, now: Any = None, deps: Any = None
     ) -> tuple[Snapshot, list[Effect]]:
-        """The next snapshot, and the effects to run. Raises `TransitionError` if a guard or assignment does."""
+        """Work out what an event does. Guards, assignments and delays are called, but no effect is run.
+
+        Args:
+            snapshot: The state before the event. It is not changed.
+            event: Its type, or a mapping with `type`.
+            now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A chart that reads it or has a deadline
+                needs it.
+            deps: What functions with a `deps` parameter are given.
+
+        Returns:
+            The next snapshot, and the effects for the caller to run in order.
+
+        Raises:
+            DataError: The event is malformed, or does not fit its model.
+            TransitionError: A guard, assignment or delay raised.
+            UsageError: `snapshot` is not a `Snapshot`.
+
+        Example:
+            ```python
+            snapshot, effects = order.transition(snapshot, {"type": "PAY", "amount": 500})
+            ```
+        """
         step = Step()
         try:
             step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
@@ -178,11 +256,31 @@ class Machine(Embeddable):
         self.program.advance_usually(step, type)
 
     def restore(self, saved: Mapping[str, Any]) -> Snapshot:
-        """Turn what `Snapshot.to_json` gave back into a snapshot. Raises `SnapshotError` if it does not fit."""
+        """Turn saved data back into a snapshot.
+
+        Args:
+            saved: What `Snapshot.to_json` returned.
+
+        Returns:
+            The snapshot, on this machine's chart.
+
+        Raises:
+            SnapshotError: The data is damaged, or does not fit the chart.
+        """
         return restore(self.program, saved)
 
     def restore_effect(self, saved: Mapping[str, Any]) -> Effect:
-        """Turn what an effect's `to_json` gave back into an effect, bound to this machine's function."""
+        """Turn saved data back into an effect, so that another process can run it.
+
+        Args:
+            saved: What an effect's `to_json` returned.
+
+        Returns:
+            The effect, bound to this machine's function.
+
+        Raises:
+            DataError: The data is not that of an effect.
+        """
         try:
             fields = {**saved}
             effect: Effect = EFFECT_TYPES[fields.pop("kind")](**fields)
@@ -194,7 +292,7 @@ class Machine(Embeddable):
             effect.callee = self.program.compiled.actor_callee(effect.src)
         return effect
 
-    # What follows is for hosts, and is not public.
+    # The methods below are for hosts, and are not public.
 
     def accept_input(self, input: Any) -> Any:
         input = data.check(input, "input")
@@ -210,7 +308,7 @@ class Machine(Embeddable):
     def begin(self, input: Any, now: int | None, deps: Any = None, replay: Replay | None = None) -> Step:
         step = Step()
         step.now, step.deps, step.answers = now, deps, []
-        step.replay = _recall(replay)
+        step.replay = _answer_source(replay)
         self.program.begin(step, input)
         return step
 
@@ -231,7 +329,7 @@ class Machine(Embeddable):
         step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
         step.event, step.effects, step.now, step.deps, step.answers = event, [], now, deps, []
         if replay is not None:
-            step.replay = _recall(replay)
+            step.replay = _answer_source(replay)
         if scratch is not None:
             step.scratch = scratch
         type = event["type"]
@@ -272,6 +370,7 @@ class Machine(Embeddable):
 
     @cached_property
     def hash(self) -> str:
+        """The hash of the chart's definition. It covers what decides transitions, but not the bound functions."""
         return hash_of(self.definition)
 
 
@@ -279,7 +378,7 @@ def hash_of(definition: str) -> str:
     return hashlib.sha256(definition.encode()).hexdigest()[:32]
 
 
-def _recall(replay: Replay | None) -> Callable[[str], Any] | None:
+def _answer_source(replay: Replay | None) -> Callable[[str], Any] | None:
     if replay is None or callable(replay):
         return replay
     answers = iter(replay)

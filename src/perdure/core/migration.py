@@ -33,11 +33,28 @@ def _value(template: Any, scope: Step | None) -> Any:
 
 @dataclass(frozen=True)
 class Migration:
-    """How one version of a chart becomes another. What it does not name keeps its name.
+    """How one version of a chart becomes another. Whatever it does not name keeps its name.
 
-    `states` maps a state's path, and those inside it, to a new path, to `None` for a region that is gone, or to a list
-    of `{"when": expression, "to": path}`. As a function it gets each active leaf's path and the context.
-    Expressions see the old context.
+    Attributes:
+        states: Maps a state's path, and the paths inside it, to a new path, to `None` for a region that is gone, or to
+            a list of `{"when": expression, "to": path}`. A function is given each active leaf's path and the context.
+        context: The fields to set, or a function that returns the whole new context. Expressions see the old context.
+        drop: The fields to remove from the context.
+        events: Maps an old event type to a new type, to a template whose expressions see `event`, or to a function.
+        timers: Maps a timer's old id to its new one, where that cannot be inferred.
+        actors: The same for invokes.
+        orphans: Whether a timer or running actor with no successor is refused or cancelled.
+        new_timers: Whether a timer with no predecessor starts now, or waits for its state's next entry.
+        new_actors: Whether an invoke with no predecessor is refused, started or skipped.
+        from_version: If set, an engine migrates only the instances on this declared version.
+
+    Raises:
+        DataError: An argument has the wrong shape, or an expression cannot be read.
+
+    Example:
+        ```python
+        migration = Migration({"paying": "charging"}, {"cents": {"@expr": "context.total * 100"}}, drop=["total"])
+        ```
     """
 
     states: Mapping[str, Target] | Callable[[str, dict[str, Any]], str | None] = field(default_factory=dict)
@@ -75,7 +92,17 @@ class Migration:
                 _parse(parts.get("when", "true"))
 
     def adapt(self, event: str | Event) -> Event:
-        """An event of the old version as one of the new: renamed, made from a template, or by a function."""
+        """Turn an event of the old version into one of the new, as `events` says.
+
+        Args:
+            event: Its type, or a mapping with `type`.
+
+        Returns:
+            The adapted event, or a copy if `events` does not name its type.
+
+        Raises:
+            DataError: The event is malformed, or its adapter failed.
+        """
         given = event_data(event)
         adapter = self.events.get(given["type"])
         if adapter is None or given["type"].startswith("xstate."):
@@ -92,9 +119,19 @@ class Migration:
     def apply(
         self, snapshot: Snapshot, machine: Machine, now: Any = None, deps: Any = None
     ) -> tuple[Snapshot, list[Effect]]:
-        """The snapshot on `machine`, and the effects that make a host's timers and actors match it.
+        """Move one snapshot to the new chart. No entry or exit action runs.
 
-        Raises `MigrationError`, with every reason why it does not fit.
+        Args:
+            snapshot: A snapshot of the old chart. It is not changed.
+            machine: The machine with the new chart.
+            now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A renamed timer needs it.
+            deps: What functions with a `deps` parameter are given.
+
+        Returns:
+            The new snapshot, and the effects that make a host's timers and actors match it.
+
+        Raises:
+            MigrationError: The snapshot does not fit. Its `reasons` say why.
         """
         step = self.fit(snapshot, machine, None if now is None else instant(now), deps).step
         return step.snapshot, step.effects

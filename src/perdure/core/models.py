@@ -32,7 +32,7 @@ def validate(annotation: Any, value: Any, name: str) -> Any:
         ours = (SENDER,) if any("type" in model.model_fields for model in models) else (SENDER, "type")
         value = {key: member for key, member in value.items() if key not in ours}
     try:
-        # As JSON, or a strict model could never be given a date.
+        # The value is validated as JSON, since a strict model would refuse a date given as Python text.
         read = annotation.model_validate_json if is_model(annotation) else _adapter(annotation).validate_json
         return read(dumps(value))
     except Exception as error:  # pydantic passes on whatever a validator raises
@@ -43,7 +43,7 @@ def validate(annotation: Any, value: Any, name: str) -> Any:
 
 
 def _contents(value: Any) -> Any:
-    """For comparing models by their fields alone. A dump would leave some out, and `==` sees private attributes."""
+    """A model's fields, for comparison. A dump would leave some out, and `==` also compares private attributes."""
     if is_model(type(value)) or isinstance(value, dict):
         return {key: _contents(member) for key, member in (value.items() if isinstance(value, dict) else value)}
     return [_contents(member) for member in value] if isinstance(value, list | tuple) else value
@@ -69,7 +69,7 @@ def normalised(model: Any, value: Any, name: str) -> Any:
         return dump
     if not (isinstance(value, dict) and isinstance(dump, dict)):
         return value
-    # Defaults come first: until it is stored, one that a factory makes differs at every reading.
+    # Defaults are filled in first, since a default factory gives another value each time until one is stored.
     wrong = misread(value)
     for key in sorted((key for key in dump if (key, dump[key]) not in value.items()), key=value.__contains__):
         form = {**value, key: dump[key]}

@@ -287,7 +287,7 @@ def _calls(sites: tuple[Site, ...]) -> Operation:
         effects, context, event = step.effects, step.context, step.event
         input, now, deps = step.ledger.input, step.now, step.deps
         for name, retry, callee in sites:
-            # This takes half the time of calling the class, and is most of what a usual transition does.
+            # Setting the fields takes half the time of calling `Action`, and a usual transition does little else.
             action = blank(Action)
             action.type = name
             action.args = []

@@ -30,7 +30,7 @@ class Plan:
 class Planner:
     def __init__(self, compiled: Operations, configuration: Configuration, ask: Callable[[Evaluate], Any]) -> None:
         self.compiled = compiled
-        self.states = compiled.chart.states
+        self.chart, self.states = compiled.chart, compiled.chart.states
         self.configuration = configuration
         self.ask = ask
         self.verdicts: dict[Transition, bool] = {}
@@ -73,7 +73,7 @@ class Planner:
                     yield transition
 
     def _eventless(self, leaf: State) -> Transition | None:
-        for state in self._lineage(leaf.index):
+        for state in self.chart.lineage(leaf.index):
             if enabled := self._first_enabled(state.always):
                 return enabled[0]
         return None
@@ -91,15 +91,10 @@ class Planner:
         """A guard's verdict, if the active states alone decide it."""
         match guard:
             case model.InState(reference):
-                return self.compiled.chart.references[reference] in self.configuration.active
+                return self.chart.references[reference] in self.configuration.active
             case model.Logic("not", (operand,)) if (inner := self._known(operand)) is not None:
                 return not inner
         return None
-
-    def _lineage(self, index: int | None, below: int | None = None) -> Iterator[State]:
-        while index is not None and index != below:
-            yield self.states[index]
-            index = self.states[index].parent
 
     def _without_conflicts(self, transitions: list[Transition]) -> list[Transition]:
         if len(transitions) < 2:
@@ -143,7 +138,7 @@ class Planner:
         source, targets = self.states[transition.source], self._targets(transition)
         if not transition.reenter and all(each == source.index or source.contains(each) for each in targets):
             return source.index
-        for ancestor in self._lineage(source.parent):
+        for ancestor in self.chart.lineage(source.parent):
             if all(map(ancestor.contains, targets)):
                 return ancestor.index
         return None if transition.reenter else 0
@@ -176,7 +171,7 @@ class Planner:
 
     def _add_entries(self, domain: int | None, targets: list[int], entering: dict[int, bool]) -> None:
         """`entering` says for each state whether its initial transition is taken."""
-        wanted = {state.index for target in targets for state in self._lineage(target, below=domain)}
+        wanted = {state.index for target in targets for state in self.chart.lineage(target, below=domain)}
         pending = [domain or 0]
         while pending:
             state = self.states[pending.pop()]
@@ -187,7 +182,7 @@ class Planner:
                 by_default = not inner and state.initial is not None
                 if state.initial and by_default:
                     defaults = self._targets(state.initial)
-                    wanted.update(each.index for target in defaults for each in self._lineage(target, state.index))
+                    wanted.update(each.index for target in defaults for each in self.chart.lineage(target, state.index))
                     inner = [index for index in wanted if self.states[index].parent == state.index]
             if state.index != domain:
                 entering[state.index] = by_default
@@ -209,7 +204,7 @@ class Planner:
 
     def _complete(self, final: State, active: set[int], completed: set[int]) -> bool:
         """Raise the done events that entering a final state causes, and say whether the machine is done."""
-        above = list(self._lineage(final.parent))
+        above = list(self.chart.lineage(final.parent))
         done = [(above.pop(0), final)] if above[0].kind == "compound" else []
         while above and above[0].kind == "parallel" and above[0].index not in completed:
             if not is_complete(self.states, above[0], active):

@@ -26,7 +26,7 @@ _DONE, _ERROR = "xstate.done.actor.", "xstate.error.actor."
 
 
 class Question:
-    """A fork on the way to a plan. `path` has the answers that led here."""
+    """A node of the cached decision tree: a guard or history record to evaluate. `path` has the earlier answers."""
 
     __slots__ = ("ask", "branches", "is_guard", "path")
 
@@ -83,7 +83,7 @@ class Program:
         self.conclude(step, context)
 
     def advance_usually(self, step: Step, type: str) -> None:
-        """`advance` for an event from outside, with `decide` and `take` written out, since calls cost most here."""
+        """The fast path of `advance` for an outside event. It inlines `decide` and `take`, since calls cost most."""
         configuration, ledger, context = step.configuration, step.ledger, step.context
         node: Any = configuration.decisions.get(type)
         is_usual = ledger.plain and ledger.status == "active" and configuration.owner is self.usual_owner
@@ -177,7 +177,7 @@ class Program:
             step.outcome = "late"
             return
         if step.scratch is not None and "fan" in actor and fans.goes_on(step.ledger, actor["fan"], failed):
-            step.own_in_place()
+            step.reuse_scratch_ledger()
         del step.own().actors[id]
         step.end_time_limit(id)
         field = "error" if failed else "output"

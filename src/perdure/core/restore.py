@@ -21,7 +21,7 @@ _MEMBERS: dict[str, dict[str, Any]] = {
 
 
 def thaw(program: Program, frame: dict[str, Any], context: dict[str, Any]) -> Snapshot:
-    """For data that perdure stored itself, and that is used nowhere else."""
+    """Restore a snapshot that perdure stored itself, with no checks. It takes over `frame` and `context`."""
     configuration = program.configurations.of_value(frame.pop("value"))
     ledger = Ledger(**frame)
     ledger.seal()

@@ -16,9 +16,9 @@ STOP = "xstate.stop"
 
 @dataclass(slots=True)
 class Ledger:
-    """All of a snapshot but its states and context. Most transitions leave it alone, and then share it.
+    """All of a snapshot except its states and context. Snapshots share it when a transition leaves it unchanged.
 
-    Every timer and actor has a token from `serial`, by which one that belongs to an earlier entry is recognised.
+    Every timer and actor has a token from `serial`, which tells it from one that an earlier entry started.
     """
 
     status: Status = "active"
@@ -34,9 +34,9 @@ class Ledger:
     deferred: list[Event] = field(default_factory=list)
     # The position in `deferred` of the next event to offer again.
     released: int | None = None
-    # Whether an event needs nothing but its transitions.
+    # Whether there are no deferred events or deadlines to look at after a transition.
     plain: bool = True
-    # It turns false once a search has shown that no migration has renamed an actor, to spare further searches.
+    # `actor_id` clears this once it has found that no migration renamed an actor, so that it need not search again.
     may_have_renames: bool = field(default=True, compare=False)
 
     def draft(self) -> "Ledger":
@@ -66,7 +66,7 @@ class Ledger:
         return renamed.get((started_as, token), started_as) if isinstance(token, int) else started_as
 
     def seal(self) -> None:
-        """Call this when a draft is finished."""
+        """Update `plain`, once a draft's changes are complete."""
         self.plain = not (self.deferred or self.deadlines)
 
 
@@ -77,7 +77,11 @@ LEDGER_DEFAULTS = {
 
 
 class Snapshot:
-    """A machine's state. Treat it, and the data in it, as read-only."""
+    """A machine's whole state at one moment. Treat it, and the data in it, as read-only.
+
+    Attributes:
+        context: The machine's data.
+    """
 
     __slots__ = ("configuration", "context", "ledger")
 
@@ -98,18 +102,22 @@ class Snapshot:
 
     @property
     def status(self) -> Status:
+        """`active` while the machine runs, and then `done`, `error` or `stopped`."""
         return self.ledger.status
 
     @property
     def output(self) -> Any:
+        """The machine's output once its status is `done`, and otherwise `None`."""
         return self.ledger.output
 
     @property
     def error(self) -> dict[str, Any] | None:
+        """The `type`, `message` and `data` of the failure if the status is `error`, and otherwise `None`."""
         return self.ledger.error
 
     @property
     def tags(self) -> frozenset[str]:
+        """The tags of all active states."""
         return self.configuration.tags
 
     @property
@@ -125,6 +133,14 @@ class Snapshot:
         return None if self.ledger.released is None else {"type": RELEASE}
 
     def matches(self, state: str | Mapping[str, Any]) -> bool:
+        """Say whether a state is active.
+
+        Args:
+            state: A path such as `"processing.packing"`, or a part of a `value` such as `{"processing": "packing"}`.
+
+        Returns:
+            Whether every state that it names is active.
+        """
         return self.configuration.matches(state)
 
     def to_json(self) -> dict[str, Any]:

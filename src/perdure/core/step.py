@@ -14,7 +14,7 @@ from perdure.logs import logger
 
 StepOutcome = Literal["applied", "ignored", "deferred", "late"]
 
-# By identity, the ledgers and lists that earlier steps made and that nobody else has seen, so they need no copy.
+# The ledgers and lists, by `id()`, that earlier steps made. No caller has seen them, so a step may change them.
 Scratch = dict[int, Any]
 
 MAX_DEFERRED = 1000
@@ -52,11 +52,12 @@ class Step(Scope):
         return Snapshot(self.configuration, self.context, self.ledger)
 
     def own(self) -> Ledger:
+        """The ledger as a copy that this step may change. The first call makes that copy."""
         if self.original is None:
             self.original, self.ledger = self.ledger, self.ledger.draft()
         return self.ledger
 
-    def own_in_place(self) -> None:
+    def reuse_scratch_ledger(self) -> None:
         """Change a scratch ledger without copying it. Only a step that cannot fail may do this."""
         if self.scratch is not None and id(self.ledger) in self.scratch:
             self.original = self.ledger
@@ -64,7 +65,7 @@ class Step(Scope):
             self.scratch.clear()
             self.scratch[id(self.own())] = self.ledger
 
-    def own_list(self, items: list[Any]) -> list[Any]:
+    def writable_list(self, items: list[Any]) -> list[Any]:
         """A list of the ledger that this step may change."""
         if self.scratch is None or id(self.ledger) not in self.scratch:
             return items.copy()
@@ -74,7 +75,7 @@ class Step(Scope):
         return items
 
     def check(self, value: Any, name: str) -> Any:
-        """One allowance for the whole step, or a loop that doubles a value could fill the memory."""
+        """Check and copy a value. The step has one size limit in all, so that a loop cannot fill the memory."""
         if is_slight(value):
             return value.copy()
         if self.meter is None:
@@ -145,14 +146,14 @@ class Step(Scope):
             if not self._withdraw(actor["token"]):
                 self.effects.append(StopActor(actor.get("was", id), actor["token"], actor["src"], "settle" in actor))
         elif self.raised:
-            # A fan-out over nothing raises its result at once, and that too belongs to one entry into its state.
+            # An empty fan-out has raised its result already. Drop that, or a later entry into its state would take it.
             self.raised = deque(event for event in self.raised if event["type"] != f"xstate.done.actor.{id}")
 
     def end_time_limit(self, actor: str) -> None:
         self.cancel(f"xstate.timeout.actor.{actor}")
 
     def _withdraw(self, token: int) -> bool:
-        """What begins and ends within one transition never reaches the host."""
+        """Remove the effects of a timer or actor that began in this same transition. Say whether it did."""
         if self.original is None or token <= self.original.serial:
             return False
         self.effects[:] = [effect for effect in self.effects if getattr(effect, "token", None) != token]

@@ -58,7 +58,7 @@ class TermCompiler:
         self.bindings = bindings
         self.problems = problems
         self.callees: dict[int, Callee] = {}
-        # By kind and name: what has no function, and what has one although the chart gives it a meaning of its own.
+        # By kind and name: the names that have no function, and those whose function replaces the chart's own meaning.
         self.unbound: dict[tuple[str, str], Place] = {}
         self.shadowed: set[tuple[str, str]] = set()
         self.bound: dict[tuple[str, str], Place] = {}
@@ -107,7 +107,7 @@ class TermCompiler:
             self.meanings[id(fallback)] = compile(fallback)
         return self.meanings[id(fallback)]
 
-    def question(self, function: Any, call: Call, normalise: Callable[[Any, Step], Any]) -> Evaluate:
+    def recorded_call(self, function: Any, call: Call, normalise: Callable[[Any, Step], Any]) -> Evaluate:
         """A call of a user's function within a transition. Its answer is recorded, so a replay need not call it."""
         callee = self.callee(function, call, synchronous=True)
         args = [self.term(argument) for argument in call.args]
@@ -131,7 +131,7 @@ class TermCompiler:
             return ask
 
         def ask_of_context(step: Step) -> Any:
-            """The commonest kind, with nothing to bind."""
+            """The fast path for the commonest function, which takes only `context`."""
             if step.replay is not None:
                 return ask(step)
             answer = function(context=copy(step.context))
@@ -154,7 +154,9 @@ class TermCompiler:
                 return lambda step: value
             case model.Function(name, place):
                 function = self.find("functions", name, place)
-                return self.question(function, Call(name, place), normalise or (lambda v, step: step.check(v, name)))
+                return self.recorded_call(
+                    function, Call(name, place), normalise or (lambda v, step: step.check(v, name))
+                )
             case Fields(fields):
                 pairs = [(key, self.term(member)) for key, member in fields]
                 return lambda step: {key: member(step) for key, member in pairs}
@@ -180,7 +182,7 @@ class TermCompiler:
         calls = [Call(each.name, each.place) for each in functions]
         callees = [self.callee(self.find("functions", call.name, call.place), call) for call in calls]
         asks = any(callee and "input" in callee.filled for callee in callees)
-        return self.question(lambda: asks, calls[0], lambda answer, step: answer)
+        return self.recorded_call(lambda: asks, calls[0], lambda answer, step: answer)
 
     def guard(self, guard: Guard) -> Evaluate:
         match guard:
@@ -199,7 +201,7 @@ class TermCompiler:
                 function = self.find("guards", guard.name, guard.place, guard.fallback is not None)
                 if function is None and guard.fallback is not None:
                     return with_params(self.optional(guard.params), self.meaning(guard.fallback, self.guard))
-                return self.question(function, guard, _truth)
+                return self.recorded_call(function, guard, _truth)
         return self.term(guard, _truth)
 
     def delay(self, delay: Delay) -> Evaluate:
@@ -208,7 +210,9 @@ class TermCompiler:
                 bound = self.find("delays", delay.name, delay.place, delay.fallback is not None)
                 if bound is None and delay.fallback is not None:
                     return self.meaning(delay.fallback, self.delay)
-                return self.question(self._delay_function(bound, delay), delay, lambda answer, step: timing(answer))
+                return self.recorded_call(
+                    self._delay_function(bound, delay), delay, lambda answer, step: timing(answer)
+                )
             case model.Deadline(at):
                 moment = self.term(at, lambda answer, step: None if answer is None else instant(answer))
                 return lambda step: timing({"at": moment(step)})

@@ -22,17 +22,36 @@ class Host(Protocol):
     """A running host, as the contract drives it. The machines' functions have to run in this process."""
 
     def start(self, chart: str, id: str, input: Any = None) -> object:
-        """Starting an id again starts nothing."""
+        """Start an instance. An id that was started before starts nothing.
+
+        Args:
+            chart: The id of one of the host's machines.
+            id: The instance's id.
+            input: The machine's input.
+        """
 
     def send(self, id: str, event: str | Event, event_id: str | None = None) -> object:
-        """On a host that loses events between waits, this first waits until the instance is waiting."""
+        """Send an event. A host that loses events between waits first waits until the instance is waiting.
 
-    def snapshot(self, id: str) -> Snapshot: ...
+        Args:
+            id: The instance's id.
+            event: Its type, or a mapping with `type`.
+            event_id: If given, a later event with the same id is dropped.
+        """
+
+    def snapshot(self, id: str) -> Snapshot:
+        """Return the current snapshot of the instance `id`."""
 
     def result(self, id: str) -> Any:
-        """Wait for the output. Raise a `Failure` that nothing handled, or `InstanceCancelledError`."""
+        """Wait for the instance `id` to end, and return its output.
 
-    def cancel(self, id: str) -> object: ...
+        Raises:
+            Failure: The instance had a failure that nothing handled.
+            InstanceCancelledError: The instance was stopped.
+        """
+
+    def cancel(self, id: str) -> object:
+        """Stop the instance `id` and its children."""
 
     def restart(self) -> object:
         """Drop all that is held in memory, so that instances go on from what the host has stored."""
@@ -70,14 +89,35 @@ _COUNT = {"context": {"n": _expr("context.n + 1")}}
 
 
 class HostContract:
-    """Subclass it as `TestMyHost`, and define `host`. For what is listed in `gaps`, the host must raise instead."""
+    """The tests that every host passes. Subclass it where pytest finds it, and define `host`.
+
+    Attributes:
+        gaps: What the host cannot do. A chart that needs one of these must raise `UnsupportedOperationError`.
+        patience: The longest wait for anything, in seconds.
+
+    Example:
+        ```python
+        class TestMyHost(HostContract):
+            gaps = ("children",)
+
+            @contextmanager
+            def host(self, machines):
+                yield MyHost(machines)
+        ```
+    """
 
     gaps: ClassVar[Collection[Capability]] = ()
-    # The longest wait for anything, in seconds.
     patience: ClassVar[float] = 60
 
     def host(self, machines: Sequence[Machine]) -> AbstractContextManager[Host]:
-        """A host that runs these machines and has no instances yet."""
+        """Open the host for one test.
+
+        Args:
+            machines: The machines that it has to run.
+
+        Returns:
+            A context manager that gives a `Host` with no instances.
+        """
         raise NotImplementedError
 
     def _until(self, condition: Callable[[], object]) -> None:

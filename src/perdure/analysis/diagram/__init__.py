@@ -31,9 +31,20 @@ Format = Literal["svg", "mermaid", "dot", "xstate"]
 
 
 def draw(machine: Machine, format: Format = "svg", *, snapshot: Snapshot | None = None) -> str:
-    """The chart as SVG, Mermaid, DOT or XState JSON. All but the last mark the active states of `snapshot`.
+    """Draw a chart.
 
-    SVG needs the `diagram` extra, and raises `DataError` for a chart that is too large to lay out.
+    Args:
+        machine: The machine whose chart is drawn.
+        format: `svg`, `mermaid`, `dot`, or `xstate` for XState 5's JSON.
+        snapshot: A snapshot whose active states are marked.
+
+    Returns:
+        The diagram as text.
+
+    Raises:
+        DataError: The chart is too large to lay out as SVG.
+        MissingExtraError: SVG needs the `diagram` extra.
+        UsageError: The format is unknown, or `snapshot` is of another chart or was given with `xstate`.
     """
     if format not in get_args(Format):
         raise UsageError(f"there is no format {format!r}; {choices(str(format), get_args(Format))}")

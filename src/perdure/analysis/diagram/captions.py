@@ -88,7 +88,7 @@ def _delay(delay: Delay) -> str:
     return f"after {' '.join(parts) or '0ms'}"
 
 
-def _deed(action: Act) -> str:
+def _action_label(action: Act) -> str:
     match action:
         case model.Call():
             return wording(action)
@@ -106,8 +106,8 @@ def _deed(action: Act) -> str:
     return action.verb
 
 
-def _deeds(actions: Iterable[Act]) -> str:
-    return ", ".join(dict.fromkeys(map(_deed, actions)))
+def _action_labels(actions: Iterable[Act]) -> str:
+    return ", ".join(dict.fromkeys(map(_action_label, actions)))
 
 
 def _triggers(state: State) -> dict[str | None, tuple[str, ArrowKind]]:
@@ -134,7 +134,7 @@ def _transitions(state: State) -> Iterator[tuple[Transition, ArrowKind, list[Lin
                 yield transition, kind, [Line(f"defer / {trigger}")]
                 continue
             guard = wording(transition.guard) if transition.guard else "else" if position else ""
-            deeds = _deeds(transition.actions)
+            deeds = _action_labels(transition.actions)
             lines = [Line(trigger, "event"), Line(guard and f"[{guard}]"), Line(deeds and f"/ {deeds}")]
             yield transition, kind, [line for line in lines if line.text]
 
@@ -154,9 +154,9 @@ def caption(state: State) -> list[Line]:
     """A state's name, and what happens in it."""
     if state.kind == "history":
         return [Line("H*" if state.deep else "H", "name")]
-    details = [f"entry / {_deeds(state.entry)}"] if state.entry else []
+    details = [f"entry / {_action_labels(state.entry)}"] if state.entry else []
     details += (f"invoke{' each' if each.each else ''} / {each.src}" for each in state.invokes)
-    details += [f"exit / {_deeds(state.exit)}"] if state.exit else []
+    details += [f"exit / {_action_labels(state.exit)}"] if state.exit else []
     details += dict.fromkeys(
         " ".join(line.text for line in lines) for each, _, lines in _transitions(state) if not _is_drawn(each)
     )
@@ -167,7 +167,7 @@ def arrows(chart: Chart) -> list[Arrow]:
     found: list[Arrow] = []
     for state in chart.states:
         if initial := state.initial:
-            lines = [Line(f"/ {_deeds(initial.actions)}")] if initial.actions else []
+            lines = [Line(f"/ {_action_labels(initial.actions)}")] if initial.actions else []
             first: ArrowKind = "event" if state.kind == "history" else "initial"
             found += (Arrow(state.index, target, first, lines) for target in initial.targets)
         merged: dict[tuple[int, ArrowKind], Arrow] = {}

@@ -38,7 +38,7 @@ def _backend() -> Any:
     return WasmtimeBackend()
 
 
-# Wasmtime prints errors if it is freed as late as the modules are.
+# The backend is freed at exit, since Wasmtime prints errors if it is freed during module teardown.
 atexit.register(_backend.cache_clear)
 
 
@@ -49,7 +49,7 @@ def place(statements: list[str]) -> Placement:
         try:
             graph = json.loads(backend.render("digraph {" + "\n".join(statements) + "}", format="json0"))
         except Exception as error:
-            _backend.cache_clear()  # its memory may be in any state
+            _backend.cache_clear()  # A failure may have corrupted the WebAssembly memory.
             raise DataError("Graphviz could not lay this chart out; write it as Mermaid or DOT") from error
     left, bottom, right, top = map(float, graph["bb"].split(","))
 

@@ -13,7 +13,7 @@ from perdure.analysis.diagram.captions import Line, caption, inside
 from perdure.analysis.diagram.graphviz import Curve, Point
 from perdure.analysis.diagram.measure import extent
 from perdure.analysis.diagram.routes import Route, routes
-from perdure.analysis.diagram.tidy import End, spread, untangled
+from perdure.analysis.diagram.tidy import End, fewest_crossings, spread
 from perdure.chart.model import Chart, State
 
 PADDING = 16
@@ -98,7 +98,7 @@ def _passes(route: Route, boxes: list[Box]) -> bool:
 
 
 def _frame(box: Box, contents: Point) -> None:
-    """Put the heading above the contents, and those so far right that no arrow comes in through its words."""
+    """Put the heading above the contents, and shift the contents right until no arrow crosses the heading."""
     left = max(PADDING, (box.heading.real - contents.real) / 2)
     left = max([left, *(box.heading.real - x for x in box.entrances.values())])
     box.contents = complex(round(left), box.heading.imag + PADDING)
@@ -151,7 +151,7 @@ def _ports(child: Box) -> int:
 
 def _end(child: Box, route: Route, side: str, aside: float | None) -> str:
     if child.state.kind == "choice" and not route.is_loop:
-        return f"s{child.state.index}:{side}"  # its sides slant
+        return f"s{child.state.index}:{side}"  # The sides of this shape slant.
     gates = child.exits if side == "s" else child.entrances
     share = gates[route] / child.size.real if route in gates else aside if gates and not route.is_loop else None
     port = "" if share is None else f":p{int(share * _ports(child))}:{side}"
@@ -168,7 +168,7 @@ def _graph(box: Box, nearby: list[Route]) -> Point:
         statements.append(_node("start", 10 + 10j, "shape=circle"))
     statements += map(_child_node, box.children)
     ways = [[_statements(box, route, n, *ends[route], aside) for aside in _ASIDE] for n, route in enumerate(nearby)]
-    placed = untangled(statements, ways)
+    placed = fewest_crossings(statements, ways)
     free: dict[Box, list[End]] = defaultdict(list)
     box.start = placed.centres.get("start")
     for index, child in children.items():

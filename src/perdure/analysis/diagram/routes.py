@@ -61,12 +61,8 @@ def _limit(count: int, limit: int, things: str) -> None:
         raise DataError(f"the chart has {count:,} {things}, and SVG's limit is {limit:,}; write it as Mermaid or DOT")
 
 
-def _lineage(chart: Chart, index: int | None) -> list[int]:
-    return [] if index is None else [*_lineage(chart, chart.states[index].parent), index]
-
-
 def _route(chart: Chart, arrow: Arrow) -> Route:
-    source, target = _lineage(chart, arrow.source), _lineage(chart, arrow.target)
+    source, target = ([state.index for state in chart.lineage(end)][::-1] for end in (arrow.source, arrow.target))
     shared = sum(a == b for a, b in zip(source, target, strict=False)) - (source == target)
     return Route(arrow, source[shared - 1], source[shared:], target[shared:])
 

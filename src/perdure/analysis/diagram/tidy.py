@@ -1,4 +1,4 @@
-"""What Graphviz leaves undone: it is half blind to the order of gates, and lets arrows meet a box at one spot."""
+"""Correcting Graphviz's layouts, which often cross arrows at a state's border or let them meet a box at one spot."""
 
 import random
 from collections import defaultdict
@@ -15,7 +15,7 @@ _FROM_CORNER = 10
 End = tuple[Curve, int]
 
 
-def untangled(nodes: list[str], arrows: list[list[list[str]]]) -> Placement:
+def fewest_crossings(nodes: list[str], arrows: list[list[list[str]]]) -> Placement:
     """The layout with the fewest crossings, from a few orders of the arrows and of the ways to write each."""
     order, chance = [ways[0] for ways in arrows], random.Random(0)
     tried = []

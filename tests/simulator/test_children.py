@@ -110,3 +110,17 @@ def test_an_event_can_be_sent_to_a_child_machine_but_not_to_a_function():
     with pytest.raises(perdure.UsageError, match="no actor 'kit'"):
         simulator.send("PING", to="kit")
     assert simulator.send("PING", to="kid").state == "answered"
+
+
+def test_a_child_that_is_entered_again_starts_after_the_old_one_has_stopped_and_has_keys_of_its_own():
+    calls = []
+
+    def note(effect, event):
+        calls.append((event["type"], effect.idempotency_key))
+
+    child = perdure.load(chart({"a": {"entry": note, "on": {"BYE": {"actions": note}}}}, id="child"))
+    again = {"target": "a", "reenter": True}
+    a = {"invoke": {"id": "w", "src": child}, "exit": send("BYE", {"child": "w"}), "on": {"AGAIN": again}}
+    parent(a).send("AGAIN")
+    assert [key for _, key in calls] == ["simulation:w:1:0:0", "simulation:w:1:1:0", "simulation:w:2:0:0"]
+    assert calls[1][0] == "BYE"

@@ -1,10 +1,8 @@
-"""A host in memory, on virtual time."""
+"""A host in memory, on virtual time. `perdure.durable.rules` decides what happens, and this module carries it out."""
 
 import asyncio
 import heapq
 import inspect
-from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
@@ -15,13 +13,16 @@ from typing import Any
 from perdure.chart.data import Event, check
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
-from perdure.chart.retry import Retry, delay_after, overridden
+from perdure.chart.retry import Retry
 from perdure.core.calling import EffectInfo, failure_data, is_retryable
-from perdure.core.effects import LOG, Action, Effect, Emit, ScheduleTimer, Send, StartActor, StopActor
+from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.machine import Machine, expect_machine, outside_event
-from perdure.core.snapshot import STOP, Snapshot
+from perdure.core.snapshot import STOP, Ledger, Snapshot
 from perdure.core.step import Step
-from perdure.errors import LoopError, UsageError
+from perdure.durable import rules
+from perdure.durable.agenda import Agenda, Arrival, Command, Ending, Parent, Task
+from perdure.durable.attempts import AttemptOutcome
+from perdure.errors import DataError, LoopError, UsageError
 from perdure.logs import logger
 from perdure.loops import is_running_on, shared_loop
 
@@ -30,43 +31,71 @@ MAX_STEPS_AT_ONE_TIME = 100_000
 
 @dataclass(frozen=True, slots=True)
 class Invocation:
-    """An actor that has started and not ended. A child's own actors have ids such as `child/actor`."""
+    """An actor that has started and not ended.
+
+    Attributes:
+        id: What `resolve` and `reject` take. A child's actor is `child/actor`, and an item of a fan-out is `id[0]`.
+        src: The name of its function or machine.
+        input: The input that the chart gave it.
+    """
 
     id: str
     src: str
     input: Any
 
 
-@dataclass(eq=False)
-class _Actor:
-    start: StartActor
-    owner: "_Run"
-    path: str
-    child: "_Run | None" = None
+@dataclass(eq=False, slots=True)
+class _Instance:
+    """The root or a child, as the rules see it. `prefix` begins the ids of its invocations."""
 
-
-@dataclass(eq=False)
-class _Run:
+    id: str
+    prefix: str
     machine: Machine
     snapshot: Snapshot
-    parent: _Actor | None
-    index: int = 0
-    effects: deque[tuple[str, Effect]] = field(default_factory=deque)
-    actors: dict[int, _Actor] = field(default_factory=dict)
-    waits_for_retry: bool = False
-    reported: bool = False
+    policy: rules.Policy
+    runs_children: bool
+    agenda: Agenda[Task] = field(default_factory=Agenda)
+    transitions: int = 0
+    new_task = staticmethod(Task)
 
-    @property
-    def name(self) -> str:
-        return f"simulation/{self.parent.path}" if self.parent else "simulation"
+    def is_child(self, src: str) -> bool:
+        return self.runs_children and self.machine.child(src) is not None
 
 
 class Simulator:
-    """Runs a machine and its children. Bound functions are called; an unbound actor waits for `resolve` or `reject`.
+    """Runs a machine and its children in memory, on virtual time. It starts at once.
 
-    An action that fails for good raises out of the call that ran it. `sent` has the messages to other instances.
-    Without `run_actors` every actor waits, bound functions and child machines too.
+    Bound functions are called, and take no virtual time. An unbound action is only recorded, and an unbound actor waits
+    for `resolve` or `reject`. Each call runs until nothing more is due. An action that fails for good ends its instance
+    with the status `error`, and its exception is raised out of the call that ran it.
+
+    Args:
+        machine: A machine from `perdure.load`.
+        input: The machine's input.
+        now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`. By default the epoch.
+        deps: What functions with a `deps` parameter are given.
+        retry: The retry policy, where the chart has none. It is applied without jitter.
+        run_actors: If false, bound functions and child machines too wait for `resolve` or `reject`.
+
+    Attributes:
+        now: The time in epoch milliseconds.
+        actions: Every custom action so far, children's too.
+        emitted: Every emitted event so far.
+        sent: The messages whose receiver is outside the simulation.
+
+    Raises:
+        DataError: The input is not JSON data, or does not fit its model.
+        TransitionError: A guard, assignment or delay raised.
+
+    Example:
+        ```python
+        simulator = Simulator(order, input={"total": 500})
+        simulator.resolve("charge", "receipt-1")
+        assert simulator.advance("30 days").state == "cancelled"
+        ```
     """
+
+    _id = "simulation"
 
     def __init__(
         self,
@@ -82,212 +111,280 @@ class Simulator:
         self.actions: list[Action] = []
         self.emitted: list[Event] = []
         self.sent: list[Send] = []
-        self._deps = deps
-        self._retry = retry or Retry()
-        self._run_actors = run_actors
+        self._deps, self._run_actors = deps, run_actors
+        self._policy = rules.Policy(retry or Retry(), runs_ahead=True, keeps_late_results=True)
+        self._instances: dict[str, _Instance] = {}
+        self._actors: dict[str, tuple[_Instance, StartActor]] = {}
+        self._ready: dict[_Instance, None] = {}
+        # A heap of times to come back. An entry with an actor's token is for its retry, and follows timers in a tie.
+        self._later: list[tuple[int, bool, int, _Instance, int]] = []
         self._order = count()
-        self._ready: deque[Callable[[], None]] = deque()
-        self._later: list[tuple[int, int, Callable[[], None]]] = []
-        self._actors: dict[str, _Actor] = {}
-        self._root = self._begin(expect_machine(machine), input, None)
+        self._fatal: Exception | None = None
+        self._begin(self._id, "", expect_machine(machine), input, None)
         self._run_until(self.now)
 
     @property
     def snapshot(self) -> Snapshot:
-        return self._root.snapshot
+        """The root machine's current snapshot."""
+        return self._snapshot
 
     @property
     def invocations(self) -> list[Invocation]:
-        return [Invocation(path, actor.start.src, actor.start.input) for path, actor in self._actors.items()]
+        """The running actors, children's too, in the order in which they started."""
+        return [Invocation(id, start.src, start.input) for id, (_, start) in self._actors.items()]
 
     def send(self, event: str | Event, *, to: str | None = None) -> Snapshot:
-        """`to` names a running child machine, as `resolve` names an actor. The snapshot is still the root's."""
-        run = self._root if to is None else self._find(to).child
-        if run is None:
+        """Apply an event.
+
+        Args:
+            event: Its type, or a mapping with `type`.
+            to: A running child machine that takes the event in place of the root, named as for `resolve`.
+
+        Returns:
+            The root's snapshot.
+
+        Raises:
+            DataError: The event is malformed, or does not fit its model.
+            TransitionError: A guard, assignment or delay raised. That transition has changed nothing.
+            UsageError: `to` names no running child machine.
+        """
+        instance = self._instances[self._id] if to is None else self._child(*self._find(to))
+        if instance is None:
             raise UsageError(f"{to!r} is not running as a machine, so it takes no events; resolve or reject it")
-        self._apply(run, run.machine.accept(outside_event(event)))
+        self._apply(instance, instance.machine.accept(outside_event(event)))
         return self._run_until(self.now)
 
     def advance(self, duration: Duration) -> Snapshot:
-        """Move the clock on, firing each timer and retry at its own time."""
+        """Move the clock on, firing each timer and retry at its own time.
+
+        Args:
+            duration: Milliseconds, a `timedelta`, or text such as `"30 days"`.
+
+        Returns:
+            The root's snapshot.
+
+        Raises:
+            DataError: `duration` is not a duration.
+            TransitionError: A guard, assignment or delay raised. The clock stays at that moment.
+        """
         return self._run_until(self.now + milliseconds(duration))
 
     def resolve(self, invoke_id: str, output: Any = None) -> Snapshot:
-        actor = self._find(invoke_id)
-        self._end(actor, actor.start.done(check(output, "output")))
-        return self._run_until(self.now)
+        """End a running actor with an output. A child machine is stopped.
+
+        Args:
+            invoke_id: The `id` of one of `invocations`, or an invoke's id or `src` that only one of them has.
+            output: What the chart sees as `event.output`.
+
+        Returns:
+            The root's snapshot.
+
+        Raises:
+            DataError: `output` is not JSON data.
+            TransitionError: The chart could not take the result. The actor goes on waiting.
+            UsageError: No running actor has that name, or several have.
+        """
+        owner, start = self._find(invoke_id)
+        return self._end(owner, start, start.done(check(output, "output")))
 
     def reject(self, invoke_id: str, exception: BaseException) -> Snapshot:
-        """Fail an actor for good: it is not retried."""
-        actor = self._find(invoke_id)
-        self._end(actor, actor.start.failed(failure_data(exception)))
-        return self._run_until(self.now)
+        """Fail a running actor for good: it is not retried. A child machine is stopped.
 
-    def _find(self, name: str) -> _Actor:
-        """By its path, or else by an id or `src` that only one running actor has."""
+        Args:
+            invoke_id: The actor, named as for `resolve`.
+            exception: What the chart sees, as data, in `event.error`.
+
+        Returns:
+            The root's snapshot. Its status is `error` if nothing handles the failure.
+
+        Raises:
+            TransitionError: The chart could not take the failure. The actor goes on waiting.
+            UsageError: No running actor has that name, or several have.
+        """
+        owner, start = self._find(invoke_id)
+        return self._end(owner, start, start.failed(failure_data(exception)))
+
+    def _find(self, name: str) -> tuple[_Instance, StartActor]:
         if name in self._actors:
             return self._actors[name]
-        found = [actor for actor in self._actors.values() if name in (actor.start.id, actor.start.src)]
+        found = [id for id, (_, start) in self._actors.items() if name in (start.id, start.src)]
         if len(found) != 1:
             problem = "more than one actor" if found else "no actor"
-            fix = choices(name, [actor.path for actor in found] or self._actors) or "none is"
-            raise UsageError(f"{problem} {name!r} is running; {fix}")
-        return found[0]
+            raise UsageError(f"{problem} {name!r} is running; {choices(name, found or self._actors) or 'none is'}")
+        return self._actors[found[0]]
+
+    def _child(self, owner: _Instance, start: StartActor) -> _Instance | None:
+        child = owner.agenda.children.get(start.token)
+        return self._instances[child.id] if child else None
+
+    def _end(self, owner: _Instance, start: StartActor, result: Event) -> Snapshot:
+        self._apply(owner, result)
+        if child := self._child(owner, start):
+            del owner.agenda.children[start.token]
+            self._post(child, {"type": STOP})
+        elif owner.agenda.actors.get(start.token):
+            del owner.agenda.actors[start.token]
+        return self._run_until(self.now)
 
     def _run_until(self, end: int) -> Snapshot:
         steps = 0
-        while self._ready or (self._later and self._later[0][0] <= end):
+        while self._ready or self._fatal or (self._later and self._later[0][0] <= end):
             if self._ready:
-                job = self._ready.popleft()
+                if steps == MAX_STEPS_AT_ONE_TIME:
+                    raise LoopError(f"{steps:,} steps ran with no time passing, in {self.snapshot.state!r}")
+                instance, steps = next(iter(self._ready)), steps + 1
+                self._take_events(instance)
+                self._perform_effects(instance)
+                del self._ready[instance]
+                if instance.agenda.inbox or instance.snapshot.ledger.released is not None:
+                    self._ready[instance] = None
+            elif self._fatal:
+                error, self._fatal = self._fatal, None
+                raise error
             else:
-                due, _, job = heapq.heappop(self._later)
+                due, _, _, instance, token = heapq.heappop(self._later)
                 if due > self.now:
                     self.now, steps = due, 0
-            steps += 1
-            if steps > MAX_STEPS_AT_ONE_TIME:
-                raise LoopError(f"{MAX_STEPS_AT_ONE_TIME:,} steps ran with no time passing, in {self.snapshot.state!r}")
-            job()
+                self._ready[instance] = None
+                if (actor := instance.agenda.actors.get(token)) and not rules.drop_if_over(instance, actor):
+                    self._attempt(instance, actor)
         self.now = end
         return self.snapshot
 
-    def _after(self, delay: int, job: Callable[[], None]) -> None:
-        heapq.heappush(self._later, (self.now + delay, next(self._order), job))
+    def _wake(self, instance: _Instance, due: int, token: int = 0) -> None:
+        heapq.heappush(self._later, (due, token > 0, next(self._order), instance, token))
 
-    def _begin(self, machine: Machine, input: Any, parent: _Actor | None) -> _Run:
+    def _post(self, receiver: _Instance, event: Event) -> None:
+        receiver.agenda.inbox.append(Arrival(event, self.now))
+        self._ready[receiver] = None
+
+    def _begin(self, id: str, prefix: str, machine: Machine, input: Any, parent: Parent | None) -> None:
         step = machine.begin(machine.accept_input(input), self.now, self._deps)
-        run = _Run(machine, step.snapshot, parent)
-        self._record(run, step)
-        return run
+        instance = self._instances[id] = _Instance(id, prefix, machine, step.snapshot, self._policy, self._run_actors)
+        instance.agenda.parent = parent
+        self._record(instance, step)
 
-    def _apply(self, run: _Run, event: Event) -> None:
-        step = run.machine.step(run.snapshot, event, self.now, self._deps)
+    def _take_events(self, instance: _Instance) -> None:
+        """An event whose transition raises is given up, so that a test can go on after the error."""
+        while (due := rules.next_transition(instance, self.now)) and due.at <= self.now:
+            rules.take_event(instance, due)
+            try:
+                self._apply(instance, instance.machine.accept(due.event) if due.is_from_outside else due.event)
+            except Exception:
+                before, ledger = instance.snapshot, instance.snapshot.ledger.draft()
+                ledger.timers.pop(due.event["type"], None)
+                ledger.released = None
+                ledger.seal()
+                instance.snapshot = Snapshot(before.configuration, before.context, ledger)
+                raise
+            if due.origin == "timer":
+                return  # Effects come next, since timers without delay may follow each other for ever.
+
+    def _apply(self, instance: _Instance, event: Event) -> None:
+        step = instance.machine.step(instance.snapshot, event, self.now, self._deps)
         if step.outcome == "ignored" and event["type"] != STOP:
             type = (step.offered or event)["type"]
-            logger.warning("No transition defined for event %r in state %r", type, run.snapshot.state)
-        if step.outcome != "late":
-            run.index += 1
-            self._record(run, step)
+            logger.warning("No transition defined for event %r in state %r", type, instance.snapshot.state)
+        if event["type"].startswith(("xstate.done.actor.", "xstate.error.actor.")):
+            self._forget(instance, event["type"].split(".", 3)[3], event["token"])
+        self._record(instance, step)
 
-    def _record(self, run: _Run, step: Step) -> None:
-        run.snapshot = step.snapshot
-        for position, effect in enumerate(step.effects):
+    def _record(self, instance: _Instance, step: Step) -> None:
+        self._adopt(instance, step.snapshot)
+        rules.record(instance, step, instance.transitions)
+        instance.transitions += 1
+        for effect in step.effects:
             if isinstance(effect, ScheduleTimer):
-                self._after(effect.delay, self._delivery(run, effect.event))
-            else:
-                run.effects.append((f"{run.index}:{position}", effect))
-        self._ready.append(lambda: self._perform(run))
-        if release := run.snapshot.release:
-            self._ready.appendleft(self._delivery(run, release))
+                self._wake(instance, self.now + effect.delay)
 
-    def _delivery(self, run: _Run, event: Event) -> Callable[[], None]:
-        return lambda: self._apply(run, event)
+    def _adopt(self, instance: _Instance, snapshot: Snapshot) -> None:
+        instance.snapshot, self._ready[instance] = snapshot, None
+        if instance.id == self._id:
+            self._snapshot = snapshot
 
-    def _perform(self, run: _Run) -> None:
-        while run.effects and not run.waits_for_retry:
-            id, effect = run.effects.popleft()
-            if isinstance(effect, Action | StartActor):
-                effect.deps, effect.effect = self._deps, EffectInfo(id, f"{run.name}:{id}", 1, run.name)
-            match effect:
-                case Action():
-                    if effect.type != LOG:
-                        self.actions.append(effect)
-                    if effect.callee:
-                        self._act(run, effect)
-                case StartActor():
-                    self._start(run, effect)
-                case StopActor() if effect.token in run.actors:
-                    self._forget(run.actors[effect.token], stopped=True)
-                case Send():
-                    self._route(run, effect)
-                case Emit():
-                    self.emitted.append(effect.event)
-        if run.parent and not (run.effects or run.waits_for_retry or run.reported) and run.snapshot.status != "active":
-            run.reported = True
-            start, snapshot = run.parent.start, run.snapshot
-            cancelled = {"type": "InstanceCancelledError", "message": "the child was stopped", "data": None}
-            is_done = snapshot.status == "done"
-            self._report(
-                run.parent, start.done(snapshot.output) if is_done else start.failed(snapshot.error or cancelled)
-            )
+    def _forget(self, owner: _Instance, id: str, token: int) -> None:
+        known, start = self._actors.get(owner.prefix + id, (None, None))
+        if start and known is owner and start.token == token:
+            del self._actors[owner.prefix + id]
 
-    def _act(self, run: _Run, action: Action) -> None:
-        def again() -> None:
-            run.waits_for_retry = False
-            self._act(run, action)
-            self._perform(run)
+    def _perform_effects(self, instance: _Instance) -> None:
+        while instance.agenda.queue and (turn := rules.next_effect(instance)):
+            order, task = turn
+            if order == "attempt" and task.due > self.now:
+                return
+            if order != "start" and isinstance(effect := task.effect, (StartActor, StopActor)):
+                self._forget(instance, effect.id, effect.token)
+            if order == "cancel":
+                rules.attempt_ended(instance, task, AttemptOutcome("cancelled"), self.now)
+            elif order != "pass":
+                self._attempt(instance, task)
 
+    def _attempt(self, instance: _Instance, task: Task) -> None:
+        effect, failure = task.effect, None
+        rules.attempt_began(task)
+        if isinstance(effect, StartActor):
+            self._actors[instance.prefix + effect.id] = instance, effect
+            if not (instance.is_child(effect.src) or (self._run_actors and effect.callee)):
+                return  # The attempt lasts until `resolve` or `reject`.
+        function_token = effect.token if isinstance(effect, StartActor) and not instance.is_child(effect.src) else 0
         try:
-            _finished(action)
+            outcome = AttemptOutcome("succeeded", self._execute(instance, task))
         except Exception as error:
-            if not self._retries(action, error, again):
-                self._ready.append(lambda: self._perform(run))
-                raise
-            run.waits_for_retry = True
-
-    def _retries(self, work: Action | StartActor, error: Exception, again: Callable[[], None]) -> bool:
-        assert work.effect
-        policy, attempt = overridden(self._retry, work.retry), work.effect.attempt
-        if not is_retryable(error) or attempt > policy.max_retries:
-            return False
-        work.effect = EffectInfo(work.effect.id, work.effect.idempotency_key, attempt + 1, work.effect.instance_id)
-        self._after(delay_after(policy, attempt), again)
-        return True
-
-    def _start(self, run: _Run, start: StartActor) -> None:
-        actor = run.actors[start.token] = _Actor(
-            start, run, f"{run.parent.path}/{start.id}" if run.parent else start.id
-        )
-        self._actors[actor.path] = actor
-        if not self._run_actors:
-            return
-        if machine := run.machine.child(start.src):
+            # A child that cannot start has a fault in its chart or input, which no retry would mend.
+            may_retry = is_retryable(error) and (function_token > 0 or isinstance(effect, Action))
+            outcome, failure = AttemptOutcome.of_error(error, may_retry), error
+        if function_token:
             try:
-                actor.child = self._begin(machine, start.input, actor)
-            except Exception as error:
-                self._report(actor, start.failed(failure_data(error)))
-        elif start.callee:
-            self._attempt(actor)
+                outcome = outcome._replace(output=check(outcome.output, f"the output of {task.name!r}"))
+            except DataError as error:
+                outcome, failure = AttemptOutcome.unfit(error), error
+        verdict = rules.attempt_ended(instance, task, outcome, self.now)
+        if verdict == "retried":
+            self._wake(instance, task.due, function_token)
+        elif verdict == "failed_for_good":
+            before, self._fatal = instance.snapshot, self._fatal or failure
+            rules.abandon(instance, Ending("error", error=task.error))
+            ledger = Ledger("error", error=task.error, input=before.ledger.input)
+            self._adopt(instance, Snapshot(before.configuration, before.context, ledger))
+            if isinstance(effect, StartActor):
+                self._forget(instance, effect.id, effect.token)
 
-    def _attempt(self, actor: _Actor) -> None:
-        if actor.start.token not in actor.owner.actors:
-            return
-        try:
-            output = _finished(actor.start)
-        except Exception as error:
-            if not self._retries(actor.start, error, lambda: self._attempt(actor)):
-                self._report(actor, actor.start.failed(failure_data(error)))
-        else:
-            self._report(actor, actor.start.done(check(output, f"the output of {actor.start.src!r}")))
+    def _execute(self, instance: _Instance, task: Task) -> Any:
+        match effect := task.effect:
+            case StartActor() if child := instance.machine.child(effect.src):
+                parent = Parent(instance.id, effect.id, effect.token, effect.detached, effect.settle)
+                id, prefix = instance.agenda.children[effect.token].id, f"{instance.prefix}{effect.id}/"
+                self._begin(id, prefix, child, effect.input, parent)
+            case Action() | StartActor():
+                if isinstance(effect, Action) and effect.type != LOG and task.attempts == 1:
+                    self.actions.append(effect)
+                effect.deps = self._deps
+                effect.effect = EffectInfo(task.id, f"{instance.id}:{task.id}", task.attempts, instance.id)
+                effect.effect.cancelled = isinstance(effect, StartActor) and not rules.is_wanted(instance, task)
+                return _call(effect) if effect.callee else None
+            case Send() | StopActor():
+                receiver = self._instances.get(rules.receiver_of(instance, effect) or "")
+                if isinstance(effect, Send) and (receiver is None or effect.to == "instance"):
+                    self.sent.append(effect)
+                elif receiver:
+                    self._post(receiver, effect.event if isinstance(effect, Send) else {"type": STOP})
+            case Emit():
+                self.emitted.append(effect.event)
+            case Command():
+                self._report(instance, self._instances[effect.target])
 
-    def _report(self, actor: _Actor, event: Event) -> None:
-        self._ready.append(lambda: self._end(actor, event))
-
-    def _end(self, actor: _Actor, event: Event) -> None:
-        self._apply(actor.owner, event)
-        self._forget(actor, stopped=False)
-
-    def _forget(self, actor: _Actor, stopped: bool) -> None:
-        actor.owner.actors.pop(actor.start.token, None)
-        if self._actors.get(actor.path) is actor:
-            del self._actors[actor.path]
-        if stopped and actor.start.effect:
-            actor.start.effect.cancelled = True
-        if actor.child and actor.child.snapshot.status == "active":
-            self._ready.append(self._delivery(actor.child, {"type": STOP}))
-
-    def _route(self, run: _Run, send: Send) -> None:
-        if send.to == "child":
-            recipient = run.actors[send.token].child if send.token in run.actors else None
-        else:
-            recipient = run.parent.owner if send.to == "parent" and run.parent else None
-        if recipient is None:
-            self.sent.append(send)
-        else:
-            self._ready.append(lambda: self._apply(recipient, recipient.machine.accept(send.event)))
+    def _report(self, child: _Instance, parent: _Instance) -> None:
+        link, ending = child.agenda.parent, rules.ending_of(child)
+        assert link and ending
+        known = parent.agenda.children.get(link.token)
+        if known and known.is_stopped and ending.status == "stopped":
+            del parent.agenda.children[link.token]  # As on the engine, the answer to a stop is no event.
+        rules.child_ended(parent, link.token, ending, self.now)
+        self._ready[parent] = None
 
 
-def _finished(work: Action | StartActor) -> Any:
-    """Call a function, and if it is async wait for its end. What it sets in its context stays its own."""
+def _call(work: Action | StartActor) -> Any:
+    """Call a function, and if it is async wait for its end. Context variables that it sets do not leak out."""
     result = copy_context().run(work.execute)
     if not inspect.isawaitable(result):
         return result

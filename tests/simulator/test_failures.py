@@ -53,3 +53,12 @@ def test_an_actor_that_a_dropped_effect_would_have_stopped_is_stopped_too():
     with pytest.raises(perdure.Failure, match="for good"):
         simulator.send("GO")
     assert simulator.invocations == []
+
+
+def test_a_machine_whose_final_entry_failed_has_a_snapshot_that_can_be_restored():
+    machine = perdure.load(chart({"a": {"on": {"GO": "end"}}, "end": {"type": "final", "entry": boom}}))
+    simulator = Simulator(machine)
+    with pytest.raises(perdure.Failure, match="for good"):
+        simulator.send("GO")
+    restored = machine.restore(simulator.snapshot.to_json())
+    assert (restored, restored.state, restored.status) == (simulator.snapshot, "end", "error")

@@ -4,7 +4,8 @@ from itertools import pairwise
 from typing import Any, get_args
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Meter, brief, kind_name
-from perdure.chart.model import Chart, Recipient, State
+from perdure.chart.model import Chart, Recipient
+from perdure.core.configuration import is_complete
 from perdure.core.operations import TIMER
 from perdure.core.program import Program
 from perdure.core.snapshot import FORMAT, LEDGER_DEFAULTS, Ledger, Snapshot, Status
@@ -84,15 +85,10 @@ def _check_shape(data: dict[str, Any]) -> None:
 
 def _check_status(snapshot: Snapshot) -> None:
     configuration, ledger = snapshot.configuration, snapshot.ledger
-
-    def is_complete(state: State) -> bool:
-        children = configuration.children.get(state.index, [])
-        if state.kind == "parallel":
-            return all(map(is_complete, children))
-        return (children[0] if children else state).kind == "final"
-
-    is_done = ledger.status == "done"
-    _expect(is_complete(configuration.states[0]) == is_done, f"it cannot be {ledger.status} in {snapshot.state!r}")
+    is_done, states = ledger.status == "done", configuration.chart.states
+    # An instance can fail in any state, even a final one whose entry action has failed.
+    fits = ledger.status == "error" or is_complete(states, states[0], configuration.active) == is_done
+    _expect(fits, f"it cannot be {ledger.status} in {snapshot.state!r}")
     _expect(is_done or all(leaf.kind != "choice" for leaf in configuration.leaves), "it rests in a choice")
     tokens = [member["token"] for member in (*ledger.timers.values(), *ledger.actors.values())]
     _expect(len(set(tokens)) == len(tokens) and max(tokens, default=0) <= ledger.serial, "a token would be used twice")

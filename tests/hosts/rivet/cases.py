@@ -110,7 +110,7 @@ class RivetCases(HostContract):
             assert host.result("a")["error"]["type"] == "Declined"
             with pytest.raises(perdure.Failure, match="no"):
                 host.result("a:kid:1")
-            assert host.snapshot("a:kid:1").state == "last"
+            assert host.snapshot("a:kid:1").status == "error"
 
     def test_an_attempt_is_cut_off_at_its_time_limit(self):
         async def hang():

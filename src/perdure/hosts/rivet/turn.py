@@ -70,8 +70,8 @@ class Turn:
         queues: list[str]
         if first or self._can_transition():
             queues, due = [], saved.resume
-        elif agenda.queue:
-            queues, due = ["results"], None  # Events stay with the actor while an effect waits for `settle`.
+        elif agenda.settling:
+            queues, due = ["results"], None  # A backlog of events must not delay the result that `settle` waits for.
         else:
             # A timer that is overdue still needs its tick, so this asks for wake-ups in the past too.
             queues, due = ["inbox", "results"], rules.next_wake(state, 0)
@@ -133,12 +133,12 @@ class Turn:
         logger.error("Instance %r failed: %s", state.id, one_line(f"{error['type']}: {error['message']}"))
         error = wire.small_error(error)
         effects: list[object] = [task.effect for task in state.agenda.queue]
-        # A snapshot in a final state is valid only as `done`, so that one is shown as it is.
-        if (snapshot := state.snapshot) and snapshot.status != "done":
+        if snapshot := state.snapshot:
             if snapshot.status == "active":
                 step = state.machine.step(snapshot, {"type": STOP}, self.now)
                 snapshot, effects = step.snapshot, [*effects, *step.effects]
             state.shown = {**snapshot.to_json(), "status": "error", "error": error}
+            state.shown.pop("output", None)
         # The format does not say which children are detached. They are the ones that the chart would not stop.
         stops = {each.token: each for each in effects if isinstance(each, StopActor)}
         for token, child in state.agenda.children.items():

@@ -1,12 +1,13 @@
 from pathlib import Path
 
 from perdure import Engine, Message
-from perdure.engine.strays import Stray
+from perdure.engine.admin import dead_letters
+from perdure.engine.admin.dead_letters import Undeliverable
 
 
 def buried(perdure, **content):
     with Engine() as engine:
-        engine._runtime.bury([Stray("origin", ValueError("unfit"), **content)])
+        dead_letters.add(engine._runtime, [Undeliverable("origin", ValueError("unfit"), **content)])
     return perdure.json("dead-letters")[0]["id"]
 
 

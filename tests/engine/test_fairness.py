@@ -199,7 +199,7 @@ def test_guards_that_outlast_the_servers_patience_with_a_transaction_still_pass(
     engine = engines(slow, TIMER, QUICK, counter())
     with working(engine):
         # The first poll of a definition only leases its transitions, and the later ones take them.
-        until(lambda: engine._runtime.worker).polled.add(slow.hash)
+        until(lambda: engine._runtime.worker).poller.polled.add(slow.hash)
         engines(slow).start("slow", "slow")
         until(lambda: calls)
         assert_others_go_on(engine)

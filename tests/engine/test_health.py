@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 import perdure
-from perdure.engine import health
+from perdure.engine.worker import health
 from perdure.web import create_app
 from tests.engine.charts import Gate, counter, job
 from tests.waiting import until, working

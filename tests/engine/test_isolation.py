@@ -240,7 +240,7 @@ def test_functions_that_fill_the_default_executor_block_no_call_of_the_engine(ur
             try:
                 async with asyncio.timeout(20):
                     await engine.send_many(perdure.Message(number, "PING", start="job") for number in range(40))
-                    while len(engine._runtime.worker.jobs) < 40:
+                    while len(engine._runtime.worker.slots.jobs) < 40:
                         await asyncio.sleep(0.01)
                     await engine.start("job", "more"), await engine.history(0), await engine.cancel(0)
                     with pytest.raises(perdure.ResultTimeoutError):

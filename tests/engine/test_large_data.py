@@ -13,8 +13,9 @@ import pytest
 
 import perdure
 from perdure import Message, Migration
-from perdure.engine.commit import Commit
-from perdure.engine.store.base import PAGE_BYTES, DatabaseError, size_of
+from perdure.engine.commit.batch import Commit
+from perdure.engine.store.errors import DatabaseError
+from perdure.engine.store.rows import PAGE_BYTES, size_of
 from tests.engine.charts import Gate, counter, expr, job
 from tests.waiting import until, working
 

@@ -3,7 +3,7 @@ import json
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from perdure.engine.patches import difference, patched
+from perdure.engine.instance.patches import difference, patched
 
 # Few values, among them those that Python takes for equal, so that the two sides often nearly agree.
 VALUES = st.recursive(

@@ -6,8 +6,9 @@ import pytest
 import perdure
 from perdure import Message
 from perdure.chart.durations import instant
-from perdure.engine.schedules import firings
-from perdure.engine.strays import Stray
+from perdure.engine.admin import dead_letters
+from perdure.engine.admin.dead_letters import Undeliverable
+from perdure.engine.admin.schedules import firings
 from perdure.testing import VirtualClock
 from tests.engine.charts import counter
 from tests.waiting import until, working
@@ -151,7 +152,7 @@ def test_a_malformed_message_is_kept_once_and_retried_with_a_correction(engines)
     engine = engines(counter())
     engine.start("counter", "c")
     for _ in range(2):
-        engine._runtime.bury([Stray("topic 1", ValueError("not JSON"), body="{oops\0")])
+        dead_letters.add(engine._runtime, [Undeliverable("topic 1", ValueError("not JSON"), body="{oops\0")])
     (letter,) = engine.dead_letters()
     assert (letter.instance_id, letter.event, letter.body) == (None, None, "{oops\0")
     with pytest.raises(perdure.UsageError, match="corrected message"):

@@ -4,8 +4,8 @@ import threading
 import time
 
 import perdure
-from perdure.engine.commit import Commit
-from perdure.engine.requests import Post
+from perdure.engine.commit.batch import Commit
+from perdure.engine.commit.requests import SendEvent
 from tests.engine.charts import counter
 
 
@@ -61,7 +61,7 @@ def test_a_posted_request_that_loses_a_race_in_a_senders_commit_is_not_left_behi
     engine = engines(counter(guard=allowed))
     engine.start("counter", "a"), engine.start("counter", "b")
     # As an async send is left when a plain sender takes it along, and the background thread finds nothing and goes.
-    posted = Post("a", {"type": "ADD"}, None)
+    posted = SendEvent("a", {"type": "ADD"}, None)
     posted.on_done = lambda request: done.set()
     posted.deadline = engine._runtime.committer.deadline()
     engine._runtime.committer.queue.requests.append(posted)

@@ -47,7 +47,7 @@ def test_stop_lets_running_work_finish_and_starts_no_more(engines):
         until(lambda: gate.calls)
         stopper = threading.Thread(target=engine.stop)
         stopper.start()
-        until(lambda: engine._runtime.worker.is_stopping)
+        until(lambda: engine._runtime.worker.slots.is_stopping)
         gate.opened.set()
         stopper.join()
     assert (ran, [(each.name, each.status) for each in engine.get("c").effects]) == ([], [("next", "waiting")])
@@ -130,7 +130,7 @@ def test_while_work_waits_new_events_get_only_half_the_slots(engines, monkeypatc
     for number in range(5):
         engine.start("job", number)
     with working(engine):
-        until(lambda: len(first.calls) == 4 and engine._runtime.worker.has_backlog)
+        until(lambda: len(first.calls) == 4 and engine._runtime.worker.slots.has_backlog)
         # With the poller held up, only the reserve keeps slots for the instance that waits.
         polls, is_held, worker = Gate(), threading.Event(), engine._runtime.worker
         monkeypatch.setattr(worker.poller, "make_round", lambda: is_held.set() or polls.wait())
@@ -139,7 +139,7 @@ def test_while_work_waits_new_events_get_only_half_the_slots(engines, monkeypatc
         until(lambda: len(engine.list(status="done")) == 4)
         for number in range(4):
             engine.start("later", f"later {number}")
-        claimed = len(worker.jobs)
+        claimed = len(worker.slots.jobs)
         monkeypatch.undo()
         polls.opened.set(), later.opened.set()
         until(lambda: len(engine.list(status="done")) == 9)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import perdure
-from perdure.engine import census, listing
+from perdure.engine.queries import counts, listing
 from perdure.web import create_app, guard
 from tests.inspector.shop import CHART, SHOP, charge, fail
 
@@ -24,7 +24,7 @@ def follow(client, response, label):
 
 
 def test_counts_and_filters_on_every_store(engines, serve, clock, monkeypatch):
-    monkeypatch.setattr(census, "MAX_COUNT", 3)
+    monkeypatch.setattr(counts, "MAX_COUNT", 3)
     monkeypatch.setattr(listing, "MAX_PREFIX_MATCHES", 4)
     old = engines(SHOP, clock=clock)
     for id in "a%1", "a_2", "ab", "a😀", "gone":

@@ -8,28 +8,14 @@ from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
 
-from perdure.engine import (
-    agenda,
-    archive,
-    commit,
-    committer,
-    dispatch,
-    event_loop,
-    inbox,
-    jobs,
-    journal,
-    pages,
-    poller,
-    request_queue,
-    run,
-    runtime,
-    snapshots,
-    tasks,
-    worker,
-)
-from perdure.engine.store.base import UnavailableError, UnknownOutcomeError
+from perdure.engine import runtime
+from perdure.engine.admin import transfer
+from perdure.engine.commit import batch, committer, group, request_queue, watchdog
+from perdure.engine.instance import journal, leases, paged_queue, pages, snapshots, tasks, transitions
+from perdure.engine.store.errors import UnavailableError, UnknownOutcomeError
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite import SqliteSession
+from perdure.engine.worker import event_loop, jobs, poller, slots, worker
 
 
 @contextmanager
@@ -46,9 +32,10 @@ def virtual_threads_and_time(clock, random):
     threads = SimpleNamespace(**vars(threading))
     threads.Condition = lambda lock: SimpleNamespace(wait=sleep, notify=nothing, notify_all=nothing)
     with ExitStack() as stack:
-        for module in (commit, committer, jobs, pages, poller, runtime, worker):
+        for module in (batch, committer, group, jobs, pages, poller, runtime, slots, watchdog, worker):
             stack.enter_context(patch.object(module, "time", time))
-        stack.enter_context(patch.multiple(committer, threading=threads, start_thread=lambda *arguments: True))
+        stack.enter_context(patch.multiple(group, threading=threads, start_thread=lambda *arguments: True))
+        stack.enter_context(patch.object(watchdog, "start_thread", lambda *arguments: True))
         stack.enter_context(patch.object(request_queue, "random", random))
         yield
 
@@ -57,14 +44,14 @@ def virtual_threads_and_time(clock, random):
 def small_bounds(random):
     """Short runs reach pages, checkpoints and the end of a commit's share only if those come sooner."""
     with ExitStack() as stack:
-        for name, small, modules in (
-            ("PAGE_SIZE", 2, [agenda]),
-            ("MAX_STEPS_A_COMMIT", 3, [inbox]),
-            ("CHECKPOINT_INTERVAL", 7, [run, journal]),
-            ("MAX_IN_ROW", 30, [snapshots]),
-            ("MAX_WITH_TASK", 30, [tasks]),
+        for name, small, module in (
+            ("PAGE_SIZE", 2, paged_queue),
+            ("MAX_STEPS_A_COMMIT", 3, transitions),
+            ("CHECKPOINT_INTERVAL", 7, journal),
+            ("MAX_IN_ROW", 30, snapshots),
+            ("MAX_WITH_TASK", 30, tasks),
         ):
-            for module in modules if random.random() < 0.5 else ():
+            if random.random() < 0.5:
                 stack.enter_context(patch.object(module, name, small))
         yield
 
@@ -97,9 +84,9 @@ class Process:
         self._committer = engine._runtime.committer
         self._committer.store = engine._runtime.store = _FaultyStore(owner._runtime.store, faults)
         if self.is_worker:
-            self._worker = self._committer.worker = engine._runtime.hire(loop)
-            self._worker.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more) or True)
-            self._worker.loop.silence = lambda: 0  # the loop is run only between moves
+            self._worker = self._committer.worker = engine._create_worker(loop)
+            self._worker.slots.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more) or True)
+            self._worker.slots.loop.silence = lambda: 0  # the loop is run only between moves
             self._claims, self._take, self._worker.take = {}, self._worker.take, self._note_claims
 
     def _note_claims(self, commit):
@@ -112,8 +99,8 @@ class Process:
 
     def work(self):
         """Run the worker's loops until they would sleep."""
-        while not self._worker.is_stopping:
-            self._worker.tend()
+        while not self._worker.slots.is_stopping:
+            self._worker.supervise()
             if self._worker.poller.make_round() is not None:
                 return
 
@@ -273,29 +260,29 @@ def remove_duplicate_check(monkeypatch):
 
 
 def remove_lease_token(monkeypatch):
-    def finish(run, lease, task_id, *report, real=dispatch.finish):
-        tasks = (*run.agenda.line.front, *run.agenda.actors.loaded.values())
-        real(run, next((task.lease for task in tasks if task.id == task_id and task.lease), lease), task_id, *report)
+    def finish(instance, name, task_id, *report, real=leases.finish):
+        current = (task.lease.name for task in leases.leased_tasks(instance) if task.id == task_id)
+        real(instance, next(current, name), task_id, *report)
 
-    monkeypatch.setattr(dispatch, "finish", finish)
+    monkeypatch.setattr(leases, "finish", finish)
 
 
 def remove_first_revision_of_starts(monkeypatch):
-    monkeypatch.setattr(commit, "first_revision", lambda: 1)
+    monkeypatch.setattr(batch, "first_revision", lambda: 1)
 
 
 def remove_first_revision_of_imports(monkeypatch):
-    monkeypatch.setattr(archive, "first_revision", lambda: 1)
+    monkeypatch.setattr(transfer, "first_revision", lambda: 1)
 
 
 def remove_precondition_of_requests(monkeypatch):
-    def apply(self, request, run, real=commit.Commit._apply):
+    def apply(self, request, instance, real=batch.Commit._apply):
         # The start of a child stays guarded, so that only a message can show what is missing.
-        if request.birth is None:
+        if request.creation is None:
             self._unmet = set(self._unmet) - {request.precondition}
-        return real(self, request, run)
+        return real(self, request, instance)
 
-    monkeypatch.setattr(commit.Commit, "_apply", apply)
+    monkeypatch.setattr(batch.Commit, "_apply", apply)
 
 
 def remove_precondition_of_new_rows(monkeypatch):

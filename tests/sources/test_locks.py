@@ -7,7 +7,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from perdure.engine import committer
+from perdure.engine.commit import committer
 from perdure.sources import held
 from perdure.sources.address import Address
 from perdure.sources.broker import BATCH, broker_at

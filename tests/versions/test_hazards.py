@@ -2,7 +2,7 @@ import pytest
 
 import perdure
 from perdure import Migration
-from perdure.engine import listing
+from perdure.engine.queries import listing
 from tests.engine.charts import counter
 from tests.versions.charts import MIGRATION, first, second
 

@@ -4,7 +4,8 @@ from fastapi import FastAPI
 from opentelemetry import trace
 
 import perdure
-from perdure.engine.strays import Stray
+from perdure.engine.admin import dead_letters
+from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.web import create_app, models
 from tests.web.serving import CHART, JSON, ORDER, problem
 
@@ -87,7 +88,7 @@ def test_incidents_are_retried_and_skipped(client, engine):
 
 
 def test_dead_letters_are_corrected_and_skipped(client, engine):
-    engine._runtime.bury([Stray(origin, ValueError("malformed"), body="{") for origin in "ab"])
+    dead_letters.add(engine._runtime, [Undeliverable(origin, ValueError("malformed"), body="{") for origin in "ab"])
     first, second = (quote(each["id"], safe="") for each in client.get("/dead-letters").json()["items"])
     retry = f"/dead-letters/{first}/retry"
     assert "corrected" in problem(client.post(retry), 422)

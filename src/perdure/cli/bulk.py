@@ -6,8 +6,8 @@ import click
 
 from perdure.cli.options import Function, duration_option
 from perdure.cli.reports import counted
-from perdure.engine import listing
 from perdure.engine.engine import Engine
+from perdure.engine.queries import listing
 
 _MAX_COUNTED = 1000
 

@@ -37,7 +37,7 @@ def trade(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
         closed.wait()
 
     with engine, listeners.listen(config, port) as listener:
-        api, worker = listeners.api(engine, config, listener, {}), engine._runtime.hire(None)
+        api, worker = listeners.api(engine, config, listener, {}), engine._create_worker(None)
         shop = Part("shop", customers, lambda grace: closed.set())
         return supervise([api, Part("worker", lambda: worker.run(False), worker.stop), shop], grace=1)
 

@@ -15,15 +15,15 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 from perdure.chart.data import Event
 from perdure.chart.durations import Duration
 from perdure.core.machine import Machine
-from perdure.engine import results
 from perdure.engine.arguments import instance_key
+from perdure.engine.commit.requests import Request
 from perdure.engine.engine import Engine
-from perdure.engine.event_loop import GuardedWait
-from perdure.engine.jobs import awaiting_result
-from perdure.engine.pool import Threads
+from perdure.engine.queries import results
 from perdure.engine.records import Instance, Message, Receipt
-from perdure.engine.requests import Request
 from perdure.engine.store.lent import with_async
+from perdure.engine.worker.event_loop import GuardedWait
+from perdure.engine.worker.jobs import awaiting_result
+from perdure.engine.worker.threads import Threads
 from perdure.errors import StoreError, UsageError
 from perdure.processes import PerProcess, start_thread
 
@@ -129,7 +129,7 @@ class AsyncEngine:
     async def start(
         self, chart: str | Machine, id: str | None = None, input: Any = None, *, connection: Any = None
     ) -> Instance:
-        instance: Instance = await self._one(self._runtime.start(chart, id, input), connection)
+        instance: Instance = await self._one(self._runtime.requests.start(chart, id, input), connection)
         return instance
 
     async def send(
@@ -142,7 +142,7 @@ class AsyncEngine:
         **options: Any,
     ) -> Receipt:
         """A call that is cancelled may still be committed, so repeat it only with an `event_id`."""
-        post = self._runtime.post(False, id, event, event_id, sequence_id, **options)
+        post = self._runtime.requests.post(False, id, event, event_id, sequence_id, **options)
         receipt: Receipt = await self._one(post, connection)
         return receipt
 
@@ -155,7 +155,7 @@ class AsyncEngine:
         connection: Any = None,
         **options: Any,
     ) -> Receipt:
-        post = self._runtime.post(True, id, event, event_id, sequence_id, **options)
+        post = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
         receipt: Receipt = await self._one(post, connection)
         return receipt
 
@@ -178,7 +178,7 @@ class AsyncEngine:
 
     async def work(self, until_idle: bool = False) -> None:
         """Cancelling it stops the worker with no grace. Its own functions cannot cancel it, and call `stop`."""
-        worker, ended = self._runtime.hire(asyncio.get_running_loop()), Future[None]()
+        worker, ended = self._engine._create_worker(asyncio.get_running_loop()), Future[None]()
         # The worker is hired now, so its thread has to run even if this call is cancelled at once.
         ended.set_running_or_notify_cancel()
 
@@ -204,7 +204,7 @@ class AsyncEngine:
 
     async def stop(self, grace: Duration = "30s") -> None:
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet
-        worker = self._runtime.dismiss(grace)
+        worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_job():
             await _run_in(self._threads.get(), worker.has_ended.wait)
 

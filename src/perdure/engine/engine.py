@@ -1,10 +1,12 @@
 """The engine, for plain code."""
 
+import asyncio
 import builtins
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
+from functools import partial
 from typing import Any, Self, TextIO
 
 from perdure.chart.data import Event, check
@@ -13,28 +15,21 @@ from perdure.chart.retry import Retry
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot, Status
-from perdure.engine import (
-    archive,
-    changes,
-    deploys,
-    journal,
-    letters,
-    listing,
-    remedies,
-    results,
-    schedules,
-    upkeep,
-)
+from perdure.engine.admin import bulk, dead_letters, migrate, retention, schedules, transfer, verify
+from perdure.engine.admin.schedules import Rule
 from perdure.engine.arguments import identifier, instance_key, whole
-from perdure.engine.jobs import awaiting_result
+from perdure.engine.commit.requests import Operation
+from perdure.engine.instance import edits, incidents, journal
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.snapshots import row_of
+from perdure.engine.queries import listing, results
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Missed, Receipt, Report, Schedule
-from perdure.engine.requests import Operate
-from perdure.engine.run import Run
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
-from perdure.engine.snapshots import row_of
 from perdure.engine.store import open_store
 from perdure.engine.store.base import Session
+from perdure.engine.worker.jobs import awaiting_result
+from perdure.engine.worker.worker import Worker
 from perdure.errors import DataError, UsageError
 
 
@@ -100,7 +95,7 @@ class Engine:
         self, chart: str | Machine, id: str | None = None, input: Any = None, *, connection: Any = None
     ) -> Instance:
         """Start an instance. If the id is taken, that instance is returned, with `created` false."""
-        instance: Instance = self._runtime.one(self._runtime.start(chart, id, input), connection)
+        instance: Instance = self._runtime.one(self._runtime.requests.start(chart, id, input), connection)
         return instance
 
     def send(
@@ -120,7 +115,7 @@ class Engine:
     ) -> Receipt:
         """Apply an event, or store it if it cannot apply yet. `start` names the chart to start if the id is new."""
         options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
-        receipt: Receipt = self._runtime.one(self._runtime.post(False, id, event, *options), connection)
+        receipt: Receipt = self._runtime.one(self._runtime.requests.post(False, id, event, *options), connection)
         return receipt
 
     def enqueue(
@@ -133,7 +128,7 @@ class Engine:
         **options: Any,
     ) -> Receipt:
         """Store an event for a worker to apply. The options are those of `send`."""
-        post = self._runtime.post(True, id, event, event_id, sequence_id, **options)
+        post = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
         receipt: Receipt = self._runtime.one(post, connection)
         return receipt
 
@@ -210,27 +205,27 @@ class Engine:
 
         return self._runtime.read(query)
 
-    def _operate(self, id: str, operation: Callable[[Run], None]) -> Instance:
-        instance: Instance = self._runtime.one(Operate(instance_key(id), operation))
+    def _operate(self, id: str, operation: Callable[[LoadedInstance], None]) -> Instance:
+        instance: Instance = self._runtime.one(Operation(instance_key(id), operation))
         return instance
 
     def retry(self, id: str) -> Instance:
         """End an incident by trying again, under the same idempotency key."""
-        return self._operate(id, remedies.retry)
+        return self._operate(id, incidents.retry)
 
     def skip(self, id: str, output: Any = None) -> Instance:
         """End an incident by going on without what failed. An actor counts as done, with `output`."""
         checked = check(output, "output")
-        return self._operate(id, lambda run: remedies.skip(run, checked))
+        return self._operate(id, lambda it: incidents.skip(it, checked))
 
     def cancel(self, id: str) -> Instance:
         """Stop an instance and its children. Effects that an incident holds are discarded; others still run."""
-        return self._operate(id, remedies.cancel)
+        return self._operate(id, incidents.cancel)
 
     def retry_many(self, /, **filters: Any) -> Report:
         """Retry every instance with an incident that `list` finds with these filters."""
         filters["incident"] = True
-        return upkeep.for_each(self._runtime, filters, remedies.retry)
+        return bulk.for_each(self._runtime, filters, incidents.retry)
 
     def cancel_many(self, /, **filters: Any) -> Report:
         """Cancel every active instance that `list` finds with these filters, of which there must be one."""
@@ -238,14 +233,14 @@ class Engine:
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
             raise UsageError("only active instances can be cancelled")
-        return upkeep.for_each(self._runtime, {**filters, "status": "active"}, remedies.cancel)
+        return bulk.for_each(self._runtime, {**filters, "status": "active"}, incidents.cancel)
 
     def pause(self, id: str) -> Instance:
         """Hold its events, timers and effects until `resume`. What is running goes on, and so do its children."""
-        return self._operate(id, lambda run: changes.pause(run, True))
+        return self._operate(id, lambda it: edits.pause(it, True))
 
     def resume(self, id: str) -> Instance:
-        return self._operate(id, lambda run: changes.pause(run, False))
+        return self._operate(id, lambda it: edits.pause(it, False))
 
     def edit(
         self,
@@ -262,12 +257,12 @@ class Engine:
         )
         if not (isinstance(fields, dict) and isinstance(reason, str) and reason.strip()):
             raise DataError("an edit needs a mapping of fields, and text as its reason")
-        return self._operate(id, lambda run: changes.edit(run, **change, expected_version=expected_version))
+        return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version))
 
     def rollback(self, id: str, to: int, *, restart_actors: bool = False) -> Instance:
         """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again."""
         version = whole(to, "to")
-        return self._operate(id, lambda run: changes.roll_back(run, self._runtime.catalog, version, restart_actors))
+        return self._operate(id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors))
 
     def migrate(
         self,
@@ -286,49 +281,49 @@ class Engine:
             raise UsageError("replay is part of a dry run")
         if dry_run:
             machine = chart if isinstance(chart, Machine) else self._runtime.catalog.named(chart)
-            return deploys.check(self._runtime, machine, migration or Migration(), replay, progress)
+            return migrate.check(self._runtime, machine, migration or Migration(), replay, progress)
         machine = self._runtime.catalog.named(chart)
         if isinstance(chart, Machine) and chart.hash != machine.hash:
             raise UsageError(
                 f"this engine has another version of {machine.id!r}; pass this one in Engine(machines=[...])"
             )
-        return deploys.migrate(self._runtime, machine, migration or Migration(), progress)
+        return migrate.migrate(self._runtime, machine, migration or Migration(), progress)
 
     def verify(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
         """Replay one journal or all, and compare each with the stored state."""
-        return upkeep.verify(self._runtime, None if id is None else instance_key(id), progress)
+        return verify.verify(self._runtime, None if id is None else instance_key(id), progress)
 
     def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
         """Restore the stored state of one instance or all from the journal."""
-        return upkeep.rebuild(self._runtime, None if id is None else instance_key(id), progress)
+        return verify.rebuild(self._runtime, None if id is None else instance_key(id), progress)
 
     def purge(self, older_than: Duration, *, chart: str | None = None) -> int:
         """Delete the instances that finished that long ago and have nothing pending, and say how many."""
-        return archive.purge(
+        return retention.purge(
             self._runtime, milliseconds(older_than), None if chart is None else identifier(chart, "chart")
         )
 
     def export_to(self, file: TextIO) -> None:
         """Write the whole database, as of one moment, as JSON Lines."""
-        file.writelines(archive.dump(self._runtime))
+        file.writelines(transfer.dump(self._runtime))
 
     def import_from(self, file: Iterable[str]) -> int:
         """Add all of an export or, if an id is taken, none of it. Returns the number of instances."""
-        return archive.restore(self._runtime, file)
+        return transfer.restore(self._runtime, file)
 
     def dead_letters(
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
     ) -> builtins.list[DeadLetter]:
         """From the oldest, or from the one that follows the id `after`."""
-        return self._runtime.read_all(listing.dead_letters(instance_id, after, limit))
+        return self._runtime.read_all(dead_letters.select(instance_id, after, limit))
 
     def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
         """Queue a dead letter's event again, or a corrected `message` in its place."""
-        letters.exhume(self._runtime, id, True, message)
+        dead_letters.resolve(self._runtime, id, True, message)
 
     def skip_dead_letter(self, id: str) -> None:
         """Discard a dead letter."""
-        letters.exhume(self._runtime, id, False)
+        dead_letters.resolve(self._runtime, id, False)
 
     def send_later(
         self,
@@ -356,24 +351,26 @@ class Engine:
         missed: Missed = "once",
     ) -> Schedule:
         """On a cron expression, start the chart `start`, or send `event` to the instance `to`."""
-        timing = {"cron": cron, "timezone": timezone, "missed": missed}
-        return schedules.repeat(self._runtime, name, timing, start, input, to, event)
+        return schedules.repeat(self._runtime, name, Rule(cron, timezone, missed, start, input, to), event)
 
     def schedules(self, *, after: str | None = None, limit: int = 100) -> builtins.list[Schedule]:
         """Schedules and delayed events, by name."""
-        return self._runtime.read_all(listing.schedules(after, limit))
+        return self._runtime.read_all(schedules.select(after, limit))
 
     def unschedule(self, name: str) -> bool:
         """End a schedule or withdraw a delayed event, and say whether there was one."""
         key = identifier(name, "a schedule's name")
         return self._runtime.read(lambda session: session.remove_schedule(key))
 
+    def _create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
+        return self._runtime.create_worker(loop, partial(schedules.fire, self._runtime))
+
     def work(self, until_idle: bool = False) -> None:
         """Run effects, timers and queued events until `stop`, or with `until_idle` until nothing is due or running."""
-        self._runtime.hire(None).run(until_idle)
+        self._create_worker(None).run(until_idle)
 
     def stop(self, grace: Duration = "30s") -> None:
         """End `work`, giving running functions `grace` to finish. It waits, unless called from within `work`."""
-        worker = self._runtime.dismiss(grace)
+        worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_thread():
             worker.has_ended.wait()

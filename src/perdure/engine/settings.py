@@ -4,11 +4,13 @@ import random
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib import import_module
 from typing import Any, Protocol
 
 from perdure.chart.retry import Retry
 from perdure.core.migration import Migration
+from perdure.durable.rules import Policy
 from perdure.engine.store.base import Session
 from perdure.errors import UsageError
 
@@ -18,7 +20,7 @@ class Clock(Protocol):
         """Epoch milliseconds."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Settings:
     """Durations are in milliseconds."""
 
@@ -57,6 +59,10 @@ class Settings:
     def time_slice(self) -> float:
         """The seconds for which one instance, or one group of a commit, may keep the others waiting."""
         return min(max(self.lease / 10_000, 0.02), 0.25)
+
+    @cached_property
+    def policy(self) -> Policy:
+        return Policy(self.retry, self.chance, runs_ahead=True, keeps_late_results=True, tracks_children=False)
 
     def now(self, session: Session) -> int:
         """The database's time, which all processes share, unless a clock was given."""

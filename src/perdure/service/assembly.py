@@ -77,7 +77,7 @@ def serve(
         if "worker" in names:
             if not engine._runtime.catalog.current:
                 logger.warning("The worker has no charts to run; give --app, --chart or the setting charts")
-            worker = engine._runtime.hire(loop)
+            worker = engine._create_worker(loop)
             parts.append(Part("worker", lambda: worker.run(until_idle), worker.stop, may_end=until_idle))
         charts = ", ".join(map(repr, engine._runtime.catalog.current)) or "no charts"
         logger.info("Process %d (%s) is serving %s", os.getpid(), ", ".join(each.name for each in parts), charts)

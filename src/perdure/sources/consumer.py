@@ -16,11 +16,12 @@ from itertools import count
 from typing import Any
 
 from perdure.durable.ids import MAX_ID_LENGTH
+from perdure.engine.admin import dead_letters
+from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.engine.async_engine import AsyncEngine, plain_engine
 from perdure.engine.engine import Engine
 from perdure.engine.records import Message
-from perdure.engine.store.base import DatabaseError, LockedError
-from perdure.engine.strays import Stray
+from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.errors import StoreError
 from perdure.logs import logger
 from perdure.sources.address import Address
@@ -113,12 +114,12 @@ class Consumer:
         held.retain(self._broker.is_outstanding)
         if not batch:
             return
-        decoded, malformed = list[Decoded](), dict[Delivery, Stray]()
+        decoded, malformed = list[Decoded](), dict[Delivery, Undeliverable]()
         for delivery in batch:
             try:
                 decoded.append(Decoded(delivery, self._message(delivery)))
             except Exception as error:  # a hook may raise anything
-                malformed[delivery] = self._stray(delivery, error)
+                malformed[delivery] = self._undeliverable(delivery, error)
         for instance in self._store([each for each in decoded if each.instance not in held.instances], malformed):
             logger.info("Messages from %s wait for the locked instance %r", self._address, instance)
         held.add(each for each in decoded if self._broker.is_outstanding(each.delivery))
@@ -138,7 +139,7 @@ class Consumer:
                 return time.monotonic() + pause
             locked |= self._store(batch, {})
 
-    def _store(self, batch: Sequence[Decoded], malformed: Mapping[Delivery, Stray]) -> set[str]:
+    def _store(self, batch: Sequence[Decoded], malformed: Mapping[Delivery, Undeliverable]) -> set[str]:
         """Make each message a stored event or a dead letter, and acknowledge it, unless `stop` comes first.
 
         Returns the instances that are locked. Their messages stay outstanding.
@@ -156,7 +157,7 @@ class Consumer:
             passing = StoreError if attempt < _TRIES_BEFORE_BLAME else DatabaseError
             outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], passing)), None)
             if outage is None:
-                refused = [self._stray(each.delivery, failed[each], each.message) for each in pending]
+                refused = [self._undeliverable(each.delivery, failed[each], each.message) for each in pending]
                 outage = self._bury([*malformed.values(), *refused])
             if outage is None:
                 break
@@ -169,10 +170,10 @@ class Consumer:
             self._broker.acknowledge(done)
         return locked
 
-    def _bury(self, strays: list[Stray]) -> StoreError | None:
+    def _bury(self, undeliverable: list[Undeliverable]) -> StoreError | None:
         try:
-            if strays:
-                self._engine._runtime.bury(strays)
+            if undeliverable:
+                dead_letters.add(self._engine._runtime, undeliverable)
         except StoreError as error:
             return error
         return None
@@ -185,13 +186,13 @@ class Consumer:
             message = replace(message, traceparent=delivery.traceparent)
         return message
 
-    def _stray(self, delivery: Delivery, error: Exception, message: Message | None = None) -> Stray:
+    def _undeliverable(self, delivery: Delivery, error: Exception, message: Message | None = None) -> Undeliverable:
         identity = delivery.id if message is None else message.event_id
         if message is not None and identity is None and message.sequence_id is None:
             identity = uuid.uuid4().hex  # two such events that look alike may both be meant
         digest = sha256(ascii((self._address.path, identity)).encode() + delivery.body).hexdigest()
         body = delivery.body.decode(errors="backslashreplace")
-        return Stray(digest, error, message, body, str(self._address), _event_id(delivery))
+        return Undeliverable(digest, error, message, body, str(self._address), _event_id(delivery))
 
 
 def _event_id(delivery: Delivery) -> str | None:

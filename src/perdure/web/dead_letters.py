@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fastapi import Response
 
-from perdure.engine import listing
+from perdure.engine.admin import dead_letters
 from perdure.engine.records import DeadLetter, Message
 from perdure.errors import DeadLetterNotFoundError
 from perdure.web import models
@@ -21,7 +21,7 @@ def list_dead_letters(
     engine: Served, instance_id: str | None = None, after: Cursor = None, limit: Limit = 100
 ) -> Response:
     """From the oldest."""
-    query = listing.dead_letters(instance_id, after, limit + 1)
+    query = dead_letters.select(instance_id, after, limit + 1)
     return engine._runtime.read(lambda session: page(query(session), limit, lambda letter: letter.id))
 
 

@@ -67,7 +67,7 @@ async def get_readiness(request: Request) -> Response:
     answers = await asyncio.gather(*(probe.passes() for probe in asked))
     checks = {probe.name: answer for probe, answer in zip(asked, answers, strict=True)}
     worker = request.app.state.engine._runtime.worker
-    if worker is not None and (worker.error or (worker.health.problem and not worker.has_ended.is_set())):
+    if worker is not None and (worker.slots.error or (worker.health.problem and not worker.has_ended.is_set())):
         checks["worker"] = False
     if all(checks.values()):
         return Json({"status": "ok", "checks": checks})

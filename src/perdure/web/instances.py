@@ -9,7 +9,8 @@ from urllib.parse import quote
 from fastapi import Body, Header, Query, Request, Response
 
 from perdure.core.snapshot import Status
-from perdure.engine import journal, listing
+from perdure.engine.instance import journal
+from perdure.engine.queries import listing
 from perdure.engine.records import JournalEntry
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models

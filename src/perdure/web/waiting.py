@@ -10,12 +10,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.responses import StreamingResponse
 
 from perdure.chart.data import dumps
-from perdure.engine import journal, views
 from perdure.engine.arguments import identifier, whole
 from perdure.engine.engine import Engine
+from perdure.engine.instance import journal, views
+from perdure.engine.instance.snapshots import not_found, row_of
 from perdure.engine.plain import plain
 from perdure.engine.records import JournalEntry
-from perdure.engine.snapshots import not_found, row_of
 from perdure.engine.store.base import Session
 from perdure.errors import InstanceNotFoundError, ResultTimeoutError, StoreError
 from perdure.logs import logger
@@ -88,7 +88,7 @@ class _Follower:
         count = min(row.version - self.version, _PAGE)
         page = session.journal(self.id, self.version, count, _PAGE_SIZE) if count else []
         self.ending = row.status if self.version + len(page) == row.version and views.is_settled(row) else None
-        return [journal.entry_of(*each)[0] for each in page]
+        return [journal.entry_of(*each).entry for each in page]
 
     def _messages(self, entry: JournalEntry) -> Iterator[str]:
         # The change comes last, so that a version as an id means that all of that version has been seen.

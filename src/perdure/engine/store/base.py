@@ -1,138 +1,26 @@
-"""What a store does, and the queries that are the same on every database. All data in it is opaque text."""
+"""What a store does, and the queries on instances, dead letters and schedules that are the same on every database."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Self
 
+from perdure.engine.store.rows import (
+    COLUMNS,
+    PAGE_BYTES,
+    ROW_TEXTS,
+    Change,
+    Lane,
+    Loaded,
+    Place,
+    Precondition,
+    Row,
+    Survey,
+)
 from perdure.engine.store.schema import TABLES
-from perdure.errors import ConflictError, StoreError
-
-# A page of rows ends with the one that takes their texts past this size, so it always has at least one.
-PAGE_BYTES = 4 << 20
-
-
-class DatabaseError(StoreError):
-    """A fault of the database itself, and so of a whole commit and not of one instance in it."""
-
-
-class UnavailableError(DatabaseError):
-    """The database is locked or out of reach for now, and nothing was written."""
-
-
-class UnusableError(DatabaseError):
-    """The database refuses the connection, whatever is asked of it."""
-
-
-class UnknownOutcomeError(DatabaseError):
-    """A write may or may not have been committed."""
-
-
-class LockedError(UnavailableError):
-    """Another transaction holds one instance, and nothing was written to it. The other instances are not affected."""
-
-
-class CallerConflictError(DatabaseError, ConflictError):
-    """Another transaction got in the way of the caller's, which has to be run again."""
-
-
-class Row(NamedTuple):
-    id: str
-    chart: str
-    execution: str
-    parent: str | None
-    created_at: int
-    definition: str
-    status: str
-    state: str
-    # A digest of definition, status and state, since those may be too long for an index.
-    place: int
-    entered_at: int
-    version: int
-    updated_at: int
-    frame: str
-    context: str
-    # Grows by one with every write, also those that make no version. See `first_revision`.
-    revision: int
-    # When a worker next has to look at the instance, which takes none of its slots.
-    wake_at: int | None
-    # Set while an effect waits for a slot: the definition, and what else the claim needs.
-    lane: str | None
-    ready_at: int | None
-    leased_until: int | None
-    incident_at: int | None
-    agenda: str | None
-
-
-COLUMNS = ", ".join(Row._fields)
-FIRST_MUTABLE = Row._fields.index("definition")
-FIRST_PLAN = Row._fields.index("revision")
-
-
-ROW_TEXTS = ("frame", "context", "agenda")
-
-
-def first_revision() -> int:
-    """Each life of an id counts from a point of its own, so a write that was meant for an earlier life matches none."""
-    return secrets.randbits(60)
-
-
-def size_of(row: Row) -> int:
-    return len(row.frame) + len(row.context) + len(row.agenda or "")
-
-
-class Loaded(NamedTuple):
-    """The database's time, and the instances that were found. `left_out` are ids for which the page had no room."""
-
-    now: int
-    rows: list[Row]
-    left_out: list[str]
-
-
-class Precondition(NamedTuple):
-    """That the instance `key` still has the lease `mark`, or that the schedule `key` is still due at `mark`."""
-
-    kind: Literal["lease", "schedule"]
-    key: str
-    mark: str
-
-
-@dataclass(slots=True)
-class Change:
-    """All or nothing, and only if the stored row is one revision behind `row` or, if it `is_new`, there is none."""
-
-    row: Row
-    added: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
-    removed: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
-    # Whether the columns before `revision` are as they were, so that they need not be written.
-    is_light: bool = False
-    is_new: bool = False
-    # A new row has no revision that would show that another worker has made it, and a purge removed it, meanwhile.
-    precondition: Precondition | None = None
-
 
 # Takes the seconds until the work is due, and its instance if there is only one.
 Wake = Callable[[float, str | None], None]
-
-
-class Place(NamedTuple):
-    place: int
-    chart: str
-    definition: str
-    status: str
-    state: str
-
-
-class Survey(NamedTuple):
-    """The earliest wake of each definition, and the lanes in which effects wait."""
-
-    now: int
-    wakes: dict[str, int]
-    lanes: list[str]
-    # By the chart that they start, or "" for those that send.
-    schedules: dict[str, int]
 
 
 def _distinct(name: str, column: str, condition: str, table: str = "instances") -> str:
@@ -245,7 +133,7 @@ class Session(ABC):
         return Survey(
             next(time for kind, _, time in found if kind == "now"),
             {name: time for kind, name, time in found if kind == "wake" and time is not None},
-            [name for kind, name, _ in found if kind == "lane"],
+            [Lane.of_text(name) for kind, name, _ in found if kind == "lane"],
             {name: time for kind, name, time in found if kind == "schedule" and time is not None},
         )
 
@@ -253,9 +141,9 @@ class Session(ABC):
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE definition = ? AND wake_at <= ? ORDER BY wake_at LIMIT ?"
         return list(map(Row._make, self.page(sql, (definition, now, limit), ROW_TEXTS, size, lock=True)))
 
-    def ready(self, lane: str, limit: int, size: int) -> list[Row]:
+    def ready(self, lane: Lane, limit: int, size: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE lane = ? ORDER BY ready_at LIMIT ?"
-        return list(map(Row._make, self.page(sql, (lane, limit), ROW_TEXTS, size, lock=True)))
+        return list(map(Row._make, self.page(sql, (lane.text, limit), ROW_TEXTS, size, lock=True)))
 
     def leases(self, definition: str, before: int) -> set[tuple[str, int]]:
         """The instances with a lease that ends before the given time, and when it does."""
@@ -295,17 +183,6 @@ class Session(ABC):
 
     def places(self) -> list[Place]:
         return list(map(Place._make, self.query(_PLACES)))
-
-    def scan(self, condition: str, values: Sequence[Any], after: str, limit: int) -> list[Row]:
-        sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE id > ? AND {condition} ORDER BY id LIMIT ?"
-        return list(map(Row._make, self.page(sql, (after, *values, limit), ROW_TEXTS)))
-
-    def id_after(self, id: str, distance: int) -> str | None:
-        found = self.query("SELECT id FROM {p}instances WHERE id > ? ORDER BY id LIMIT 1 OFFSET ?", (id, distance))
-        return found[0][0] if found else None
-
-    def count(self, condition: str, values: Sequence[Any]) -> int:
-        return int(self.query(f"SELECT count(*) FROM {{p}}instances WHERE {condition}", values)[0][0])
 
     def last_version(self, instance: str) -> int:
         return int(self.query("SELECT coalesce(max(version), 1) FROM {p}journal WHERE instance = ?", (instance,))[0][0])

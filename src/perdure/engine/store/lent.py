@@ -8,7 +8,7 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
-from perdure.engine.store.base import DatabaseError
+from perdure.engine.store.errors import DatabaseError
 from perdure.errors import UsageError
 
 Result = TypeVar("Result")

@@ -14,24 +14,11 @@ import psycopg
 
 from perdure.chart.data import dumps
 from perdure.engine.store import postgres_sql
-from perdure.engine.store.base import (
-    FIRST_MUTABLE,
-    FIRST_PLAN,
-    PAGE_BYTES,
-    CallerConflictError,
-    Change,
-    DatabaseError,
-    Loaded,
-    Precondition,
-    Row,
-    Session,
-    Store,
-    UnavailableError,
-    UnknownOutcomeError,
-    Wake,
-)
+from perdure.engine.store.base import Session, Store, Wake
+from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, discard, fault_of
+from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import PostgresUrl
 from perdure.errors import StoreError, UsageError

@@ -15,7 +15,7 @@ import psycopg
 from psycopg.conninfo import conninfo_attempts
 
 from perdure.engine.store import postgres_sql
-from perdure.engine.store.base import DatabaseError, UnavailableError, UnusableError
+from perdure.engine.store.errors import DatabaseError, UnavailableError, UnusableError
 from perdure.engine.store.urls import PostgresUrl
 from perdure.processes import start_thread
 

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from perdure.engine.store.base import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
+from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
 from perdure.engine.store.schema import CONTEXT, NUMBERS, ON_CONFLICT, TABLES
 
 WORDS = {

@@ -11,25 +11,26 @@ from functools import cache, partial
 from operator import itemgetter, methodcaller
 from typing import Any
 
-from perdure.engine.store.base import (
+from perdure.engine.store.base import Session, Store
+from perdure.engine.store.errors import (
+    CallerConflictError,
+    DatabaseError,
+    UnavailableError,
+    UnknownOutcomeError,
+    UnusableError,
+)
+from perdure.engine.store.lent import Lent, lent
+from perdure.engine.store.rows import (
     COLUMNS,
     FIRST_MUTABLE,
     FIRST_PLAN,
     PAGE_BYTES,
-    CallerConflictError,
     Change,
-    DatabaseError,
     Loaded,
     Precondition,
     Row,
-    Session,
-    Store,
-    UnavailableError,
-    UnknownOutcomeError,
-    UnusableError,
     size_of,
 )
-from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.schema import CONTEXT, ON_CONFLICT, TABLES
 from perdure.engine.store.sqlite_pool import SqlitePool
 from perdure.engine.store.upgrade import upgrade

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from fastapi import Request, Response
 
 from perdure.chart.data import check
-from perdure.engine import changes, remedies
 from perdure.engine.engine import Engine
-from perdure.engine.run import Run
+from perdure.engine.instance import edits, incidents
+from perdure.engine.instance.loaded import LoadedInstance
 from perdure.errors import ConflictError, PerdureError
 from perdure.web.bodies import parse
 from perdure.web.inspector.instances import step_of
@@ -43,11 +43,11 @@ def _send(engine: Engine, id: str, form: dict[str, str]) -> str:
     return engine.send(id, callers_event({"type": form.get("type", "").strip(), **payload}), form.get("key")).outcome
 
 
-def _as_seen(engine: Engine, id: str, form: dict[str, str], operation: Callable[[Run], None]) -> None:
+def _as_seen(engine: Engine, id: str, form: dict[str, str], operation: Callable[[LoadedInstance], None]) -> None:
     """A confirmation is for the instance as its page showed it, and not for a later incident or step."""
     seen = _number(form, "seen")
 
-    def checked(run: Run) -> None:
+    def checked(run: LoadedInstance) -> None:
         if run.version != seen:
             raise ConflictError("the instance changed while this page was open, so nothing was done; check it again")
         operation(run)
@@ -64,10 +64,10 @@ def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> 
             engine.cancel(id)
         case "skip":
             output = check(_json(form, "output", None), "output")
-            _as_seen(engine, id, form, lambda run: remedies.skip(run, output))
+            _as_seen(engine, id, form, lambda run: incidents.skip(run, output))
         case "rollback":
             to, restart = _number(form, "to"), "restart_actors" in form
-            _as_seen(engine, id, form, lambda run: changes.roll_back(run, engine._runtime.catalog, to, restart))
+            _as_seen(engine, id, form, lambda run: edits.roll_back(run, engine._runtime.catalog, to, restart))
     return verb
 
 

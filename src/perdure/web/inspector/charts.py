@@ -7,9 +7,10 @@ from fastapi import Request, Response
 from perdure.chart.data import brief
 from perdure.chart.model import State
 from perdure.core.machine import Machine, version_numbers
-from perdure.engine import census, views
-from perdure.engine.census import Crowd, Tally
 from perdure.engine.engine import Engine
+from perdure.engine.instance import views
+from perdure.engine.queries import counts
+from perdure.engine.queries.counts import PlaceCount, Tally
 from perdure.engine.store.base import Session
 from perdure.web.inspector import words
 from perdure.web.inspector.drawing import draw
@@ -28,22 +29,22 @@ class _StateRow(NamedTuple):
     link: str
 
 
-def _by_status(crowds: list[Crowd]) -> dict[str, Tally]:
-    return {status: census.total(each for each in crowds if each.place.status == status) for status in STATUSES}
+def _by_status(by_place: list[PlaceCount]) -> dict[str, Tally]:
+    return {status: counts.total(each for each in by_place if each.place.status == status) for status in STATUSES}
 
 
 @router.get("/")
 def show_charts(request: Request, engine: Served) -> Response:
-    crowds = engine._runtime.read(census.crowds)
-    ids = sorted({*engine._runtime.catalog.current, *(each.place.chart for each in crowds)})
-    charts = {id: _by_status([each for each in crowds if each.place.chart == id]) for id in ids}
+    by_place = engine._runtime.read(counts.by_place)
+    ids = sorted({*engine._runtime.catalog.current, *(each.place.chart for each in by_place)})
+    charts = {id: _by_status([each for each in by_place if each.place.chart == id]) for id in ids}
     return page(request, "charts", charts=charts, statuses=STATUSES)
 
 
-def _versions(engine: Engine, session: Session, id: str, crowds: list[Crowd]) -> dict[str, Machine]:
+def _versions(engine: Engine, session: Session, id: str, by_place: list[PlaceCount]) -> dict[str, Machine]:
     """By hash: the one that new instances start on, then those that have instances, from the highest."""
     catalog = engine._runtime.catalog
-    used = [catalog.get(session, hash).machine for hash in sorted({each.place.definition for each in crowds})]
+    used = [catalog.get(session, hash).machine for hash in sorted({each.place.definition for each in by_place})]
     current = [catalog.current[id]] if id in catalog.current else []
     return {each.hash: each for each in (*current, *sorted(used, key=version_numbers, reverse=True))}
 
@@ -51,33 +52,33 @@ def _versions(engine: Engine, session: Session, id: str, crowds: list[Crowd]) ->
 @router.get("/ui/charts/{id}")
 def show_chart(request: Request, engine: Served, id: Name, version: str = "") -> Response:
     runtime = engine._runtime
-    now, everyone = runtime.read(lambda session: (runtime.now(session), census.crowds(session, id)))
+    now, everyone = runtime.read(lambda session: (runtime.now(session), counts.by_place(session, id)))
     versions = runtime.read(lambda session: _versions(engine, session, id, everyone))
     machine = versions.get(version or next(iter(versions), ""))
     if machine is None:
         raise Refusal(404, f"there is no {'such version of the ' if versions else ''}chart {brief(id)}")
     filters = {"chart": id, "version": machine.hash if len(versions) > 1 else None}
-    crowds = [each for each in everyone if each.place.definition == machine.hash]
+    by_place = [each for each in everyone if each.place.definition == machine.hash]
     rows: dict[str, _StateRow] = {}
     for path, state in machine.paths.items():
         if state.parent is not None:
             # A cancelled instance keeps its last state, but is not waiting there.
             status = "done" if state.kind == "final" and state.parent == 0 else "active"
-            inside = (each for each in crowds if each.place.status == status and views.is_in(each.place.state, path))
+            inside = (each for each in by_place if each.place.status == status and views.is_in(each.place.state, path))
             link = url(request, "instances", **filters, state=path, status=status)
-            rows[state.id] = _StateRow(state, census.total(inside), link)
+            rows[state.id] = _StateRow(state, counts.total(inside), link)
     badges = {id: _badge(row, now) for id, row in rows.items() if row.tally.count and not row.state.children}
     active = [each for each in everyone if each.place.status == "active"]
     return page(
         request,
         "chart",
         machine=machine,
-        versions=[(it, census.total(c for c in active if c.place.definition == hash)) for hash, it in versions.items()],
+        versions=[(it, counts.total(c for c in active if c.place.definition == hash)) for hash, it in versions.items()],
         filters=filters,
         rows=rows.values(),
-        totals=_by_status(crowds),
+        totals=_by_status(by_place),
         statuses=STATUSES,
-        is_empty=not crowds,
+        is_empty=not by_place,
         diagram=draw(machine, badges=badges, links={id: row.link for id, row in rows.items()}),
     )
 

@@ -6,8 +6,9 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import Query, Request, Response
 
-from perdure.engine import census, journal, listing
 from perdure.engine.engine import Engine
+from perdure.engine.instance import journal
+from perdure.engine.queries import counts, listing
 from perdure.engine.records import Instance
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, UsageError
@@ -91,7 +92,7 @@ def show_instance(request: Request, engine: Served, id: Name, step: Version = No
     last = min(upto or instance.version, instance.version)
     if step is not None and not last - _PAGE < step <= last:
         last = min(step + _PAGE // 2, instance.version)
-    children = runtime.read(lambda session: census.some_children(session, runtime.catalog, id, 11))
+    children = runtime.read(lambda session: counts.some_children(session, runtime.catalog, id, 11))
     return page(
         request,
         "instance",

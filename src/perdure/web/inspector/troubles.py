@@ -7,8 +7,9 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from perdure.chart.data import brief
-from perdure.engine import census, views
 from perdure.engine.arguments import identifier
+from perdure.engine.instance import views
+from perdure.engine.queries import counts
 from perdure.engine.records import DeadLetter, Instance
 from perdure.web.inspector.pages import Name, page, page_router, redirect, url
 from perdure.web.responses import Refusal
@@ -40,13 +41,13 @@ def _letters_cause(letter: DeadLetter) -> Hashable:
 
 @router.get("/ui/incidents")
 def show_incidents(request: Request, engine: Served) -> Response:
-    found = engine._runtime.read(lambda session: census.latest_incidents(session, engine._runtime.catalog, _LATEST))
+    found = engine._runtime.read(lambda session: counts.latest_incidents(session, engine._runtime.catalog, _LATEST))
     return page(request, "incidents", groups=_grouped(found, _incidents_cause), latest=_LATEST)
 
 
 @router.get("/ui/dead-letters")
 def show_dead_letters(request: Request, engine: Served) -> Response:
-    found = engine._runtime.read(lambda session: census.latest_dead_letters(session, _LATEST))
+    found = engine._runtime.read(lambda session: counts.latest_dead_letters(session, _LATEST))
     return page(request, "dead_letters", groups=_grouped(found, _letters_cause), latest=_LATEST)
 
 

@@ -1,0 +1,1 @@
+"""Work on many instances or beside them: bulk changes, checks, migrations, retention, dead letters, schedules."""

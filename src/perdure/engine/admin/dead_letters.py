@@ -1,0 +1,121 @@
+"""Dead letters. One that an instance holds is changed in that instance's commit, and any other by itself."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import starmap
+from typing import Any
+
+from perdure.chart.data import MAX_EVENT_SIZE, check
+from perdure.chart.durations import instant
+from perdure.durable.agenda import Arrival
+from perdure.durable.ids import digest
+from perdure.engine.arguments import identifier, instance_key, page_bounds
+from perdure.engine.commit.requests import Operation
+from perdure.engine.instance import views
+from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, storable
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.records import DeadLetter, Message
+from perdure.engine.runtime import Runtime
+from perdure.engine.store.base import Session
+from perdure.errors import DataError, DeadLetterNotFoundError, UsageError
+from perdure.logs import logger
+
+
+@dataclass(frozen=True, slots=True)
+class Undeliverable:
+    """A message that reached no instance.
+
+    `origin` is the same when the message is delivered again. `body` is its text, and `message` its meaning.
+    """
+
+    origin: str
+    error: BaseException
+    message: Message | None = None
+    body: str | None = None
+    # For reading the body again: the queue that it came from, and the id that the broker gave it.
+    queue: str = ""
+    event_id: str | None = None
+
+
+def _data(message: Message | None) -> dict[str, Any] | None:
+    if message is None:
+        return None
+    try:
+        fields = {name: getattr(message, name) for name in Message.__slots__ if getattr(message, name) is not None}
+        fields["event"] = {"type": message.event} if isinstance(message.event, str) else message.event
+        if "timestamp" in fields:
+            fields["timestamp"] = instant(fields["timestamp"])
+        found: dict[str, Any] = check(fields, "message", 3 * MAX_EVENT_SIZE)
+    except DataError:
+        return None
+    return found if isinstance(found.get("event"), dict) and "instance_id" in found else None
+
+
+def add(runtime: Runtime, given: Sequence[Undeliverable]) -> None:
+    """Keep messages as dead letters, unless they are there already."""
+    now, letters = runtime.read(runtime.now) if given else 0, dict[str, tuple[Undeliverable, StoredLetter]]()
+    for it in given:
+        message = _data(it.message)
+        body = it.body if it.body is not None or message else repr(it.message)
+        letter = StoredLetter(message, fault_of(it.error), body and storable(body), storable(it.queue), it.event_id)
+        letters[letter_id(now)] = (it, letter)
+    rows = [(id, now, letter.text(), digest(storable(it.origin))) for id, (it, letter) in letters.items()]
+    for id in runtime.read(lambda session: session.add_dead_letters(rows)) if rows else ():
+        logger.error("A message is now the dead letter %s: %r", id, str(letters[id][0].error)[:500])
+        if runtime.settings.telemetry:
+            from perdure.engine import telemetry
+
+            telemetry.count("", (), [("dead letter", 1)])
+
+
+def select(instance_id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[DeadLetter]]:
+    """Check a caller's arguments, and give the query."""
+    key, (start, count) = None if instance_id is None else instance_key(instance_id), page_bounds(after, limit)
+    return lambda session: starmap(views.dead_letter_of, session.dead_letters(key, start, count))
+
+
+def _missing(id: str) -> DeadLetterNotFoundError:
+    return DeadLetterNotFoundError(f"there is no dead letter {id!r}")
+
+
+def _find(session: Session, id: str) -> tuple[str, StoredLetter]:
+    """The instance that holds it, or "", and what it says."""
+    found = session.dead_letter(id)
+    if found is None:
+        raise _missing(id)
+    return found[0], StoredLetter.parse(found[3])
+
+
+def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = None) -> None:
+    """Take a dead letter away, and with `again` queue its event anew, or `corrected` in its place."""
+    key = identifier(id, "a dead letter's id")
+    instance, letter = runtime.read(partial(_find, id=key))
+    if instance and corrected is None:
+        runtime.one(Operation(instance, partial(_resolve_held, key, again)))
+        return
+    if again:
+        message = corrected or _message(runtime, key, letter)
+        # With an id, a retry that is cut short can be repeated. An instance's own letter has used its id up.
+        event_id = (None if instance else message.event_id or letter.event_id) or f"dead letter {key}"
+        runtime.one(runtime.requests.post_message(True, replace(message, event_id=event_id)))
+    runtime.read(lambda session: session.remove_dead_letter(key))
+
+
+def _message(runtime: Runtime, id: str, letter: StoredLetter) -> Message:
+    if letter.message:
+        return Message(**letter.message)
+    decoder = runtime.decoders.get(letter.queue) or runtime.decoders.get("")
+    if decoder is None:
+        raise UsageError(f"the dead letter {id!r} is malformed; retry it with a corrected message, or skip it")
+    return decoder(letter.body or "")
+
+
+def _resolve_held(id: str, again: bool, instance: LoadedInstance) -> None:
+    _, letter = _find(instance.session, id)
+    removal = ("dead_letters", (instance.id, id))
+    if removal in instance.removed:  # by an earlier request of this commit
+        raise _missing(id)
+    instance.removed.append(removal)
+    if again and (message := letter.message):
+        instance.agenda.inbox.append(Arrival(message["event"], instance.now, message["event_id"], is_checked=False))

@@ -1,0 +1,126 @@
+"""Moving a whole database as JSON Lines."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from perdure.chart.data import dumps, is_unicode, loads
+from perdure.core.machine import hash_of
+from perdure.engine.instance import codec
+from perdure.engine.instance.pages import REFERS
+from perdure.engine.runtime import Runtime
+from perdure.engine.store import tables
+from perdure.engine.store.base import Session
+from perdure.engine.store.rows import PAGE_BYTES, Row, first_revision
+from perdure.engine.store.schema import MIGRATIONS, NUMBERS, OPTIONAL
+from perdure.engine.store.tables import ALL_TABLES, JSON_COLUMNS, ROWS_A_STATEMENT
+from perdure.errors import DataError
+
+
+def dump(runtime: Runtime) -> Iterator[str]:
+    """The database as it was at one moment. The last line counts the rows, so that a cut file is noticed."""
+    runtime.read(runtime.now)
+    with runtime.store.session() as session:
+        session.freeze()
+        yield dumps({"perdure": "export", "schema": len(MIGRATIONS)}) + "\n"
+        count = 0
+        for table, (columns, _) in ALL_TABLES.items():
+            # A revision means something only in its own database, so the same instances give the same export.
+            fixed = {"revision": 1} if table == "instances" else {}
+            for row in tables.all_rows(session, table):
+                yield dumps({"table": table, **dict(zip(columns, row, strict=True)), **fixed}) + "\n"
+                count += 1
+        yield dumps({"rows": count}) + "\n"
+
+
+def _records(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            try:
+                record = loads(line.removeprefix("\ufeff"))
+            except (ValueError, RecursionError) as error:
+                raise DataError(f"line {number} is not JSON: {error}") from None
+            yield number, record if isinstance(record, dict) else {}
+
+
+def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
+    table = record.get("table")
+    columns = ALL_TABLES[table][0] if isinstance(table, str) and table in ALL_TABLES else ()
+    if not columns or record.keys() != {"table", *columns}:
+        raise DataError(f"line {number} is not a row of an export")
+    for name in columns:
+        value = record[name]
+        is_number = type(value) is int and abs(value) < 1 << 63
+        is_text = isinstance(value, str) and "\0" not in value and is_unicode(value)
+        if not ((is_number if name in NUMBERS else is_text) or (value is None and name in OPTIONAL)):
+            raise DataError(f"line {number} has an unfit value for {name!r}")
+        if name in JSON_COLUMNS and value:
+            try:
+                for part in value.split("\n"):
+                    loads(part.removeprefix(REFERS))
+            except (ValueError, RecursionError):
+                raise DataError(f"line {number} is damaged: its {name} is not JSON") from None
+    if table == "definitions" and hash_of(record["body"]) != record["hash"]:
+        raise DataError(f"line {number} is damaged: the chart does not match its hash")
+    if table == "instances":
+        record["revision"] = first_revision()
+        record["agenda"] = _with_void_leases(number, Row._make(record[name] for name in columns))
+    elif table == "permits":
+        record["lease"] = _void(record["lease"])
+    return str(table), tuple(record[name] for name in columns)
+
+
+def _void(lease: str) -> str:
+    """A name that no worker holds, so that the lease runs out and its work is done again."""
+    return lease.replace(".", "~")
+
+
+def _with_void_leases(number: int, row: Row) -> str | None:
+    """A worker from before the export may yet report a child's start or a message that the import has undone."""
+    if not (text := row.agenda):
+        return text
+    try:
+        agenda = codec.decode(row, {})
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise DataError(f"line {number} is damaged: its agenda cannot be read") from None
+    for task in (*agenda.queue.front, *agenda.actors.loaded.values()):
+        if task.lease:
+            text = text.replace(dumps(task.lease.name), dumps(_void(task.lease.name)))
+    return text
+
+
+def restore(runtime: Runtime, lines: Iterable[str]) -> int:
+    """All or nothing. Returns the number of instances."""
+    records = _records(lines)
+    header = next(records, (0, {}))[1]
+    if header.get("perdure") != "export":
+        raise DataError("this is not an export of perdure: its first line does not say so")
+    # The rows of an earlier schema are valid in every later one.
+    if header.get("schema") not in range(1, len(MIGRATIONS) + 1):
+        known = f"this perdure reads those up to {len(MIGRATIONS)}"
+        raise DataError(f"the export has schema {header.get('schema')!r:.20}, and {known}")
+    runtime.read(runtime.now)
+    with runtime.store.session() as session:
+        session.lock_name("import")
+        table, rows, size, count, instances = "", list[tuple[Any, ...]](), 0, 0, 0
+        for number, record in records:
+            following, row = ("", ()) if record.keys() == {"rows"} else _row(number, record)
+            if rows and (following != table or len(rows) >= ROWS_A_STATEMENT or size >= PAGE_BYTES):
+                _insert(session, table, rows)
+                rows, size = [], 0
+            if not following:
+                if record["rows"] != count or next(records, None):
+                    raise DataError(
+                        f"line {number} should be the last, after {record['rows']!r:.20} rows; there are {count}"
+                    )
+                session.commit()
+                return instances
+            table, count, instances = following, count + 1, instances + (following == "instances")
+            rows.append(row)
+            size += sum(len(value) for value in row if isinstance(value, str))
+    raise DataError("the export has been cut short, so nothing was imported")
+
+
+def _insert(session: Session, table: str, rows: list[tuple[Any, ...]]) -> None:
+    if (taken := tables.insert(session, table, rows)) is not None and table != "definitions":
+        among = table.replace("_", " ")
+        raise DataError(f"the database already has {taken!r} among its {among}, so nothing was imported")

@@ -1,0 +1,103 @@
+"""Checking stored states against their journals, and restoring them from those."""
+
+from collections.abc import Iterator
+
+from perdure.chart.data import dumps
+from perdure.core.snapshot import Snapshot, frame
+from perdure.engine.admin.sweeps import Progress, findings_of, pages_of, tally
+from perdure.engine.instance import journal, snapshots, views
+from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
+from perdure.engine.instance.rows import place_of
+from perdure.engine.instance.snapshots import row_of
+from perdure.engine.records import Report
+from perdure.engine.runtime import Runtime
+from perdure.engine.store.base import Session
+from perdure.engine.store.errors import DatabaseError
+from perdure.engine.store.rows import Change, Row
+from perdure.engine.store.scans import Scan
+from perdure.errors import ConflictError
+
+_MAX_CONFLICTS = 20
+
+
+def _text(snapshot: Snapshot) -> str:
+    return dumps([frame(snapshot), snapshot.context])
+
+
+def _stored_text(runtime: Runtime, session: Session, row: Row) -> str:
+    return _text(views.snapshot_of(session, row, runtime.catalog.get(session, row.definition).machine))
+
+
+def _chosen(runtime: Runtime, id: str | None, progress: Progress | None) -> Iterator[list[Row]]:
+    return pages_of(runtime, Scan(), progress) if id is None else iter([[runtime.read(lambda it: row_of(it, id))]])
+
+
+def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Report:
+    def examine(session: Session, row: Row) -> list[str]:
+        # The pages are read first, since a commit may remove them at any time.
+        stored = _stored_text(runtime, session, row)
+        for moment in journal.replay(session, runtime.catalog, row.id, 1, row.version):
+            checkpoint = moment.detail.checkpoint
+            if moment.snapshot.state != moment.entry.state or (
+                checkpoint and dumps(checkpoint[1:]) != _text(moment.snapshot)
+            ):
+                return [f"version {moment.entry.version} does not replay to what the journal recorded"]
+        told = (moment.definition, moment.snapshot.status, moment.snapshot.state, _text(moment.snapshot))
+        if told != (row.definition, row.status, row.state, stored):
+            return [f"the stored state is not what the journal gives for version {row.version}"]
+        is_behind = session.journal(row.id, row.version, 1) and row_of(session, row.id).version == row.version
+        return [f"the journal goes past the stored version {row.version}"] if is_behind else []
+
+    report = Report()
+    for rows in _chosen(runtime, id, progress):
+        tally(report, findings_of(runtime, rows, examine))
+    return report
+
+
+def _has_snapshot(runtime: Runtime, session: Session, row: Row, snapshot: Snapshot) -> bool:
+    try:
+        return _stored_text(runtime, session, row) == _text(snapshot)
+    except (DatabaseError, OvertakenError):
+        raise
+    except Exception:
+        return False
+
+
+def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
+    """Store a snapshot afresh, trusting nothing that the row says about its pages."""
+    pages = Pages(session, row._replace(frame="", context=""))
+    for group, number in session.page_keys(row.id):
+        if group == snapshots.LEDGER or group.startswith(REFERS):
+            pages.remove(group, number)
+    frame = snapshots.write_frame(pages, snapshot, None, 0)
+    context = snapshots.write_context(pages, snapshot, dumps(snapshot.context))
+    change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1))
+    pages.add_to(change)
+    return change
+
+
+def rebuild(runtime: Runtime, id: str | None, progress: Progress | None) -> Report:
+    """Unfinished effects and waiting events stay as they are, so nothing runs again."""
+
+    def examine(session: Session, row: Row) -> list[str]:
+        for _ in range(_MAX_CONFLICTS):
+            version = session.last_version(row.id)
+            if version < row.version:
+                # Going back would lose transitions, and give new effects the keys of those that have run.
+                return [f"the journal ends at version {version}, before the stored version {row.version}"]
+            moment = journal.moment_at(session, runtime.catalog, row.id, version)
+            it, definition = moment.snapshot, moment.definition
+            facts = {"definition": definition, "status": it.status, "state": it.state, "version": version}
+            rebuilt = row._replace(**facts, place=place_of(definition, it.status, it.state))  # type: ignore[arg-type]
+            if rebuilt == row and _has_snapshot(runtime, session, row, it):
+                return []
+            if not session.write([_rewritten(session, rebuilt._replace(wake_at=runtime.now(session)), it)]):
+                report.repaired.append(row.id)
+                return []
+            row = row_of(session, row.id)
+        raise ConflictError("it keeps changing; pause it, and rebuild it again")
+
+    report = Report()
+    for rows in _chosen(runtime, id, progress):
+        tally(report, findings_of(runtime, rows, examine))
+    return report

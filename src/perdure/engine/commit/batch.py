@@ -1,0 +1,331 @@
+"""One commit: load the instances that a batch names, apply its requests in order, and write what changed."""
+
+import logging
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+
+from perdure.core.snapshot import Ledger, Snapshot, copied
+from perdure.durable.rules import Due
+from perdure.engine.commit import permits, scheduler
+from perdure.engine.commit.requests import NewInstance, ObsoleteError, Request, Visit
+from perdure.engine.commit.scheduler import Capacity, Claim, Poll
+from perdure.engine.instance import ordering, transition_leases, transitions, views
+from perdure.engine.instance.agenda import StoredAgenda
+from perdure.engine.instance.catalog import Catalog, Definition
+from perdure.engine.instance.faults import fault_of
+from perdure.engine.instance.journal import Detail
+from perdure.engine.instance.loaded import LoadedInstance, contained
+from perdure.engine.instance.pages import REFERS, Budget, OvertakenError, Pages, ValueCache
+from perdure.engine.instance.rows import change_of
+from perdure.engine.instance.snapshots import Stored, is_in_row, not_found
+from perdure.engine.settings import Settings
+from perdure.engine.store.base import Session
+from perdure.engine.store.errors import DatabaseError, LockedError
+from perdure.engine.store.rows import Change, Precondition, Row, first_revision, size_of
+from perdure.errors import PerdureError, StoreError, TransitionError
+from perdure.processes import exit_if_forked
+
+# In milliseconds: how long a worker leaves an instance alone that it cannot read.
+_SET_ASIDE = 60_000
+_BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
+_MAX_RECENT = 300
+_MAX_RECENT_SIZE = 16_000
+
+
+@dataclass(slots=True)
+class Recent:
+    """What this process's last commits used, parsed. A row's parts are used only if the row is still the same."""
+
+    rows: OrderedDict[str, tuple[Row, Stored, StoredAgenda]] = field(default_factory=OrderedDict)
+    values: ValueCache = field(default_factory=ValueCache)
+
+
+@dataclass(slots=True)
+class Commit:
+    session: Session
+    catalog: Catalog
+    settings: Settings
+    capacity: Capacity | None = None
+    poll: Poll | None = None
+    recent: Recent = field(default_factory=Recent)
+    # The process that may write this commit. A guard could fork another.
+    pid: int | None = None
+    now: int = 0
+    polled: Collection[str] = ()
+    instances: dict[str, LoadedInstance] = field(default_factory=dict)
+    changes: dict[str, Change] = field(default_factory=dict)
+    claims: list[Claim] = field(default_factory=list)
+    # The instances that another writer came first on. Their requests have to be applied again.
+    lost: set[str] = field(default_factory=set)
+    # The requests for which this commit had no time or room left.
+    postponed: set[Request] = field(default_factory=set)
+    # The requests that are to take the transitions which this commit leased.
+    visits: list[Request] = field(default_factory=list)
+    unreadable: dict[str, Exception] = field(default_factory=dict)
+    is_writing: bool = False
+    _budget: Budget = field(default_factory=Budget)
+    _seen: set[tuple[str, str]] = field(default_factory=set)
+    _unmet: Collection[Precondition] = ()
+    _has_recovered: bool = False
+    _own: set[str] | None = None
+    # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _current: str | None = None
+    _current_since: float = 0.0
+    _is_narrowed: bool = False
+
+    def perform(self, requests: Sequence[Request], lock: Collection[str] = (), own: set[str] | None = None) -> None:
+        """Set each request's result or error, which holds unless it is `postponed` or its instance is `lost`.
+
+        With `own`, no other instance takes a transition.
+        """
+        session, self._own = self.session, own
+        by_instance: dict[str, list[Request]] = {}
+        keys, preconditions = set(), set()
+        for request in requests:
+            request.error = None
+            by_instance.setdefault(request.instance, []).append(request)
+            if request.event_id is not None:
+                keys.add((request.instance, request.event_id))
+            if request.precondition is not None:
+                preconditions.add(request.precondition)
+        if lock:
+            session.lock(lock)
+        rows = (
+            scheduler.choose_rows(session, self.poll, self.capacity, self.settings)
+            if self.poll and self.capacity
+            else {}
+        )
+        self.polled = rows
+        asked = [id for id in by_instance if id not in rows] if rows else by_instance
+        now, loaded, left_out = session.load(asked)
+        self.now = self.settings.clock.now() if self.settings.clock else now
+        if self.capacity:
+            self.capacity.slots = self.capacity.count_slots()  # as late as possible, since jobs end while we read
+        # These are read after the rows, so that the check of a row's revision covers them.
+        if keys:
+            self._seen = session.seen(keys)
+        if preconditions:
+            self._unmet = session.unmet(preconditions)
+        for id in left_out:
+            self.postponed.update(by_instance[id])
+        if left_out:
+            asked = [id for id in asked if by_instance[id][0] not in self.postponed]
+        # Polled instances have waited longest, so they come first for the slots. Neither group uses the other's budget.
+        if rows:
+            self._handle_group(rows, rows, by_instance)
+        self._handle_group(asked, {row.id: row for row in loaded}, by_instance)
+        with self._lock:
+            kept, self._current = self._current, None
+        if self._is_narrowed:
+            requests = by_instance.get(kept or "", ())
+            self._forget({id for id in (*self.instances, *self.changes) if id != kept})
+            if self.claims:  # the worker has given their slots to other commits
+                self._lose({claim.instance for claim in self.claims})
+        self._write(requests)
+
+    def narrow_if_stalled(self, since: float) -> str | None:
+        """If one instance has held the commit up since then, leave all others out of it, and return that instance."""
+        with self._lock:
+            if self._current is None or self._current_since > since:
+                return None
+            self._is_narrowed = True
+            if self.capacity:
+                self.capacity.slots = 0
+            return self._current
+
+    def _handle_group(self, ids: Collection[str], rows: dict[str, Row], requests: dict[str, list[Request]]) -> None:
+        budget = self._budget = Budget(time.monotonic() + self.settings.time_slice)
+        for id in ids:
+            with self._lock:
+                if self._is_narrowed:
+                    return
+                self._current, self._current_since = id, (now := time.monotonic())
+            asked, is_late = requests.get(id, ()), now > budget.ends_at and budget.is_used
+            is_late = is_late or (self._own is not None and id not in self._own)
+            if budget.bytes_left <= 0 or (is_late and not any(each.is_bookkeeping for each in asked)):
+                self.postponed.update(asked)
+            else:
+                self._handle(id, rows.get(id), asked, is_late)
+                budget.is_used = True
+
+    def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:
+        """When the commit `is_late`, only the worker's bookkeeping is done, which calls no user's function."""
+        try:
+            instance = self._applied(id, row, requests, is_late)
+            if instance is not None:
+                self._conclude(instance, requests, is_late)
+        except OvertakenError:
+            self.lost.add(id)
+        except DatabaseError:
+            raise
+        except Exception as error:
+            self._set_aside(id, row, requests, error)
+
+    def _applied(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> LoadedInstance | None:
+        instance = None
+        if row is not None:
+            definition, known = self.catalog.get(self.session, row.definition), self.recent.rows.pop(id, None)
+            parsed = known[1:] if known and known[0] == row else ()
+            instance = LoadedInstance(self._pages(row), definition, self.settings, self.now, *parsed)
+        for request in requests:
+            if is_late and not request.is_bookkeeping:
+                self.postponed.add(request)
+                continue
+            if request.context is None:
+                instance = self._apply(request, instance)
+            else:
+                instance = request.context.copy().run(self._apply, request, instance)
+            if request is not requests[-1] and not request.is_bookkeeping:
+                is_late = self._budget.is_spent()
+        return instance
+
+    def _apply(self, request: Request, instance: LoadedInstance | None) -> LoadedInstance | None:
+        """Returns the instance, which the request may have started."""
+        id = request.instance
+        if request.follows is not None and isinstance(request.follows.error, LockedError):
+            request.error = request.follows.error
+            return instance
+        try:
+            if request.precondition in self._unmet:
+                raise ObsoleteError("another worker has taken this work over")
+            if instance is None and request.creation is None:
+                raise not_found(id)
+            subject = instance or self._create(id, request.creation, request.trace)
+            is_working = self.capacity is not None and subject.definition.works
+            subject.sender = request.context
+            if request.event_id is None:
+                request.result = request.apply(subject, False, is_working)
+            else:
+                key, count = (id, request.event_id), len(subject.added)
+                request.result = request.apply(subject, key in self._seen, is_working)
+                if ("seen", key) in subject.added[count:]:
+                    self._seen.add(key)
+            if instance is None:
+                subject.precondition = request.precondition
+            return subject
+        except DatabaseError:
+            raise
+        except PerdureError as error:
+            request.error = error
+            if instance is not None and isinstance(error, TransitionError):
+                message = "An event for instance %r failed in state %r: %r"
+                instance.log(logging.WARNING, message, id, instance.snapshot.state, str(error), fault=fault_of(error))
+            return instance
+
+    def _pages(self, row: Row) -> Pages:
+        return Pages(self.session, row, self._budget, self.recent.values)
+
+    def _create(self, id: str, creation: NewInstance | None, trace: str | None) -> LoadedInstance:
+        assert creation
+        machine, now = creation.machine, self.now
+        input = creation.input if creation.is_checked else machine.accept_input(creation.input)
+        step = contained(machine.begin, input, now, self.settings.deps)
+        self.catalog.store(self.session, machine)
+        row = _BLANK_ROW._replace(
+            id=id,
+            chart=machine.id,
+            execution=creation.execution,
+            parent=creation.parent.id if creation.parent else None,
+            created_at=now,
+            definition=machine.hash,
+            entered_at=now,
+            updated_at=now,
+            revision=first_revision(),
+        )
+        blank = Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0)
+        instance = LoadedInstance(self._pages(row), Definition(machine), self.settings, now, blank)
+        instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
+        instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))
+        return instance
+
+    def _conclude(self, instance: LoadedInstance, requests: Sequence[Request], is_late: bool) -> None:
+        agenda, claims, lease, due = instance.agenda, [], None, transitions.next_due(instance)
+        instance.sender, capacity = None, self.capacity if instance.definition.works else None
+        if capacity and due and due.at <= self.now and not is_late:
+            lease = self._catch_up(instance, due, requests, capacity)
+            due = transitions.next_due(instance)
+        if agenda.sequences and instance.snapshot.status != "active":
+            ordering.end_gaps(instance)
+            due = transitions.next_due(instance)
+        elif agenda.sequences and capacity:
+            ordering.report_gaps(instance)
+        if due is None or due.at > self.now:
+            agenda.transition_lease = None
+        if capacity and (agenda.has_effects or agenda.actors):
+            claims = scheduler.claim_tasks(instance, capacity)
+        change = change_of(instance, scheduler.plan(instance, due.at if due else None, bool(claims)))
+        self.instances[instance.id] = instance
+        if change is not None:
+            self.changes[instance.id] = change
+            self._budget.bytes_left -= size_of(change.row)
+            self.claims += claims
+            if lease:
+                self.visits.append(Visit(instance.id, lease))
+
+    def _catch_up(
+        self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity
+    ) -> str | None:
+        """Take the transitions that are due. If they are only leased for now, return that lease."""
+        lease = instance.agenda.transition_lease
+        if lease is None:
+            if self.poll and instance.hash in self.poll.untried and instance.id in self.polled:
+                return transition_leases.take(instance, capacity.new_lease)
+            transitions.catch_up(instance, drain=True)
+        elif any(isinstance(each, Visit) and each.lease == lease.name for each in requests):
+            return transition_leases.go_on(instance, lease, capacity.new_lease)
+        elif lease.until <= self.now and not self._has_recovered:
+            self._has_recovered = True
+            return transition_leases.recover(instance, lease, due, capacity.new_lease)
+        return None
+
+    def _set_aside(self, id: str, row: Row | None, requests: Sequence[Request], error: Exception) -> None:
+        """A row that cannot be read must neither fail its batch nor keep a worker spinning."""
+        self.unreadable[id] = error
+        fault = error if isinstance(error, PerdureError) else StoreError(f"instance {id!r} is unreadable: {error!r}")
+        for request in requests:
+            request.error = fault
+        if row is not None and not requests:
+            later = row._replace(revision=row.revision + 1, wake_at=self.now + _SET_ASIDE, lane=None, ready_at=None)
+            self.changes[id] = Change(later, is_light=True)
+
+    def _write(self, requests: Sequence[Request]) -> None:
+        if self.pid is not None:
+            exit_if_forked(self.pid)
+        if self.settings.limits and self.capacity:
+            permits.free_those_of_locked(self.session, requests)
+            if refused := permits.reserve(self.session, self.claims, self.settings.limits):
+                self._lose(refused)
+        if self.changes:
+            self.is_writing = True
+            if lost := self.session.write(list(self.changes.values())):
+                self._lose(lost)
+        elif self.capacity:
+            self.session.commit()
+        for request in requests:
+            is_answered = request.wants_instance and request.error is None and request not in self.postponed
+            if is_answered and (instance := self.instances.get(request.instance)):
+                row = self.changes[instance.id].row if instance.id in self.changes else instance.row
+                created = request.creation is not None and request.creation.execution == row.execution
+                request.result = views.instance_of(row, instance.machine, copied(instance.snapshot), created)
+        recent = self.recent.rows
+        for id, change in self.changes.items():
+            row = change.row
+            is_whole = is_in_row(row) and not (row.agenda and row.agenda[0] == REFERS)
+            if is_whole and size_of(row) < _MAX_RECENT_SIZE and (instance := self.instances.get(id)):
+                recent[id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), instance.agenda)
+        for _ in range(len(recent) - _MAX_RECENT):
+            recent.popitem(last=False)
+
+    def _lose(self, ids: set[str]) -> None:
+        self.lost |= ids
+        self._forget(ids)
+
+    def _forget(self, ids: set[str]) -> None:
+        self.claims = [claim for claim in self.claims if claim.instance not in ids]
+        self.visits = [visit for visit in self.visits if visit.instance not in ids]
+        self.instances = {id: instance for id, instance in self.instances.items() if id not in ids}
+        self.changes = {id: change for id, change in self.changes.items() if id not in ids}

@@ -1,0 +1,255 @@
+"""The things that can be asked of an instance in a commit.
+
+A request may be applied several times, each time to a fresh copy of the instance, until a commit holds. If it raises a
+`PerdureError`, it does so before it has changed anything of its own.
+"""
+
+import logging
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.chart.data import Event
+from perdure.core.machine import Machine
+from perdure.durable.agenda import Arrival, Parent, Verb
+from perdure.durable.attempts import AttemptOutcome
+from perdure.engine.instance import family, leases, ordering, transitions
+from perdure.engine.instance.journal import Detail
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.records import Outcome, Receipt
+from perdure.engine.store.rows import Precondition
+from perdure.errors import ConflictError, PerdureError, UsageError
+
+MAX_BATCH = 1000
+# A request that has lost this many races, most of them under a lock, has met another transaction's lock.
+_CONFLICTS_THAT_MEAN_A_LOCK = 5
+
+
+class ObsoleteError(PerdureError):
+    """The request's precondition no longer holds, so it was not applied."""
+
+
+@dataclass(slots=True)
+class NewInstance:
+    """How to start an instance that is missing. `parent` is the link of a child."""
+
+    machine: Machine
+    input: Any
+    execution: str
+    parent: Parent | None = None
+    # An event that may start its instance need not carry valid input when the instance exists.
+    is_checked: bool = True
+
+
+class Request:
+    """The class attributes are defaults. One with no `deadline` is a worker's, and waits out any outage."""
+
+    instance = ""
+    event_id: str | None = None
+    creation: NewInstance | None = None
+    trace: str | None = None
+    # Whether `result` is to become the `Instance` as the commit left it.
+    wants_instance = False
+    # A worker's report or renewal. It calls no user's function, so it is applied even when a commit is out of time.
+    is_bookkeeping = False
+    # Whether it brings about a transition.
+    may_decide = True
+    waits_for_locks = True
+    # The request before it for the same instance in the same call, which it must not overtake.
+    follows: "Request | None" = None
+    precondition: Precondition | None = None
+    # The sender's context variables, for the guards that its event runs.
+    context: Context | None = None
+    deadline: float | None = None
+    # How its commits have gone so far: races lost, the seconds that the last took, and failures of its own.
+    conflicts = 0
+    took = 0.0
+    failures = 0
+    not_before = 0.0
+    batch_limit = MAX_BATCH
+    on_done: Callable[["Request"], None] | None = None
+    is_done = False
+    result: Any = None
+    error: BaseException | None = None
+
+    @staticmethod
+    def settled(error: BaseException | None) -> "Request":
+        """One that needs no commit."""
+        request = Request()
+        request.is_done, request.error = True, error
+        return request
+
+    @property
+    def is_workers(self) -> bool:
+        return self.deadline is None
+
+    @property
+    def has_found_lock(self) -> bool:
+        return self.conflicts >= _CONFLICTS_THAT_MEAN_A_LOCK
+
+    def gives_up_on_lock(self, now: float) -> bool:
+        is_out_of_time = self.deadline is not None and self.deadline <= now
+        return self.has_found_lock and (is_out_of_time or not self.waits_for_locks)
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+        return None
+
+    def outcome(self) -> Any:
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+class Start(Request):
+    def __init__(self, id: str, creation: NewInstance) -> None:
+        self.instance = id
+        self.creation = creation
+        self.wants_instance = creation.parent is None
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+        assert self.creation
+        if self.creation.parent is not None and instance.row.execution != self.creation.execution:
+            raise UsageError(f"the child cannot start, because another instance has its id {self.instance!r}")
+        if instance.snapshot.ledger.released is not None:
+            transitions.catch_up(instance, drain=False)
+
+
+class SendEvent(Request):
+    """An event from outside or from another instance. A `queued` one is left to a worker."""
+
+    queued = False
+    # A chart's own message is checked against a model when it is applied, so that a misfit is a dead letter.
+    is_internal = False
+    source = ""
+    sequence_id: int | None = None
+    timestamp: int | None = None
+    expected_version: int | None = None
+
+    def __init__(self, id: str, event: Event, event_id: str | None) -> None:
+        self.instance = id
+        self.event = event
+        self.event_id = event_id
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Receipt:
+        verdict = "duplicate" if is_duplicate else "next"
+        if self.sequence_id is not None and not is_duplicate:
+            verdict = ordering.judge(instance, self.source, self.sequence_id)
+        elif (
+            self.timestamp is not None and not is_duplicate and ordering.is_stale(instance, self.source, self.timestamp)
+        ):
+            verdict = "stale"
+        if verdict == "duplicate":
+            return Receipt("duplicate", instance.snapshot, instance.version)
+        if verdict == "stale":
+            instance.log(logging.WARNING, "Event %r for instance %r is stale", self.event["type"], instance.id)
+            return Receipt("stale", instance.snapshot, instance.version)
+        is_checked = instance.definition.decides and not self.is_internal
+        event = instance.accept(self.event) if is_checked else self.event
+        can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, is_working) and is_checked
+        if self.expected_version is not None:
+            self._expect_version(instance, can_apply)
+        outcome: Outcome = "waiting"
+        if can_apply:
+            step, instance.trace = instance.step(event), self.trace
+            instance.record(step, event, Detail(self.event_id))
+            outcome = "ignored" if step.outcome == "late" else step.outcome
+        else:
+            self._store(instance, event, is_checked and instance.definition.is_current, verdict == "early")
+        receipt = Receipt(outcome, instance.snapshot, instance.version)
+        if self.event_id is not None:
+            instance.added.append(("seen", (instance.id, self.event_id)))
+        if self.timestamp is not None:
+            instance.agenda.timestamps[self.source] = self.timestamp
+        is_next = self.sequence_id is not None and verdict == "next"
+        has_more = is_next and ordering.move_on(instance, self.source, (self.sequence_id or 0) + 1)
+        if can_apply and (has_more or instance.snapshot.ledger.released is not None):
+            transitions.catch_up(instance, drain=True)
+        return receipt
+
+    def _expect_version(self, instance: LoadedInstance, can_apply: bool) -> None:
+        if instance.version != self.expected_version:
+            raise ConflictError(
+                f"instance {instance.id!r} is at version {instance.version}, not {self.expected_version}"
+            )
+        if not (can_apply or self.queued):
+            raise ConflictError(
+                f"instance {instance.id!r} cannot take the event now, so it would not meet this version"
+            )
+
+    def _store(self, instance: LoadedInstance, event: Event, is_checked: bool, is_early: bool) -> None:
+        arrival = Arrival(event, instance.now, self.event_id, is_checked=is_checked, trace=self.trace)
+        if is_early and self.sequence_id is not None:
+            ordering.keep_early(instance, self.source, self.sequence_id, arrival)
+        else:
+            instance.agenda.inbox.append(arrival)
+
+
+class SendCommand(Request):
+    """A command between parent and child."""
+
+    def __init__(self, id: str, verb: Verb, event: Event | None, key: str) -> None:
+        self.instance = id
+        self.verb: Verb = verb
+        self.event = event
+        self.event_id = key
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> None:
+        if not is_duplicate:
+            if self.verb in ("stop", "settle"):
+                transitions.catch_up(instance, drain=True)  # the parent's earlier messages come first
+            instance.trace = self.trace
+            family.obey(instance, self.verb, self.event)
+            instance.added.append(("seen", (instance.id, self.event_id)))
+
+
+class Finish(Request):
+    """The end of an attempt."""
+
+    is_bookkeeping = True
+
+    def __init__(self, id: str, lease: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:
+        self.instance = id
+        self.lease = lease
+        self.may_decide = token is not None
+        self.report = (lease, task_id, token, outcome)
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> None:
+        leases.finish(instance, *self.report)
+
+
+class Visit(Request):
+    """Has a worker's commit do what is due for an instance, under the `lease` on its transitions if it has one."""
+
+    waits_for_locks = False
+
+    def __init__(self, id: str, lease: str | None = None) -> None:
+        self.instance = id
+        self.lease = lease
+
+
+class Renew(Request):
+    """Renews an attempt's lease. The result says whether it still stands."""
+
+    is_bookkeeping = True
+    may_decide = False
+
+    def __init__(self, id: str, lease: str) -> None:
+        self.instance = id
+        self.lease = lease
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> bool:
+        found = [task.lease for task in leases.leased_tasks(instance) if task.lease and task.lease.name == self.lease]
+        for lease in found:
+            leases.renew(instance, lease)  # even if the instance has moved to a definition that this worker lacks
+        return bool(found)
+
+
+class Operation(Request):
+    def __init__(self, id: str, operation: Callable[[LoadedInstance], Any], wants_instance: bool = True) -> None:
+        self.instance = id
+        self.operation = operation
+        self.wants_instance = wants_instance
+
+    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+        return self.operation(instance)

@@ -1,0 +1,106 @@
+"""The invoked functions of one instance whose turn has come.
+
+Those that are running are in the row, with a few more. The rest of a wide fan-out is parked in pages, a block of tokens
+to each, and the row has only a summary of each page. So a commit costs what it touches.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from perdure.chart.data import dumps, loads
+from perdure.core.effects import StartActor
+from perdure.engine.instance.pages import Pages
+from perdure.engine.instance.tasks import StoredTask, TaskEncoder, decode_tasks
+
+BLOCK_SIZE = 64
+_GROUP = "actors"
+
+
+class Need(NamedTuple):
+    """Tasks that wait to be claimed: their function, whether they have lost a lease, and when the first is due."""
+
+    name: str
+    is_recovered: bool
+    due: int
+
+
+class Summary(NamedTuple):
+    """Of a page: how many of its actors have not ended, whether one of those is not detached, and what waits."""
+
+    unended: int
+    has_attached: bool
+    needs: list[Need]
+
+
+def token_of(task: StoredTask) -> int:
+    assert isinstance(task.effect, StartActor)
+    return task.effect.token
+
+
+def _is_attached(task: StoredTask) -> bool:
+    return not (task.has_ended or getattr(task.effect, "detached", False))
+
+
+class Actors:
+    """By token. Asking for a parked actor brings its block into `loaded`."""
+
+    __slots__ = ("loaded", "pages", "parked")
+
+    pages: Pages
+
+    def __init__(self) -> None:
+        self.loaded: dict[int, StoredTask] = {}
+        self.parked: dict[int, Summary] = {}
+
+    def __len__(self) -> int:
+        """A parked block counts as one."""
+        return len(self.loaded) + len(self.parked)
+
+    def __setitem__(self, token: int, task: StoredTask) -> None:
+        self.loaded[token] = task
+
+    def __delitem__(self, token: int) -> None:
+        if self.get(token):
+            del self.loaded[token]
+
+    def get(self, token: int) -> StoredTask | None:
+        if token not in self.loaded and token // BLOCK_SIZE in self.parked:
+            self.load(token // BLOCK_SIZE)
+        return self.loaded.get(token)
+
+    def values(self) -> Iterable[StoredTask]:
+        for block in list(self.parked):
+            self.load(block)
+        return self.loaded.values()
+
+    def load(self, block: int) -> list[StoredTask]:
+        tasks = decode_tasks(loads(self.pages.take(_GROUP, block, block + 1)[0]))
+        del self.parked[block]
+        self.loaded.update((token_of(task), task) for task in tasks)
+        return tasks
+
+    def count_unended(self) -> int:
+        return sum(not it.has_ended for it in self.loaded.values()) + sum(it.unended for it in self.parked.values())
+
+    def has_attached(self) -> bool:
+        """Whether an actor that is not detached has yet to end."""
+        return any(map(_is_attached, self.loaded.values())) or any(each.has_attached for each in self.parked.values())
+
+    def park(self, encoder: TaskEncoder, keep: int) -> None:
+        """Park the actors that are not running, but for the `keep` that are needed first."""
+        idle = [task for task in self.loaded.values() if not task.lease]
+        idle.sort(key=lambda task: (task.due, token_of(task)))
+        blocks: dict[int, list[StoredTask]] = {}
+        for task in idle[keep:]:
+            blocks.setdefault(token_of(task) // BLOCK_SIZE, []).append(task)
+        for block, tasks in blocks.items():
+            tasks = sorted(tasks + (self.load(block) if block in self.parked else []), key=token_of)
+            dues: dict[tuple[str, bool], int] = {}
+            for task in tasks:
+                del self.loaded[token_of(task)]
+                if task.stage == "waiting":
+                    key = (task.name, task.losses > 0)
+                    dues[key] = min(task.due, dues.get(key, task.due))
+            needs = [Need(name, is_recovered, due) for (name, is_recovered), due in dues.items()]
+            self.parked[block] = Summary(sum(not it.has_ended for it in tasks), any(map(_is_attached, tasks)), needs)
+            self.pages.write(_GROUP, block, dumps(encoder.for_page(tasks)))

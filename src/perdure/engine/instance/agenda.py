@@ -1,0 +1,93 @@
+"""The rules' agenda, with what only the engine keeps. It is stored in the instance's row, so one check covers it."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from perdure.chart.data import Event
+from perdure.durable.agenda import Agenda, Arrival
+from perdure.durable.attempts import Fault
+from perdure.engine.instance.actors import Actors
+from perdure.engine.instance.paged_queue import PagedQueue
+from perdure.engine.instance.series import Series
+from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.records import IncidentKind
+
+
+@dataclass(slots=True)
+class OpenIncident:
+    kind: IncidentKind
+    name: str
+    at: int
+    fault: Fault
+    # The effect that failed, if one did.
+    effect_id: str | None = None
+    attempts: int = 0
+    # The actor that failed, if one did, and the event of its failure if that has reached the chart.
+    actor: str = ""
+    token: int | None = None
+    event: Event | None = None
+    # The id of the actor if it is a child, and whether that keeps its state until this incident is dealt with.
+    child: str | None = None
+    child_waits: bool = False
+    # Whether this instance is itself a child that keeps its state until its parent has dealt with the failure.
+    is_escalated: bool = False
+    # Where the event of a transition that failed is waiting.
+    origin: Literal["release", "timer", "inbox"] | None = None
+
+
+@dataclass(slots=True)
+class Sequence:
+    """The numbered events of one source. `early` ones wait in pages for `next`, which is missed at `deadline`."""
+
+    next: int = 1
+    early: list[int] = field(default_factory=list)
+    deadline: int | None = None
+    gap: OpenIncident | None = None
+    # The ranges of numbers that an operator has given up on, each from its first to before its second.
+    skipped: list[list[int]] = field(default_factory=list)
+
+
+class TransitionLease(NamedTuple):
+    name: str
+    until: int
+    losses: int
+    # Losses count against one transition, so they are void once the instance has moved past this version.
+    version: int
+
+
+@dataclass(slots=True, kw_only=True)
+class StoredAgenda(Agenda[StoredTask]):
+    queue: PagedQueue[StoredTask]
+    actors: Actors
+    inbox: PagedQueue[Arrival]
+    # The large contexts and events of the pending effects.
+    scopes: Series
+    # The incidents that block the instance. A gap in a sequence blocks only that sequence.
+    incidents: list[OpenIncident] = field(default_factory=list)
+    is_paused: bool = False
+    # The effects of the transitions up to this one were discarded when the instance was cancelled.
+    discarded_through: int | None = None
+    # By source.
+    sequences: dict[str, Sequence] = field(default_factory=dict)
+    timestamps: dict[str, int] = field(default_factory=dict)
+    transition_lease: TransitionLease | None = None
+
+    @property
+    def incident(self) -> OpenIncident | None:
+        if self.incidents or not self.sequences:
+            return self.incidents[0] if self.incidents else None
+        return next((each.gap for each in self.sequences.values() if each.gap), None)
+
+    @property
+    def has_effects(self) -> bool:
+        """Whether the queue, or a stop at its head, has anything left. Actors do not count."""
+        return bool(self.queue.front or self.settling or self.queue)
+
+    @property
+    def is_blocked(self) -> bool:
+        return bool(self.incidents) or self.is_paused
+
+    @property
+    def is_queue_held(self) -> bool:
+        """Queued effects are earlier than a transition that failed, and a child's escalation has to go out."""
+        return bool(self.incidents) and any(it.kind != "transition" and not it.is_escalated for it in self.incidents)

@@ -1,0 +1,203 @@
+"""An operator's changes to a snapshot. Each is a journal entry with a checkpoint, so a replay needs no code."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, dumps
+from perdure.core.effects import Action, StartActor, StopActor
+from perdure.core.machine import Machine
+from perdure.core.migration import Migration
+from perdure.core.snapshot import Snapshot
+from perdure.core.step import Step
+from perdure.durable.ids import child_id
+from perdure.engine.instance import journal
+from perdure.engine.instance.catalog import Catalog, Definition
+from perdure.engine.instance.journal import Detail
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.tasks import StoredTask
+from perdure.errors import ConflictError, DataError, MigrationError, UsageError
+
+
+def draft(instance: LoadedInstance, snapshot: Snapshot, type: str) -> Step:
+    """A step from `snapshot` that no transition makes, so the caller fills it in."""
+    step = Step()
+    step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
+    step.event, step.effects, step.now, step.deps = {"type": type}, [], instance.time, instance.settings.deps
+    return step
+
+
+def queue_effects(instance: LoadedInstance, step: Step) -> None:
+    """Of a draft's effects only those on actors are work, since timers are read from the snapshot."""
+    for position, effect in enumerate(step.effects):
+        if isinstance(effect, StartActor | StopActor):
+            instance.agenda.queue.append(StoredTask(f"{instance.version}:{position}", effect))
+
+
+def _adopt(instance: LoadedInstance, step: Step, event: dict[str, Any], started: list[StartActor]) -> None:
+    snapshot = step.snapshot
+    has_moved = (snapshot.state, snapshot.status) != (instance.snapshot.state, instance.snapshot.status)
+    if has_moved and event["type"] != "perdure.migrate":
+        instance.entered_at = instance.time
+    instance.adopt(snapshot)
+    queue_effects(instance, step)
+    detail = Detail(started=[effect.to_json() for effect in started])
+    instance.add_entry("operator", dumps(event), detail, has_checkpoint=True)
+
+
+def pause(instance: LoadedInstance, is_paused: bool) -> None:
+    if is_paused != instance.agenda.is_paused:
+        instance.agenda.is_paused = is_paused
+        instance.add_entry("operator", dumps({"type": "perdure.pause" if is_paused else "perdure.resume"}), Detail())
+
+
+def edit(
+    instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str, expected_version: int | None
+) -> None:
+    if expected_version not in (None, instance.version):
+        raise ConflictError(f"instance {instance.id!r} is at version {instance.version}, not {expected_version}")
+    old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
+    context = {key: value for key, value in (old | fields).items() if key not in drop}
+    step.context = check(context, "context", MAX_SNAPSHOT_SIZE - instance.frame_size)
+    instance.machine.program.conclude(step, old)
+    before = {key: old[key] for key in (*fields, *drop) if key in old}
+    _adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])
+
+
+def _sent_since(instance: LoadedInstance, version: int, timers: dict[str, Any]) -> set[str]:
+    """Which delayed events for other instances have gone out. Their receivers are not rolled back."""
+    outgoing = {(key, timer["token"]) for key, timer in timers.items() if timer.get("to", "self") != "self"}
+    entries = journal.entries(instance.session, instance.id, version, None) if outgoing else ()
+    fired = ((entry.event["type"], entry.event.get("token")) for entry, *_ in entries if entry.outcome == "applied")
+    return {key for key, token in fired if key in timers and (key, token) in outgoing}
+
+
+def _would_be_orphan(instance: LoadedInstance, catalog: Catalog) -> bool:
+    """Whether this is a child that must stay ended: one that was stopped, or whose parent has finished."""
+    parents = instance.session.load([instance.row.parent]).rows if instance.row.parent else []
+    if not parents or (parents[0].status == "active" and instance.snapshot.status != "stopped"):
+        return False
+    token = int(instance.id.rpartition(":")[2])
+    return not journal.starts_of(instance.session, catalog, parents[0].id, parents[0].version, {token})[token].detached
+
+
+def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_actors: bool) -> None:
+    """Tokens never rewind, so that nothing from the time in between is taken for current."""
+    agenda, current = instance.agenda, instance.snapshot.ledger
+    if agenda.has_effects or agenda.actors:
+        raise UsageError(
+            f"instance {instance.id!r} has unfinished effects; let them end, or skip them, before a rollback"
+        )
+    if any(each.kind != "transition" for each in agenda.incidents):
+        raise UsageError(f"a child of instance {instance.id!r} has failed; retry or skip it before a rollback")
+    if version > instance.row.version:
+        raise UsageError(f"instance {instance.id!r} has the versions 1 to {instance.row.version}, not {version}")
+    past = journal.moment_at(instance.session, catalog, instance.id, version)
+    if (
+        past.snapshot.status == "active"
+        and instance.snapshot.status != "active"
+        and _would_be_orphan(instance, catalog)
+    ):
+        raise UsageError(
+            f"instance {instance.id!r} is a child that has ended, so its parent would neither hear from it "
+            f"nor stop it; roll back the parent {instance.row.parent!r} with restart_actors"
+        )
+    step = draft(instance, past.snapshot, "perdure.rollback")
+    step.own().serial = current.serial
+    ledger = step.ledger
+    live = {actor["token"]: (id, actor) for id, actor in current.actors.items()}
+    ended = {id: actor for id, actor in ledger.actors.items() if actor["token"] not in live}
+    if ended and not restart_actors:
+        names = ", ".join(map(repr, list(ended)[:5]))
+        raise UsageError(
+            f"at version {version} it ran {names}, which would be done again; pass restart_actors to allow that"
+        )
+    kept = {actor["token"] for actor in ledger.actors.values()}
+    for token, (id, actor) in live.items():
+        if token not in kept and "detached" not in actor:
+            step.effects.append(StopActor(actor.get("was", id), token, actor["src"], "settle" in actor))
+    starts = journal.starts_of(
+        instance.session, catalog, instance.id, version, {actor["token"] for actor in ended.values()}
+    )
+    started = []
+    for id, actor in ended.items():
+        start, token = starts[actor["token"]], step.token()
+        ledger.actors[id] = {**{key: value for key, value in actor.items() if key != "was"}, "token": token}
+        start.id, start.token = id, token
+        started.append(start)
+    step.effects += started
+    for key in _sent_since(instance, version, ledger.timers):
+        del ledger.timers[key]
+    ledger.seal()
+    agenda.incidents = []
+    instance.switch(past.definition, catalog.get(instance.session, past.definition))
+    _adopt(instance, step, {"type": "perdure.rollback", "to": version}, started)
+
+
+def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
+    compiled = machine.program.compiled
+    for task in (*instance.agenda.settling, *instance.agenda.queue, *instance.agenda.actors.values()):
+        is_gone = isinstance(task.effect, Action) and task.name not in compiled.actions
+        if is_gone or (isinstance(task.effect, StartActor) and task.name not in compiled.actors):
+            yield f"an effect has yet to call {task.name!r}, which the new chart does not name"
+        elif isinstance(task.effect, StopActor):
+            yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
+
+
+def _unfit_actor(instance: LoadedInstance, machine: Machine, id: str, token: int, src: str) -> Iterator[str]:
+    """A worker tells a child from a function by today's bindings, so what really runs has to agree with those."""
+    if task := instance.agenda.actors.get(token):
+        if machine.child(src) and not task.has_ended:
+            yield f"the function {id!r} has not ended, and the new chart takes it for a child"
+    elif not (machine.child(src) or ("actors", src) in machine.program.compiled.unbound):
+        children = instance.session.load([child_id(instance.id, id, token)]).rows
+        if any(row.status == "active" for row in children):
+            yield f"the child {id!r} cannot be stopped by a chart that has no such child; end it first"
+
+
+def _waiting_events(instance: LoadedInstance, machine: Machine, migration: Migration) -> list[Event]:
+    try:
+        return [
+            it.event if it.attempt is not None else machine.accept(migration.adapt(it.event))
+            for it in instance.agenda.inbox
+        ]
+    except DataError as error:
+        raise MigrationError([f"a waiting event does not fit: {error}"]) from None
+
+
+def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> tuple[Step, list[Event]]:
+    """Its snapshot and waiting events on another machine. Raises `MigrationError` with all that stands in the way."""
+    problems = list(_unfit_effects(instance, machine))
+    if migration.events and any(each.early for each in instance.agenda.sequences.values()):
+        problems.append("events wait for a missing sequence number, and cannot be adapted until it comes")
+    try:
+        step = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps).step
+        for id, actor in instance.snapshot.ledger.actors.items():
+            if "detached" not in actor:
+                problems += _unfit_actor(instance, machine, actor.get("was", id), actor["token"], actor["src"])
+        events = _waiting_events(instance, machine, migration)
+    except MigrationError as error:
+        problems = [*error.reasons, *problems]
+    if problems:
+        raise MigrationError(dict.fromkeys(problems))
+    return step, events
+
+
+def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) -> bool:
+    """Say whether there was anything to do."""
+    if instance.hash == machine.hash or instance.snapshot.status != "active":
+        return False
+    (step, events), inbox = fitted(instance, machine, migration), instance.agenda.inbox
+    for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
+        arrival.event, arrival.is_checked = event, True
+        inbox.append(arrival)
+    about = {
+        "from": instance.hash,
+        "to": machine.hash,
+        "from_version": instance.machine.version,
+        "to_version": machine.version,
+    }
+    instance.switch(machine.hash, Definition(machine))
+    _adopt(
+        instance, step, {"type": "perdure.migrate", **about}, [it for it in step.effects if isinstance(it, StartActor)]
+    )
+    return True

@@ -1,0 +1,77 @@
+"""The lease under which an attempt runs: only its holder can end the attempt, and another takes over if it runs out."""
+
+import logging
+
+from perdure.core.effects import Action, StartActor
+from perdure.durable import rules
+from perdure.durable.attempts import AttemptOutcome, Fault
+from perdure.engine.instance.faults import own_fault
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.tasks import Lease, StoredTask
+
+MAX_LOST_LEASES = 5
+
+
+def leased_tasks(instance: LoadedInstance) -> list[StoredTask]:
+    agenda = instance.agenda
+    return [task for task in (*agenda.queue.front[:1], *agenda.actors.loaded.values()) if task.lease]
+
+
+def begin(task: StoredTask, lease: Lease) -> None:
+    task.lease = lease
+    rules.attempt_began(task)
+
+
+def renew(instance: LoadedInstance, lease: Lease) -> None:
+    if lease.until - instance.now < instance.settings.lease * 2 // 3:
+        lease.until = instance.now + instance.settings.lease
+
+
+def _release(instance: LoadedInstance, task: StoredTask, lease: Lease) -> None:
+    if lease.has_permit:
+        instance.removed.append(("permits", (instance.id, lease.name)))
+    task.lease = None
+
+
+def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:
+    """Record the end of an attempt, if the lease `name` still stands. `token` is that of an invoked function."""
+    queue = instance.agenda.queue
+    task = instance.agenda.actors.loaded.get(token) if token is not None else queue.front[0] if queue.front else None
+    if task is None or (lease := task.lease) is None or lease.name != name or task.id != task_id:
+        instance.log(logging.WARNING, "Effect %s of instance %r ended after its lease was lost", task_id, instance.id)
+        return
+    _release(instance, task, lease)
+    verdict = rules.attempt_ended(instance, task, outcome, instance.now)
+    if outcome.kind == "succeeded" and lease.span > 1:
+        begin(queue[0], Lease(name, lease.until, lease.span - 1))
+    elif verdict == "failed_for_good" and outcome.fault:
+        _open_incident(instance, task, outcome.fault)
+    elif verdict in ("retried", "gave_error") and outcome.fault:
+        message, error = "Attempt %d of %r for instance %r failed with %r: %r", outcome.fault.error
+        if verdict == "retried":
+            message += "; it will be retried"
+            instance.measures.append(("retry", 1))
+        arguments = (task.attempts, task.name, instance.id, error["type"], error["message"])
+        instance.log(logging.WARNING, message, *arguments, fault=outcome.fault)
+
+
+def expire(instance: LoadedInstance, task: StoredTask, lease: Lease) -> None:
+    """A lost lease costs no retry, since the work may have succeeded."""
+    _release(instance, task, lease)
+    task.stage, task.losses = "waiting", task.losses + 1
+    instance.measures.append(("lost lease", 1))
+    instance.log(logging.WARNING, "The lease on %r for instance %r was lost", task.name, instance.id)
+    if task.losses >= MAX_LOST_LEASES:
+        message = f"the worker was lost in {task.losses} attempts, so the outcome is unknown; the work may kill it"
+        task.stage = "failed"
+        _open_incident(instance, task, own_fault("LeaseLostError", message))
+
+
+def _open_incident(instance: LoadedInstance, task: StoredTask, fault: Fault) -> None:
+    effect = task.effect
+    if isinstance(effect, StartActor) and instance.agenda.actors.loaded.get(effect.token) is task:
+        incident = instance.new_incident("actor", task.name, fault)
+        incident.actor, incident.token = effect.id, effect.token
+    else:
+        incident = instance.new_incident("action" if isinstance(effect, Action) else "message", task.name, fault)
+    incident.effect_id, incident.attempts = task.id, task.attempts

@@ -1,0 +1,164 @@
+"""A task with what only the engine keeps for it, and the codec of tasks."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.chart.data import dumps, is_slight
+from perdure.core.effects import Action, Emit, Send, StartActor, StopActor
+from perdure.durable.agenda import Command, Stage, Task, Work
+from perdure.engine.instance.pages import Pages
+from perdure.engine.instance.series import Series, Version
+
+# A context or an event of a pending effect that is larger than this is kept apart from it.
+MAX_WITH_TASK = 4000
+_CALLS = (Action, StartActor)
+# A stage is stored as two flags: whether an incident holds the task, and whether it has ended.
+_STAGES: dict[tuple[bool, bool], Stage] = {
+    (False, False): "waiting",
+    (False, True): "ended",
+    (True, False): "failed",
+    (True, True): "unhandled",
+}
+
+
+@dataclass(slots=True)
+class Lease:
+    name: str
+    until: int
+    # How many tasks in the queue it covers, from this one on.
+    span: int = 1
+    # Whether it counts against a named limit.
+    has_permit: bool = False
+
+
+@dataclass(slots=True)
+class StoredTask(Task):
+    lease: Lease | None = None
+    # How many of its attempts have lost their worker.
+    losses: int = 0
+    # Where the context and event of its effect are, if they are kept apart. They are then read only for a claim.
+    scope: Version | None = None
+
+
+class TaskEncoder:
+    """Makes data of the tasks of one instance. Large contexts and events go to the series `scopes`, each once."""
+
+    __slots__ = ("context", "is_large", "pages", "scopes", "versions")
+
+    def __init__(self, pages: Pages, scopes: Series, context: dict[str, Any], context_size: int) -> None:
+        """`context` is the instance's own."""
+        self.pages = pages
+        self.scopes = scopes
+        self.context = context
+        # These go by identity, as the effects of a transition share their context and event.
+        self.is_large = {id(context): context_size > MAX_WITH_TASK}
+        self.versions: dict[tuple[int, int], Version] = {}
+
+    def for_page(self, tasks: Iterable[StoredTask]) -> list[Any]:
+        return self._encode(tasks, {})
+
+    def for_row(self, tasks: Iterable[StoredTask]) -> list[Any]:
+        """The row has the instance's own context already."""
+        return self._encode(tasks, {id(self.context): -1})
+
+    def _encode(self, tasks: Iterable[StoredTask], places: dict[int, int]) -> list[Any]:
+        """First come the small contexts and events, which the tasks share, and then each task."""
+        values: list[Any] = []
+        encoded: list[Any] = [values]
+        for task in tasks:
+            it = task.effect
+            if isinstance(it, Action):
+                body = [it.type, it.args, it.params, *self._scope(task, it, places, values), it.now, it.retry]
+            elif isinstance(it, StartActor):
+                scope = self._scope(task, it, places, values)
+                body = [it.id, it.token, it.src, it.input, *scope, it.now, it.retry, it.detached, it.settle]
+            elif isinstance(it, StopActor):
+                body = [it.id, it.token, it.src, it.settle]
+            elif isinstance(it, Send):
+                body = [it.to, it.target, it.event, it.token]
+            else:
+                body = [it.event] if isinstance(it, Emit) else [it.target, it.verb, it.event]
+            encoded.append((task.id, it.kind, body, _encode_progress(task)))
+        return encoded
+
+    def _scope(
+        self, task: StoredTask, effect: Action | StartActor, places: dict[int, int], values: list[Any]
+    ) -> tuple[Any, int | None]:
+        """The places of an effect's context and event among `values`, or else their version in the series."""
+        if task.scope is None:
+            key = (id(effect.context), id(effect.event))
+            if self._place(effect.context, places, values) and self._place(effect.event, places, values):
+                return places[key[0]], places[key[1]]
+            if key not in self.versions:
+                self.versions[key] = self.scopes.append(self.pages, {"context": effect.context, "event": effect.event})
+            task.scope = self.versions[key]
+        return task.scope, None
+
+    def _place(self, value: Any, places: dict[int, int], values: list[Any]) -> bool:
+        """Give a value a place among `values`, unless it is large."""
+        key = id(value)
+        if key not in places:
+            if key not in self.is_large:
+                self.is_large[key] = not is_slight(value) and len(dumps(value)) > MAX_WITH_TASK
+            if self.is_large[key]:
+                return False
+            places[key] = len(values)
+            values.append(value)
+        return True
+
+
+def _encode_progress(task: StoredTask) -> tuple[Any, ...]:
+    if not (task.attempts or task.is_stopped or task.trace or task.due):
+        return ()
+    lease = task.lease
+    leased = (lease.name, lease.until, lease.span, lease.has_permit) if lease else (None, 0, 0, False)
+    flags = (task.stage in ("failed", "unhandled"), task.has_ended, task.is_stopped)
+    return task.trace, task.attempts, task.failures, task.losses, task.due, task.error, *leased, *flags
+
+
+def decode_tasks(data: list[Any], context: dict[str, Any] | None = None) -> list[StoredTask]:
+    """`context` is the instance's own, for tasks from its row."""
+    values, tasks = [*data[0], context], []
+    for id, kind, body, progress in data[1:]:
+        effect, scope = _decode_effect(kind, body, values)
+        task = StoredTask(id, effect, scope=scope)
+        if progress:
+            task.trace, task.attempts, task.failures, task.losses, task.due, task.error = progress[:6]
+            lease, until, span, has_permit, is_held, has_ended, task.is_stopped = progress[6:]
+            task.lease = Lease(lease, until, span, has_permit) if lease else None
+            task.stage, task.was_tried = "running" if lease else _STAGES[is_held, has_ended], task.failures > 0
+        tasks.append(task)
+    return tasks
+
+
+def _decode_effect(kind: str, body: list[Any], values: list[Any]) -> tuple[Work, Version | None]:
+    if kind == "action":
+        type, args, params, at_context, at_event, now, retry = body
+        context, event, scope = _decode_scope(at_context, at_event, values)
+        return Action(type, args, params, context, event, now=now, retry=retry), scope
+    if kind == "start_actor":
+        id, token, src, input, at_context, at_event, now, retry, detached, settle = body
+        context, event, scope = _decode_scope(at_context, at_event, values)
+        return StartActor(id, token, src, input, context, event, now, retry, detached, settle), scope
+    if kind == "stop_actor":
+        id, token, src, settle = body
+        return StopActor(id, token, src, settle), None
+    if kind == "send_event":
+        to, target, event, token = body
+        return Send(to, target, event, token), None
+    if kind == "emit_event":
+        return Emit(body[0]), None
+    target, verb, event = body
+    return Command(target, verb, event), None
+
+
+def _decode_scope(at_context: Any, at_event: int | None, values: list[Any]) -> tuple[Any, Any, Version | None]:
+    return (None, None, Version(*at_context)) if at_event is None else (values[at_context], values[at_event], None)
+
+
+def restore_scope(task: StoredTask, pages: Pages, scopes: Series) -> None:
+    """Give a task's effect the context and event that were kept apart from it."""
+    if task.scope is not None and isinstance(task.effect, _CALLS) and task.effect.event is None:
+        scope = scopes.read(pages, task.scope)
+        task.effect.context, task.effect.event = scope["context"], scope["event"]

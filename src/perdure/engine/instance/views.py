@@ -1,0 +1,98 @@
+"""Stored rows as the records that callers get."""
+
+from typing import cast
+
+from perdure.core.effects import StopActor
+from perdure.core.machine import Machine
+from perdure.core.snapshot import Ledger, Snapshot, Status
+from perdure.durable.agenda import Stage
+from perdure.engine.instance import codec, snapshots
+from perdure.engine.instance.catalog import Catalog
+from perdure.engine.instance.faults import StoredLetter
+from perdure.engine.instance.pages import Pages
+from perdure.engine.instance.snapshots import consistently
+from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, PendingEffect, Timer
+from perdure.engine.store.base import Session
+from perdure.engine.store.rows import Row
+
+_STATUSES: dict[Stage, EffectStatus] = {
+    "waiting": "waiting",
+    "running": "running",
+    "ended": "ended",
+    "failed": "held",
+    "unhandled": "held",
+}
+
+
+def _pending(task: StoredTask) -> PendingEffect:
+    status = _STATUSES[task.stage]
+    if status == "waiting" and task.due and task.failures:
+        status = "retrying"
+    elif status == "ended" and isinstance(task.effect, StopActor) and task.is_stopped:
+        status = "waiting"  # for its function to settle
+    return PendingEffect(task.id, task.effect.kind, task.name, status, task.attempts, task.due or None, task.error)
+
+
+def instance_of(row: Row, machine: Machine, snapshot: Snapshot, created: bool = False) -> Instance:
+    agenda, incident = codec.decode(row), None
+    if it := agenda.incident:
+        incident = Incident(it.kind, it.name, it.fault.error, it.at, it.effect_id, it.attempts, it.fault.traceback)
+    timers = sorted((timer["due"], timer["token"], key) for key, timer in snapshot.ledger.timers.items())
+    early = sum(len(each.early) for each in agenda.sequences.values())
+    return Instance(
+        row.id,
+        row.chart,
+        machine.version,
+        row.definition,
+        row.execution,
+        row.parent,
+        row.version,
+        snapshot,
+        incident,
+        [Timer(key, due) for due, _, key in timers],
+        [_pending(task) for task in (*agenda.actors.loaded.values(), *agenda.settling, *agenda.queue.front)],
+        len(agenda.queue) + len(agenda.settling) + agenda.actors.count_unended(),
+        len(agenda.inbox) + early,
+        row.created_at,
+        row.entered_at,
+        row.updated_at,
+        agenda.is_paused,
+        min((time for time in (row.ready_at, row.wake_at) if time is not None), default=None),
+        created,
+    )
+
+
+def snapshot_of(session: Session, row: Row, machine: Machine) -> Snapshot:
+    """Raises `OvertakenError` if the row is out of date and its pages have gone."""
+    return snapshots.read(Pages(session, row), machine).snapshot
+
+
+def described(session: Session, catalog: Catalog, row: Row) -> Instance:
+    def describe(row: Row) -> Instance:
+        machine = catalog.get(session, row.definition).machine
+        return instance_of(row, machine, snapshot_of(session, row, machine))
+
+    return consistently(session, row, describe)
+
+
+def outline(session: Session, catalog: Catalog, row: Row) -> Instance:
+    """An instance without its context, timers and output, for lists that show none of them."""
+    machine = catalog.get(session, row.definition).machine
+    configuration = machine.program.configurations.of_json(row.frame.partition("\n")[0])
+    return instance_of(row, machine, Snapshot(configuration, {}, Ledger(cast(Status, row.status))))
+
+
+def is_settled(row: Row) -> bool:
+    """Whether the instance has ended and its last effect has run. Actors that it stopped are not waited for."""
+    return row.status != "active" and not codec.decode(row).has_effects
+
+
+def is_in(state: str, wanted: str) -> bool:
+    return any(leaf == wanted or leaf.startswith(f"{wanted}.") for leaf in (state, *state.split(",")))
+
+
+def dead_letter_of(instance: str, id: str, at: int, body: str) -> DeadLetter:
+    letter = StoredLetter.parse(body)
+    to, event, event_id = map((letter.message or {}).get, ("instance_id", "event", "event_id"))
+    return DeadLetter(id, to, event, event_id, letter.fault.error, letter.fault.traceback, at, letter.body)

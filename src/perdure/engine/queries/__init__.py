@@ -1,0 +1,1 @@
+"""Reading instances: lists, counts and results."""

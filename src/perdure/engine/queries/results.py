@@ -1,0 +1,43 @@
+"""Waiting for an instance's output. The caller does the sleeping, so that plain and async code share the rest."""
+
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from perdure.chart.durations import Duration, patience
+from perdure.core.calling import as_failure
+from perdure.engine.instance import views
+from perdure.engine.instance.snapshots import consistently, row_of
+from perdure.engine.runtime import Runtime
+from perdure.engine.store.base import Session
+from perdure.engine.store.rows import Row
+from perdure.errors import InstanceCancelledError, ResultTimeoutError
+
+UNSETTLED = object()
+
+
+def pauses(id: str, timeout: Duration | None) -> Iterator[float]:
+    """The waits between looks at an instance, until the time is up."""
+    deadline, pause = time.monotonic() + patience(timeout), 0.0005
+    yield 0
+    while (left := deadline - time.monotonic()) > 0:
+        pause = min(pause * 1.3, 0.1)
+        yield min(pause, left)
+    raise ResultTimeoutError(f"instance {id!r} has not finished")
+
+
+def look(runtime: Runtime, id: str) -> Any:
+    """The output, or `UNSETTLED`. An instance that failed or was cancelled raises."""
+
+    def outcome(session: Session, row: Row) -> Any:
+        if not views.is_settled(row):
+            return UNSETTLED
+        snapshot = views.snapshot_of(session, row, runtime.catalog.get(session, row.definition).machine)
+        if snapshot.status == "stopped":
+            raise InstanceCancelledError(f"instance {id!r} was cancelled")
+        if snapshot.error is not None:
+            raise as_failure(snapshot.error)
+        return snapshot.output
+
+    return runtime.read(lambda session: consistently(session, row_of(session, id), partial(outcome, session)))

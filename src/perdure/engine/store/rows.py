@@ -1,0 +1,120 @@
+"""The records that a store takes and gives. All data in them is opaque text."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+# A page of rows ends with the one that takes their texts past this size, so it always has at least one.
+PAGE_BYTES = 4 << 20
+
+
+class Row(NamedTuple):
+    id: str
+    chart: str
+    execution: str
+    parent: str | None
+    created_at: int
+    definition: str
+    status: str
+    state: str
+    # A digest of definition, status and state, since those may be too long for an index.
+    place: int
+    entered_at: int
+    version: int
+    updated_at: int
+    frame: str
+    context: str
+    # Grows by one with every write, also those that make no version. See `first_revision`.
+    revision: int
+    # When a worker next has to look at the instance, which takes none of its slots.
+    wake_at: int | None
+    # The text of a `Lane`, while an effect waits for a slot.
+    lane: str | None
+    ready_at: int | None
+    leased_until: int | None
+    incident_at: int | None
+    agenda: str | None
+
+
+COLUMNS = ", ".join(Row._fields)
+FIRST_MUTABLE = Row._fields.index("definition")
+FIRST_PLAN = Row._fields.index("revision")
+
+
+ROW_TEXTS = ("frame", "context", "agenda")
+
+
+def first_revision() -> int:
+    """Each life of an id counts from a point of its own, so a write that was meant for an earlier life matches none."""
+    return secrets.randbits(60)
+
+
+def size_of(row: Row) -> int:
+    return len(row.frame) + len(row.context) + len(row.agenda or "")
+
+
+class Loaded(NamedTuple):
+    """The database's time, and the instances that were found. `left_out` are ids for which the page had no room."""
+
+    now: int
+    rows: list[Row]
+    left_out: list[str]
+
+
+class Precondition(NamedTuple):
+    """That the instance `key` still has the lease `mark`, or that the schedule `key` is still due at `mark`."""
+
+    kind: Literal["lease", "schedule"]
+    key: str
+    mark: str
+
+
+@dataclass(slots=True)
+class Change:
+    """All or nothing, and only if the stored row is one revision behind `row` or, if it `is_new`, there is none."""
+
+    row: Row
+    added: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
+    removed: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
+    # Whether the columns before `revision` are as they were, so that they need not be written.
+    is_light: bool = False
+    is_new: bool = False
+    # A new row has no revision that would show that another worker has made it, and a purge removed it, meanwhile.
+    precondition: Precondition | None = None
+
+
+class Place(NamedTuple):
+    place: int
+    chart: str
+    definition: str
+    status: str
+    state: str
+
+
+class Lane(NamedTuple):
+    """The instances of one definition whose effects wait for the same thing: a slot, and perhaps a limit's permit."""
+
+    definition: str
+    # Whether the work has lost a lease, and so is started one piece at a time.
+    is_recovered: bool
+    limit: str | None
+
+    @property
+    def text(self) -> str:
+        """The form that a row's column has."""
+        return f"{self.definition}{'!' if self.is_recovered else ''}{'' if self.limit is None else '=' + self.limit}"
+
+    @staticmethod
+    def of_text(text: str) -> "Lane":
+        head, has_limit, limit = text.partition("=")
+        return Lane(head.removesuffix("!"), head.endswith("!"), limit if has_limit else None)
+
+
+class Survey(NamedTuple):
+    """The earliest wake of each definition, and the lanes in which effects wait."""
+
+    now: int
+    wakes: dict[str, int]
+    lanes: list[Lane]
+    # By the chart that they start, or "" for those that send.
+    schedules: dict[str, int]

@@ -1,0 +1,1 @@
+"""The worker: it finds work, runs functions under their leases, and watches its own health."""

@@ -1,0 +1,117 @@
+"""The jobs that a worker has, and how many more it can take. All the worker's threads share this."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Container
+from itertools import count
+
+from perdure.core.calling import Callee
+from perdure.durable import rules
+from perdure.engine.commit.batch import Commit
+from perdure.engine.commit.committer import Committer
+from perdure.engine.commit.requests import Finish
+from perdure.engine.commit.scheduler import Capacity
+from perdure.engine.worker.alarm import Alarm
+from perdure.engine.worker.event_loop import EventLoop
+from perdure.engine.worker.jobs import Job
+from perdure.engine.worker.threads import Threads
+
+
+class Slots:
+    def __init__(self, committer: Committer, loop: asyncio.AbstractEventLoop | None) -> None:
+        self.committer = committer
+        self.settings = settings = committer.settings
+        self.on_emit = Callee(settings.on_emit) if settings.on_emit else None
+        self.threads = Threads()
+        self.loop = EventLoop(loop)
+        self.jobs: dict[str, Job] = {}
+        # The leases that commits renew: those of all jobs, unless some cannot go on.
+        self.renewed: Container[str] = self.jobs
+        # Jobs that timed out and whose functions still run.
+        self.abandoned: set[Job] = set()
+        # The recovered job that was started last, and until when no other is.
+        self.probation: tuple[Job, float] | None = None
+        self.name = secrets.token_hex(6)
+        self.leases = count(1)
+        # Firings of schedules count too. If it has changed, a survey may have missed what that work led to.
+        self.jobs_taken = 0
+        # These wake the thread that supervises, and the one that polls.
+        self.alarm, self.poll_alarm = Alarm(), Alarm()
+        self.has_backlog = self.is_firing = self.until_idle = self.refuses_work = self.is_stopping = False
+        self.stop_by = float("inf")
+        self.error: BaseException | None = None
+
+    def stop(self, grace: float) -> None:
+        """A signal handler may call this."""
+        self.stop_by = min(time.monotonic() + grace, self.stop_by)
+        self.is_stopping = True
+        self.alarm.ring()
+        self.poll_alarm.ring()
+
+    def fail(self, error: BaseException) -> None:
+        """Stop, and have `run` raise the error."""
+        self.error = self.error or error
+        self.stop(0)
+
+    def is_quiet(self, timeout: float) -> bool:
+        """Whether no job runs and every report is committed. One that is claimed meanwhile may be over already."""
+        taken = self.jobs_taken
+        return not (self.jobs or self.is_firing) and self.committer.flush(timeout) and self.jobs_taken == taken
+
+    def free_slots(self) -> int:
+        """Hung functions may hold as many threads again as there are slots. Beyond that they count."""
+        if self.is_stopping or self.refuses_work:
+            return 0
+        most = self.settings.max_concurrent_jobs
+        return most - len(self.jobs) - max(len(self.abandoned) - max(most, 100), 0)
+
+    def capacity(self, is_polling: bool) -> Capacity:
+        # Half the slots are reserved for polls. Otherwise instances that always have more to do would keep them all.
+        reserve = (self.settings.max_concurrent_jobs + 1) // 2 if self.has_backlog and not is_polling else 0
+        trial = self.probation
+        takes_recovered = trial is None or trial[0].is_over or time.monotonic() > trial[1]
+        return Capacity(lambda: self.free_slots() - reserve, self.new_lease, self.renewed, takes_recovered)
+
+    def new_lease(self) -> str:
+        # The last character keeps one lease's name from being the beginning of another's.
+        return f"{self.name}{next(self.leases):x}."
+
+    def take(self, commit: Commit) -> None:
+        """Start what a commit claimed, and act on what it changed."""
+        in_threads = []
+        for claim in commit.claims:
+            job = self.jobs[claim.lease] = Job(claim, self)
+            self.jobs_taken += 1
+            if losses := claim.tasks[0].losses:
+                # Work that kills its worker must not take other recovered work down with it, time after time.
+                self.probation = (job, job.began + 0.25 * 4**losses)
+            if job.starts_on_loop:
+                job.begin()
+            else:
+                in_threads.append(job.in_thread)
+        if in_threads:
+            self.threads.submit(*in_threads)
+        for instance in commit.instances.values():
+            for task in instance.agenda.actors.loaded.values():
+                if task.lease and (running := self.jobs.get(task.lease.name)) and not rules.is_wanted(instance, task):
+                    running.stop()
+        now, alarm = time.monotonic(), self.poll_alarm
+        for change in commit.changes.values():
+            row = change.row
+            if row.lane is not None or (self.has_backlog and change.removed):
+                alarm.ring()
+            elif row.wake_at is not None:
+                alarm.wake_by(now + (row.wake_at - commit.now) / 1000)
+        if self.until_idle and not self.jobs:
+            alarm.ring()
+
+    def report(self, job: Job, reports: list[Finish]) -> None:
+        if reports:
+            self.committer.post(reports)
+        if job.is_over:
+            del self.jobs[job.claim.lease]
+            if self.is_stopping:
+                self.alarm.ring()
+            elif self.has_backlog or (self.until_idle and not self.jobs):
+                self.poll_alarm.ring()

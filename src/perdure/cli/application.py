@@ -24,7 +24,8 @@ import click
 
 from perdure.chart.problems import suggest
 from perdure.core.machine import Machine
-from perdure.engine.async_engine import AsyncEngine, plain_engine
+from perdure.engine.async_engine import AsyncEngine
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.errors import PerdureError
 
@@ -111,8 +112,8 @@ def _unwrapped(target: str, stack: ExitStack) -> Application:
     for _ in range(_MAX_WRAPPINGS):
         loop = side.loop if side else None
         if isinstance(value, Engine | AsyncEngine):
-            engine = plain_engine(value)
-            return Application(engine, list(engine._runtime.catalog.current.values()), loop)
+            engine = Backend(value).engine
+            return Application(engine, list(Backend(engine).charts.values()), loop)
         members = list(value.values()) if isinstance(value, Mapping) else value
         members = members if isinstance(members, list | tuple | set | frozenset) else [members]
         if members and all(isinstance(each, Machine) for each in members):

@@ -6,8 +6,8 @@ import click
 
 from perdure.cli.options import Function, duration_option
 from perdure.cli.reports import counted
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.queries import listing
 
 _MAX_COUNTED = 1000
 
@@ -32,7 +32,7 @@ def chosen(filters: dict[str, Any]) -> dict[str, Any]:
 
 
 def confirm(engine: Engine, verb: str, filters: dict[str, Any]) -> None:
-    count = len(listing.outlines(engine._runtime, **filters, limit=_MAX_COUNTED + 1))
+    count = len(Backend(engine).outlines(None, _MAX_COUNTED + 1, **filters))
     if count:
         amount = f"more than {counted(_MAX_COUNTED)}" if count > _MAX_COUNTED else counted(count)
         click.confirm(f"{verb} {amount}?", abort=True, err=True)

@@ -1,15 +1,14 @@
 """What `retry` and `skip` do alike with a dead letter, which may have no instance."""
 
 from perdure.cli import output
-from perdure.engine.arguments import identifier
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 
 
 def owner(engine: Engine, letter: str) -> str | None:
     """The instance that holds a dead letter, if one does."""
-    key = identifier(letter, "a dead letter's id")
-    found = engine._runtime.read(lambda session: session.dead_letter(key))
-    return found[0] if found and found[0] else None
+    found = Backend(engine).dead_letter(letter)
+    return found[1] if found else None
 
 
 def report(engine: Engine, verb: str, letter: str, instance: str | None, wants_json: bool) -> None:

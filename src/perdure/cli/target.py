@@ -1,6 +1,5 @@
 """The engine that a command works on, from `--db`, `--app` and the settings."""
 
-import copy
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +9,8 @@ from perdure.cli.application import Application, application
 from perdure.cli.log import log_to_stderr
 from perdure.cli.options import given
 from perdure.core.machine import Machine, load, version_numbers
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.runtime import Runtime
-from perdure.engine.store import open_store
-from perdure.engine.store.sqlite import SqliteStore
 from perdure.errors import StoreError, UsageError
 from perdure.service.config import read_config
 
@@ -48,7 +45,7 @@ def with_functions(app: Application, chart: str) -> Machine:
 def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
     """An engine for the application's machines and `charts`. The application's own is used if it fits."""
     url, schema = given("db"), given("schema")
-    own = app.machines if app.engine is None else app.engine._runtime.catalog.given
+    own = app.machines if app.engine is None else Backend(app.engine).machines
     machines = [*own, *(chart for chart in charts if not any(chart in each.family() for each in own))]
     if app.engine is None:
         config = read_config(given("config"), only=["database_url", "schema"])
@@ -59,12 +56,7 @@ def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
         raise UsageError("the application's engine has its own schema; to use another, give --db as well")
     if url is None and machines == own:
         return app.engine
-    engine, runtime = copy.copy(app.engine), app.engine._runtime
-    store = runtime.store
-    if url is not None:
-        store = open_store(url, store.migrate, schema or store.schema, runtime.settings.store_timeout)
-    engine._runtime = Runtime(store, machines, runtime.settings)
-    return engine
+    return Backend(app.engine).derive(machines, url=url, schema=schema)
 
 
 def onlooker(app: Application, url: str) -> Engine:
@@ -72,7 +64,7 @@ def onlooker(app: Application, url: str) -> Engine:
     if app.engine is None:
         schema, deps = read_config(given("config"), only=["schema"]).schema, None
     else:
-        schema, deps = app.engine._runtime.store.schema, app.engine._runtime.settings.deps
+        schema, deps = Backend(app.engine).schema, Backend(app.engine).settings.deps
     return Engine(url, schema=given("schema") or schema or "perdure", migrate=False, deps=deps)
 
 
@@ -80,9 +72,9 @@ def onlooker(app: Application, url: str) -> Engine:
 def opened(engine: Engine) -> Iterator[Engine]:
     """Refuses a database that is not there, so that a mistyped path creates nothing."""
     with engine:
-        store = engine._runtime.store
-        if isinstance(store, SqliteStore) and not os.path.exists(store.path):
-            raise StoreError(f"there is no database at {store.path}; name yours with --db, DATABASE_URL or --app")
+        path = Backend(engine).sqlite_path
+        if path is not None and not os.path.exists(path):
+            raise StoreError(f"there is no database at {path}; name yours with --db, DATABASE_URL or --app")
         log_to_stderr()
         yield engine
 

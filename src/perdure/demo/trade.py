@@ -7,6 +7,7 @@ from pathlib import Path
 
 from perdure.demo import order_machine
 from perdure.demo.provider import Provider
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.logs import logger
 from perdure.service import listeners
@@ -37,7 +38,7 @@ def trade(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
         closed.wait()
 
     with engine, listeners.listen(config, port) as listener:
-        api, worker = listeners.api(engine, config, listener, {}), engine._create_worker(None)
+        api, worker = listeners.api(engine, config, listener, {}), Backend(engine).create_worker(None)
         shop = Part("shop", customers, lambda grace: closed.set())
         return supervise([api, Part("worker", lambda: worker.run(False), worker.stop), shop], grace=1)
 

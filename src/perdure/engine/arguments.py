@@ -1,9 +1,11 @@
 """Checks of the ids and numbers that callers give."""
 
 import uuid
-from typing import Any
+from typing import Any, TypedDict
 
 from perdure.chart.data import is_unicode
+from perdure.chart.durations import Duration
+from perdure.core.snapshot import Status
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.errors import DataError
 
@@ -32,3 +34,16 @@ def whole(value: Any, name: str, least: int = 1) -> int:
 def page_bounds(after: Any, limit: Any) -> tuple[str, int]:
     """For what is listed by a key. The empty text comes before every key."""
     return "" if after is None else identifier(after, "after"), whole(limit, "limit")
+
+
+class Filters(TypedDict, total=False):
+    """The filters of `Engine.list`, as the calls that act on many instances take them."""
+
+    chart: str | None
+    state: str | None
+    status: Status | None
+    older_than: Duration | None
+    incident: bool
+    parent: str | None
+    version: str | None
+    id_prefix: str | None

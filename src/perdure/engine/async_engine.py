@@ -179,7 +179,7 @@ class AsyncEngine:
     async def work(self, until_idle: bool = False) -> None:
         """Cancelling it stops the worker with no grace. Its own functions cannot cancel it, and call `stop`."""
         worker, ended = self._engine._create_worker(asyncio.get_running_loop()), Future[None]()
-        # The worker is hired now, so its thread has to run even if this call is cancelled at once.
+        # The worker exists now, so its thread has to run even if this call is cancelled at once.
         ended.set_running_or_notify_cancel()
 
         def run() -> None:
@@ -237,7 +237,3 @@ class AsyncEngine:
     export_to = _in_thread(Engine.export_to)
     import_from = _in_thread(Engine.import_from)
     list = _in_thread(Engine.list, only_reads=True)
-
-
-def plain_engine(engine: Engine | AsyncEngine) -> Engine:
-    return engine._engine if isinstance(engine, AsyncEngine) else engine

@@ -1,15 +1,14 @@
 """Putting a process together from its settings."""
 
 import asyncio
-import copy
 import os
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from importlib.util import find_spec
 
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.runtime import Runtime
 from perdure.errors import UsageError, extra
 from perdure.logs import logger
 from perdure.service import listeners
@@ -31,15 +30,15 @@ def chosen_parts(config: Config) -> tuple[str, ...]:
 
 def _configured(given: Engine, config: Config, stack: ExitStack) -> Engine:
     """A copy on the same store, with the settings that were given, and telemetry if it is installed or asked for."""
-    settings = config.over(given._runtime.settings)
+    backend = Backend(given)
+    settings = config.over(backend.settings)
     if config.metrics_port is not None or (find_spec("prometheus_client") and find_spec("opentelemetry")):
         settings = replace(settings, telemetry=True)
     if config.publish_to is not None:
         settings = replace(settings, on_emit=stack.enter_context(closing(Publisher(config.publish_to))))
-    engine = copy.copy(given)
-    engine._runtime = Runtime(given._runtime.store, given._runtime.catalog.current.values(), settings)
+    engine = backend.derive(backend.charts.values(), settings)
     # An API that runs alone reads a malformed dead letter again as the consumers would.
-    engine._runtime.decoders[""] = Decoder(None, config.message_fields, config.start_chart)
+    Backend(engine).set_decoder(Decoder(None, config.message_fields, config.start_chart))
     return engine
 
 
@@ -75,11 +74,11 @@ def serve(
         if config.metrics_port is not None:
             parts.append(listeners.metrics(config, stack.enter_context(listeners.listen(config, config.metrics_port))))
         if "worker" in names:
-            if not engine._runtime.catalog.current:
+            if not Backend(engine).charts:
                 logger.warning("The worker has no charts to run; give --app, --chart or the setting charts")
-            worker = engine._create_worker(loop)
+            worker = Backend(engine).create_worker(loop)
             parts.append(Part("worker", lambda: worker.run(until_idle), worker.stop, may_end=until_idle))
-        charts = ", ".join(map(repr, engine._runtime.catalog.current)) or "no charts"
+        charts = ", ".join(map(repr, Backend(engine).charts)) or "no charts"
         logger.info("Process %d (%s) is serving %s", os.getpid(), ", ".join(each.name for each in parts), charts)
         is_sound = supervise(parts, config.grace / 1000)
     if "worker" in names and worker.has_cut_off:

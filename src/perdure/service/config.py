@@ -10,7 +10,7 @@ from typing import Any
 from perdure.chart.data import brief
 from perdure.chart.problems import choices
 from perdure.chart.source import read_file
-from perdure.engine.settings import Settings
+from perdure.engine.backend import Settings
 from perdure.errors import ChartError, DataError, Problem, UsageError
 from perdure.service import values
 from perdure.service.values import Reader, mapping, one_of, several, text, whole

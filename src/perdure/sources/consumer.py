@@ -16,12 +16,10 @@ from itertools import count
 from typing import Any
 
 from perdure.durable.ids import MAX_ID_LENGTH
-from perdure.engine.admin import dead_letters
-from perdure.engine.admin.dead_letters import Undeliverable
-from perdure.engine.async_engine import AsyncEngine, plain_engine
+from perdure.engine.async_engine import AsyncEngine
+from perdure.engine.backend import Backend, DatabaseError, LockedError, Undeliverable
 from perdure.engine.engine import Engine
 from perdure.engine.records import Message
-from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.errors import StoreError
 from perdure.logs import logger
 from perdure.sources.address import Address
@@ -54,15 +52,15 @@ class Consumer:
         start: str | None = None,
         replay_from: Replay | None = None,
     ) -> None:
-        self._engine = engine = plain_engine(engine)
+        self._backend = Backend(engine)
         self._address = Address(url)
         self._broker = broker_at(self._address)
         self._decoder = Decoder(decode, fields, start)
         if start is not None:
-            engine._runtime.catalog.named(start)
+            self._backend.chart(start)
         if replay_from is not None:
             self._broker.replay(replay_from)
-        engine._runtime.decoders.update(dict.fromkeys(("", str(self._address)), self._decoder))
+        self._backend.set_decoder(self._decoder, str(self._address))
         self._is_connected = self._is_stopping = False
         # A signal handler may ring this, which rules out locks.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -147,9 +145,7 @@ class Consumer:
         pending, locked, waiting = batch, set[str](), set[Decoded]()
         for attempt in count(1):
             self._broker.hold()
-            receipts = self._engine._runtime.send_many(
-                [each.message for each in pending], queued=True, waits_for_locks=False
-            )
+            receipts = self._backend.enqueue_unless_locked([each.message for each in pending])
             failed = {each: receipt.error for each, receipt in zip(pending, receipts, strict=True) if receipt.error}
             locked.update(each.instance for each, error in failed.items() if isinstance(error, LockedError))
             waiting.update(each for each in failed if each.instance in locked)
@@ -158,7 +154,7 @@ class Consumer:
             outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], passing)), None)
             if outage is None:
                 refused = [self._undeliverable(each.delivery, failed[each], each.message) for each in pending]
-                outage = self._bury([*malformed.values(), *refused])
+                outage = self._add_dead_letters([*malformed.values(), *refused])
             if outage is None:
                 break
             logger.warning("Messages from %s wait for the database: %r", self._address, str(outage))
@@ -170,10 +166,10 @@ class Consumer:
             self._broker.acknowledge(done)
         return locked
 
-    def _bury(self, undeliverable: list[Undeliverable]) -> StoreError | None:
+    def _add_dead_letters(self, undeliverable: list[Undeliverable]) -> StoreError | None:
         try:
             if undeliverable:
-                dead_letters.add(self._engine._runtime, undeliverable)
+                self._backend.add_dead_letters(undeliverable)
         except StoreError as error:
             return error
         return None

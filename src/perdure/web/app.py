@@ -6,7 +6,8 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
-from perdure.engine.async_engine import AsyncEngine, plain_engine
+from perdure.engine.async_engine import AsyncEngine
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.web import charts, dead_letters, health, inspector, instances, openapi, responses, schedules, waiting
 from perdure.web.guard import Guard, Guarded
@@ -36,7 +37,7 @@ def create_app(
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
     )
-    app.state.engine = plain_engine(engine)
+    app.state.engine = Backend(engine).engine
     app.state.guard = guard
     app.state.probes = health.probes(app.state.engine, checks or {})
     # A server waits for open responses before it exits. Setting this ends the streams and the waits for a result.

@@ -6,6 +6,7 @@ from fastapi import Response
 
 from perdure.chart.data import brief
 from perdure.core.machine import Machine
+from perdure.engine.backend import Backend
 from perdure.web import models
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, Refusal, page
@@ -20,14 +21,14 @@ def _summary(machine: Machine) -> dict[str, Any]:
 
 @router.get("/charts", response_model=models.Page[models.Chart, str])
 def list_charts(engine: Served, after: Cursor = None, limit: Limit = 100) -> Response:
-    machines = engine._runtime.catalog.current
+    machines = Backend(engine).charts
     found = [_summary(machines[id]) for id in sorted(machines) if after is None or id > after]
     return page(found, limit, lambda chart: chart["id"])
 
 
 @router.get("/charts/{id}", response_model=models.ChartDocument)
 def get_chart(engine: Served, id: Segment) -> Response:
-    machine = engine._runtime.catalog.current.get(id)
+    machine = Backend(engine).charts.get(id)
     if machine is None:
         raise Refusal(404, f"there is no chart {brief(id)}")
     return Json({**_summary(machine), "document": machine.whole.chart.document})

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from fastapi import Response
 
-from perdure.engine.admin import dead_letters
+from perdure.engine.backend import Backend
 from perdure.engine.records import DeadLetter, Message
 from perdure.errors import DeadLetterNotFoundError
 from perdure.web import models
@@ -21,8 +21,7 @@ def list_dead_letters(
     engine: Served, instance_id: str | None = None, after: Cursor = None, limit: Limit = 100
 ) -> Response:
     """From the oldest."""
-    query = dead_letters.select(instance_id, after, limit + 1)
-    return engine._runtime.read(lambda session: page(query(session), limit, lambda letter: letter.id))
+    return page(Backend(engine).dead_letters(instance_id, after, limit + 1), limit, lambda letter: letter.id)
 
 
 @contextmanager

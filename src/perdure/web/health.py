@@ -10,6 +10,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 from starlette.responses import PlainTextResponse
 
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.logs import logger
 from perdure.web import models
@@ -50,7 +51,7 @@ class Probe:
 
 
 def probes(engine: Engine, checks: Mapping[str, Callable[[], bool]]) -> list[Probe]:
-    database = Probe("database", lambda: engine._runtime.read(lambda session: session.load(())))
+    database = Probe("database", Backend(engine).ping)
     return [database, *(Probe(name, check) for name, check in checks.items())]
 
 
@@ -66,8 +67,7 @@ async def get_readiness(request: Request) -> Response:
     asked: list[Probe] = request.app.state.probes
     answers = await asyncio.gather(*(probe.passes() for probe in asked))
     checks = {probe.name: answer for probe, answer in zip(asked, answers, strict=True)}
-    worker = request.app.state.engine._runtime.worker
-    if worker is not None and (worker.slots.error or (worker.health.problem and not worker.has_ended.is_set())):
+    if Backend(request.app.state.engine).has_failing_worker:
         checks["worker"] = False
     if all(checks.values()):
         return Json({"status": "ok", "checks": checks})

@@ -9,8 +9,7 @@ from urllib.parse import quote
 from fastapi import Body, Header, Query, Request, Response
 
 from perdure.core.snapshot import Status
-from perdure.engine.instance import journal
-from perdure.engine.queries import listing
+from perdure.engine.backend import Backend
 from perdure.engine.records import JournalEntry
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
@@ -57,8 +56,9 @@ def list_instances(
     limit: Limit = 100,
 ) -> Response:
     """From the one that entered its state last."""
-    query = listing.select(
-        engine._runtime,
+    found = Backend(engine).instances(
+        after,
+        limit + 1,
         chart=chart,
         state=state,
         status=status,
@@ -67,10 +67,8 @@ def list_instances(
         parent=parent,
         version=version,
         id_prefix=id_prefix,
-        after=after,
-        limit=limit + 1,
     )
-    return engine._runtime.read(lambda session: page(query(session), limit, lambda instance: instance.cursor))
+    return page(found, limit, lambda instance: instance.cursor)
 
 
 @router.get("/incidents", response_model=models.Page[models.Instance, str])  # type: ignore[valid-type]
@@ -87,8 +85,7 @@ def get_instance(engine: Served, id: Segment) -> Response:
 @router.get("/instances/{id}/history", response_model=models.Page[JournalEntry, int])
 def get_history(engine: Served, id: Segment, after: Annotated[int, Query(ge=0)] = 0, limit: Limit = 100) -> Response:
     """The journal, from the version that follows `after`."""
-    query = journal.history(id, after, limit + 1)
-    return engine._runtime.read(lambda session: page(query(session), limit, lambda entry: entry.version))
+    return page(Backend(engine).history(id, after, limit + 1), limit, lambda entry: entry.version)
 
 
 @router.get("/instances/{id}/snapshot", response_model=models.Snapshot)

@@ -12,6 +12,7 @@ from starlette.routing import Match
 
 from perdure import errors
 from perdure.chart.data import dumps, path_text
+from perdure.engine.backend import Scan
 from perdure.engine.plain import plain
 from perdure.logs import logger
 
@@ -49,8 +50,10 @@ class _Problem(Json):
     media_type = PROBLEM
 
 
-def page(found: Iterable[Item], limit: int, cursor: Callable[[Item], Any]) -> Json:
+def page(found: Scan[Item] | Iterable[Item], limit: int, cursor: Callable[[Item], Any]) -> Json:
     """`found` has one item more than the `limit` if another page follows. Large items make the page shorter."""
+    if isinstance(found, Scan):
+        return found.into(lambda items: page(items, limit, cursor))
     items, size, last = list[Any](), 0, None
     for item in found:
         if len(items) == limit or size >= MAX_PAGE_SIZE:

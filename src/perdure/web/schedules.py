@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Body, Query, Response
 
-from perdure.engine.admin import schedules
+from perdure.engine.backend import Backend
 from perdure.engine.records import Schedule
 from perdure.web import models
 from perdure.web.instances import number_or_text
@@ -33,8 +33,7 @@ def send_later(
 @router.get("/schedules", response_model=models.Page[Schedule, str])
 def list_schedules(engine: Served, after: Cursor = None, limit: Limit = 100) -> Response:
     """Recurring schedules and delayed events, by name."""
-    query = schedules.select(after, limit + 1)
-    return engine._runtime.read(lambda session: page(query(session), limit, lambda schedule: schedule.name))
+    return page(Backend(engine).schedules(after, limit + 1), limit, lambda schedule: schedule.name)
 
 
 @router.put("/schedules/{name}", response_model=Schedule)

@@ -11,12 +11,10 @@ from starlette.responses import StreamingResponse
 
 from perdure.chart.data import dumps
 from perdure.engine.arguments import identifier, whole
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.instance import journal, views
-from perdure.engine.instance.snapshots import not_found, row_of
 from perdure.engine.plain import plain
 from perdure.engine.records import JournalEntry
-from perdure.engine.store.base import Session
 from perdure.errors import InstanceNotFoundError, ResultTimeoutError, StoreError
 from perdure.logs import logger
 from perdure.web import models
@@ -66,7 +64,7 @@ class _Follower:
 
     def __init__(self, engine: Engine, id: str, place: str) -> None:
         version, _, emitted = place.partition(".")
-        self.engine = engine
+        self.backend = Backend(engine)
         self.id = identifier(id, "an instance's id")
         self.version = whole(int(version), "the version", 0)
         self.emitted = int(emitted or 0)
@@ -75,20 +73,11 @@ class _Follower:
 
     async def read(self) -> str:
         """The messages that follow. Once it has given the last, `ending` is the instance's status."""
-        entries = await run_in_threadpool(self.engine._runtime.read, self._entries)
-        return "".join(message for entry in entries for message in self._messages(entry))
-
-    def _entries(self, session: Session) -> list[JournalEntry]:
-        row = row_of(session, self.id)
-        self.execution = self.execution or row.execution
-        if row.execution != self.execution:
-            raise not_found(self.id)
-        if self.version > row.version:
-            raise Refusal(409, f"instance {self.id!r} is at version {row.version}, before {self.version}")
-        count = min(row.version - self.version, _PAGE)
-        page = session.journal(self.id, self.version, count, _PAGE_SIZE) if count else []
-        self.ending = row.status if self.version + len(page) == row.version and views.is_settled(row) else None
-        return [journal.entry_of(*each).entry for each in page]
+        tail = await run_in_threadpool(self.backend.tail, self.id, self.execution, self.version, _PAGE, _PAGE_SIZE)
+        if self.version > tail.latest_version:
+            raise Refusal(409, f"instance {self.id!r} is at version {tail.latest_version}, before {self.version}")
+        self.execution, self.ending = tail.execution_id, tail.ending
+        return "".join(message for entry in tail.entries for message in self._messages(entry))
 
     def _messages(self, entry: JournalEntry) -> Iterator[str]:
         # The change comes last, so that a version as an id means that all of that version has been seen.

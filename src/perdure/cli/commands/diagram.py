@@ -7,6 +7,7 @@ from perdure.analysis.diagram import Format, draw
 from perdure.cli.application import Application, application
 from perdure.cli.options import given, target_options
 from perdure.cli.target import existing_engine, machine_named
+from perdure.engine.backend import Backend
 from perdure.errors import UsageError
 
 _ENDINGS: dict[str, Format] = {
@@ -53,7 +54,7 @@ def command(chart: str | None, file: Path | None, format: Format | None, instanc
 def _of_instance(id: str, chart: str | None, format: Format) -> str:
     with existing_engine() as engine:
         instance = engine.get(id)
-        machine = engine._runtime.catalog.known[instance.definition].machine
+        machine = Backend(engine).machine(instance.definition)
     if chart is not None and chart != instance.chart:
         machine = machine_named(Application(), chart)
     if machine.id != instance.chart:

@@ -11,7 +11,7 @@ import click
 from perdure.cli import output
 from perdure.cli.options import target_options
 from perdure.cli.target import existing_engine
-from perdure.engine.store.sqlite import SqliteStore
+from perdure.engine.backend import Backend
 
 
 @click.command()
@@ -23,8 +23,8 @@ def command(file: str) -> None:
         if file == "-":
             engine.export_to(cast(TextIO, click.open_file("-", "w", encoding="utf-8")))
             return
-        path, store = Path(file).resolve(), engine._runtime.store
-        own = [f"{Path(store.path).resolve()}{end}" for end in ("", "-wal", "-shm") if isinstance(store, SqliteStore)]
+        path, database = Path(file).resolve(), Backend(engine).sqlite_path
+        own = [f"{Path(database).resolve()}{end}" for end in ("", "-wal", "-shm") if database]
         if str(path) in own or (path.exists() and not path.is_file()):
             raise click.UsageError(f"{file!r} is part of the database, or not a plain file; name another, or -")
         try:

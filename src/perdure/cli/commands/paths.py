@@ -11,6 +11,7 @@ from perdure.cli.application import application
 from perdure.cli.inputs import parse_event
 from perdure.cli.options import checked, given, json_flag, json_option, target_options
 from perdure.cli.target import with_functions
+from perdure.engine.backend import Backend
 from perdure.engine.plain import plain
 from perdure.errors import DataError, UsageError
 
@@ -40,7 +41,7 @@ def command(
     except DataError as error:
         raise click.BadParameter(str(error), param_hint="--event") from None
     with application(given("app")) as app:
-        deps = app.engine._runtime.settings.deps if app.engine else None
+        deps = Backend(app.engine).settings.deps if app.engine else None
         machine = with_functions(app, chart)
         found = shortest_paths(
             machine, events=samples, outputs=outputs, input=input, now=now or 0, deps=deps, limit=limit

@@ -13,6 +13,7 @@ from perdure.cli.options import checked, given, json_flag, json_option, target_o
 from perdure.cli.steps import Step, parse_step, read_steps
 from perdure.cli.target import machine_named
 from perdure.core.machine import Machine
+from perdure.engine.backend import Backend
 from perdure.engine.plain import plain
 from perdure.errors import DataError, PerdureError
 from perdure.testing import Simulator
@@ -54,7 +55,7 @@ def command(
     with application(given("app")) as app:
         log_to_stderr()
         machine = _with_answers(machine_named(app, chart), guards)
-        settings = app.engine._runtime.settings if app.engine else None
+        settings = Backend(app.engine).settings if app.engine else None
         options = (settings.deps, settings.retry) if settings else (None, None)
         reports = _run(lambda: Simulator(machine, input, now, *options), script)
         if wants_json:

@@ -1,9 +1,10 @@
 """Stored rows as the records that callers get."""
 
-from typing import cast
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from perdure.core.effects import StopActor
-from perdure.core.machine import Machine
+from perdure.core.machine import Machine, from_definition
 from perdure.core.snapshot import Ledger, Snapshot, Status
 from perdure.durable.agenda import Stage
 from perdure.engine.instance import codec, snapshots
@@ -15,6 +16,7 @@ from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, PendingEffect, Timer
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
+from perdure.errors import ChartError
 
 _STATUSES: dict[Stage, EffectStatus] = {
     "waiting": "waiting",
@@ -96,3 +98,25 @@ def dead_letter_of(instance: str, id: str, at: int, body: str) -> DeadLetter:
     letter = StoredLetter.parse(body)
     to, event, event_id = map((letter.message or {}).get, ("instance_id", "event", "event_id"))
     return DeadLetter(id, to, event, event_id, letter.fault.error, letter.fault.traceback, at, letter.body)
+
+
+class Obstacles(NamedTuple):
+    """Why an engine cannot run a definition. All are empty if it lacks the chart."""
+
+    is_newer: bool = False
+    # The kind and the name of each function that is no longer bound.
+    unbound: Sequence[tuple[str, str]] = ()
+    misfits: Sequence[str] = ()
+
+
+def obstacles(session: Session, catalog: Catalog, instance: Instance) -> Obstacles | None:
+    definition, stored = catalog.get(session, instance.definition), session.definition(instance.definition)
+    current = catalog.current.get(instance.chart)
+    if definition.works or stored is None:
+        return None
+    if current is None or catalog.is_later(session, definition.machine, stored[2], current):
+        return Obstacles(is_newer=current is not None)
+    try:
+        return Obstacles(unbound=list(from_definition(stored[1], current.whole).program.compiled.unbound))
+    except ChartError as error:
+        return Obstacles(misfits=[problem.message for problem in error.problems])

@@ -97,6 +97,10 @@ class Worker:
                 return
             self.slots.alarm.sleep(min(self.supervise(), left, 0.02))
 
+    @property
+    def is_failing(self) -> bool:
+        return bool(self.slots.error or (self.health.problem and not self.has_ended.is_set()))
+
     def is_own_job(self) -> bool:
         """Whether the caller is one of this worker's functions."""
         job = current_job.get()

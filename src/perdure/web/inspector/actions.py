@@ -1,16 +1,13 @@
 """What an operator does to an instance. What cannot be undone has a page of its own, which says what will happen."""
 
 import secrets
-from collections.abc import Callable
 from typing import Any, Literal
 
 from fastapi import Request, Response
 
-from perdure.chart.data import check
+from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.instance import edits, incidents
-from perdure.engine.instance.loaded import LoadedInstance
-from perdure.errors import ConflictError, PerdureError
+from perdure.errors import PerdureError
 from perdure.web.bodies import parse
 from perdure.web.inspector.instances import step_of
 from perdure.web.inspector.pages import Form, Name, as_refusal, page, page_router, redirect, url
@@ -43,18 +40,6 @@ def _send(engine: Engine, id: str, form: dict[str, str]) -> str:
     return engine.send(id, callers_event({"type": form.get("type", "").strip(), **payload}), form.get("key")).outcome
 
 
-def _as_seen(engine: Engine, id: str, form: dict[str, str], operation: Callable[[LoadedInstance], None]) -> None:
-    """A confirmation is for the instance as its page showed it, and not for a later incident or step."""
-    seen = _number(form, "seen")
-
-    def checked(run: LoadedInstance) -> None:
-        if run.version != seen:
-            raise ConflictError("the instance changed while this page was open, so nothing was done; check it again")
-        operation(run)
-
-    engine._operate(id, checked)
-
-
 def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> str:
     """Returns the key of a notice."""
     match verb:
@@ -63,11 +48,9 @@ def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> 
         case "cancel":
             engine.cancel(id)
         case "skip":
-            output = check(_json(form, "output", None), "output")
-            _as_seen(engine, id, form, lambda run: incidents.skip(run, output))
+            Backend(engine).skip_at(id, _number(form, "seen"), _json(form, "output", None))
         case "rollback":
-            to, restart = _number(form, "to"), "restart_actors" in form
-            _as_seen(engine, id, form, lambda run: edits.roll_back(run, engine._runtime.catalog, to, restart))
+            Backend(engine).rollback_at(id, _number(form, "seen"), _number(form, "to"), "restart_actors" in form)
     return verb
 
 

@@ -7,11 +7,7 @@ from fastapi import Request, Response
 from perdure.chart.data import brief
 from perdure.chart.model import State
 from perdure.core.machine import Machine, version_numbers
-from perdure.engine.engine import Engine
-from perdure.engine.instance import views
-from perdure.engine.queries import counts
-from perdure.engine.queries.counts import PlaceCount, Tally
-from perdure.engine.store.base import Session
+from perdure.engine.backend import Backend, PlaceCount, Tally, is_in, total
 from perdure.web.inspector import words
 from perdure.web.inspector.drawing import draw
 from perdure.web.inspector.pages import Name, page, page_router, url
@@ -30,30 +26,29 @@ class _StateRow(NamedTuple):
 
 
 def _by_status(by_place: list[PlaceCount]) -> dict[str, Tally]:
-    return {status: counts.total(each for each in by_place if each.place.status == status) for status in STATUSES}
+    return {status: total(each for each in by_place if each.place.status == status) for status in STATUSES}
 
 
 @router.get("/")
 def show_charts(request: Request, engine: Served) -> Response:
-    by_place = engine._runtime.read(counts.by_place)
-    ids = sorted({*engine._runtime.catalog.current, *(each.place.chart for each in by_place)})
+    by_place = Backend(engine).count_by_place()
+    ids = sorted({*Backend(engine).charts, *(each.place.chart for each in by_place)})
     charts = {id: _by_status([each for each in by_place if each.place.chart == id]) for id in ids}
     return page(request, "charts", charts=charts, statuses=STATUSES)
 
 
-def _versions(engine: Engine, session: Session, id: str, by_place: list[PlaceCount]) -> dict[str, Machine]:
+def _versions(backend: Backend, id: str, by_place: list[PlaceCount]) -> dict[str, Machine]:
     """By hash: the one that new instances start on, then those that have instances, from the highest."""
-    catalog = engine._runtime.catalog
-    used = [catalog.get(session, hash).machine for hash in sorted({each.place.definition for each in by_place})]
-    current = [catalog.current[id]] if id in catalog.current else []
+    used = [backend.machine(hash) for hash in sorted({each.place.definition for each in by_place})]
+    current = [backend.charts[id]] if id in backend.charts else []
     return {each.hash: each for each in (*current, *sorted(used, key=version_numbers, reverse=True))}
 
 
 @router.get("/ui/charts/{id}")
 def show_chart(request: Request, engine: Served, id: Name, version: str = "") -> Response:
-    runtime = engine._runtime
-    now, everyone = runtime.read(lambda session: (runtime.now(session), counts.by_place(session, id)))
-    versions = runtime.read(lambda session: _versions(engine, session, id, everyone))
+    backend = Backend(engine)
+    now, everyone = backend.now(), backend.count_by_place(id)
+    versions = _versions(backend, id, everyone)
     machine = versions.get(version or next(iter(versions), ""))
     if machine is None:
         raise Refusal(404, f"there is no {'such version of the ' if versions else ''}chart {brief(id)}")
@@ -64,16 +59,16 @@ def show_chart(request: Request, engine: Served, id: Name, version: str = "") ->
         if state.parent is not None:
             # A cancelled instance keeps its last state, but is not waiting there.
             status = "done" if state.kind == "final" and state.parent == 0 else "active"
-            inside = (each for each in by_place if each.place.status == status and views.is_in(each.place.state, path))
+            inside = (each for each in by_place if each.place.status == status and is_in(each.place.state, path))
             link = url(request, "instances", **filters, state=path, status=status)
-            rows[state.id] = _StateRow(state, counts.total(inside), link)
+            rows[state.id] = _StateRow(state, total(inside), link)
     badges = {id: _badge(row, now) for id, row in rows.items() if row.tally.count and not row.state.children}
     active = [each for each in everyone if each.place.status == "active"]
     return page(
         request,
         "chart",
         machine=machine,
-        versions=[(it, counts.total(c for c in active if c.place.definition == hash)) for hash, it in versions.items()],
+        versions=[(it, total(c for c in active if c.place.definition == hash)) for hash, it in versions.items()],
         filters=filters,
         rows=rows.values(),
         totals=_by_status(by_place),

@@ -1,16 +1,13 @@
 """The list of instances, and one instance with its timeline."""
 
-from collections import deque
 from itertools import islice
 from typing import Annotated, Any, NamedTuple
 
 from fastapi import Query, Request, Response
 
+from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
-from perdure.engine.instance import journal
-from perdure.engine.queries import counts, listing
 from perdure.engine.records import Instance
-from perdure.engine.store.base import Session
 from perdure.errors import DataError, UsageError
 from perdure.web.inspector import words
 from perdure.web.inspector.charts import STATUSES
@@ -29,18 +26,18 @@ Version = Annotated[int | None, Query(ge=1)]
 
 
 class Step(NamedTuple):
-    moment: journal.Moment
+    moment: Moment
     differences: list[words.Difference]
     has_more: bool
 
 
-def _choices(engine: Engine, session: Session, chart: str | None) -> dict[str, Any]:
+def _choices(backend: Backend, chart: str | None) -> dict[str, Any]:
     """What the filters offer."""
-    catalog, places = engine._runtime.catalog, session.places()
+    places = backend.places()
     hashes = sorted({each.definition for each in places if chart in (None, each.chart)})
-    machines = [catalog.get(session, hash).machine for hash in hashes]
+    machines = [backend.machine(hash) for hash in hashes]
     return {
-        "charts": {id: id for id in sorted({*catalog.current, *(each.chart for each in places)})},
+        "charts": {id: id for id in sorted({*backend.charts, *(each.chart for each in places)})},
         "versions": {each.hash: f"{'' if chart else each.id} {words.version_of(each)}".strip() for each in machines},
         "states": {path: path for each in machines for path in each.paths if path},
     }
@@ -51,7 +48,7 @@ def show_instances(request: Request, engine: Served, after: str | None = None) -
     filters: dict[str, Any] = {name: value for name in _FILTERS if (value := request.query_params.get(name))}
     found, problem = list[Instance](), None
     try:
-        found = listing.outlines(engine._runtime, **filters, after=after, limit=_PAGE + 1)
+        found = Backend(engine).outlines(after, _PAGE + 1, **filters)
     except (DataError, UsageError) as error:
         problem = str(error)
     return page(
@@ -64,35 +61,31 @@ def show_instances(request: Request, engine: Served, after: str | None = None) -
         filters=filters,
         statuses=STATUSES,
         problem=problem,
-        **engine._runtime.read(lambda session: _choices(engine, session, filters.get("chart"))),
+        **_choices(Backend(engine), filters.get("chart")),
     )
 
 
 def step_of(engine: Engine, instance: Instance, version: int) -> Step:
     if version > instance.version:
         raise Refusal(404, f"instance {instance.id!r} has the steps 1 to {instance.version}")
-    runtime = engine._runtime
-    *earlier, moment = runtime.read(
-        lambda session: deque(journal.replay(session, runtime.catalog, instance.id, max(version - 1, 1), version), 2)
-    )
-    changes = words.differences(earlier[-1].snapshot.context if earlier else {}, moment.snapshot.context)
+    earlier, moment = Backend(engine).step(instance.id, version)
+    changes = words.differences(earlier.snapshot.context if earlier else {}, moment.snapshot.context)
     return Step(moment, list(islice(changes, _MAX_DIFFERENCES)), next(changes, None) is not None)
 
 
 @router.get("/ui/instances/{id}")
 def show_instance(request: Request, engine: Served, id: Name, step: Version = None, upto: Version = None) -> Response:
     """`step` is the version that is shown in place of the present, and `upto` the last in the timeline."""
-    instance, runtime = engine.get(id), engine._runtime
+    instance, backend = engine.get(id), Backend(engine)
     chosen = None if step is None else step_of(engine, instance, step)
     if chosen is None:
-        machine = runtime.read(lambda session: runtime.catalog.get(session, instance.definition).machine)
-        snapshot = instance.snapshot
+        machine, snapshot = backend.machine(instance.definition), instance.snapshot
     else:
         machine, snapshot = chosen.moment.machine, chosen.moment.snapshot
     last = min(upto or instance.version, instance.version)
     if step is not None and not last - _PAGE < step <= last:
         last = min(step + _PAGE // 2, instance.version)
-    children = runtime.read(lambda session: counts.some_children(session, runtime.catalog, id, 11))
+    children = backend.some_children(id, 11)
     return page(
         request,
         "instance",

@@ -15,7 +15,7 @@ from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from perdure.chart.durations import iso
-from perdure.engine.queries import counts
+from perdure.engine.backend import Backend
 from perdure.errors import PerdureError
 from perdure.web.bodies import read_body
 from perdure.web.inspector import words
@@ -87,12 +87,10 @@ def bare_page(request: HTTPConnection, template: str, code: int = 200, /, **valu
 
 
 def page(request: Request, template: str, code: int = 200, /, **values: Any) -> Response:
-    runtime = request.app.state.engine._runtime
-    now, incidents, letters = runtime.read(
-        lambda session: (runtime.now(session), counts.count_incidents(session), counts.count_dead_letters(session))
-    )
+    backend = Backend(request.app.state.engine)
+    incidents, letters = backend.count_troubles()
     troubles = {"incidents": incidents, "dead-letters": letters}
-    return bare_page(request, template, code, now=now, troubles=troubles, **values)
+    return bare_page(request, template, code, now=backend.now(), troubles=troubles, **values)
 
 
 def refusal_page(request: HTTPConnection, refusal: Refusal) -> Response:

@@ -7,9 +7,7 @@ from typing import TypeVar
 from fastapi import Request, Response
 
 from perdure.chart.data import brief
-from perdure.engine.arguments import identifier
-from perdure.engine.instance import views
-from perdure.engine.queries import counts
+from perdure.engine.backend import Backend
 from perdure.engine.records import DeadLetter, Instance
 from perdure.web.inspector.pages import Name, page, page_router, redirect, url
 from perdure.web.responses import Refusal
@@ -41,24 +39,22 @@ def _letters_cause(letter: DeadLetter) -> Hashable:
 
 @router.get("/ui/incidents")
 def show_incidents(request: Request, engine: Served) -> Response:
-    found = engine._runtime.read(lambda session: counts.latest_incidents(session, engine._runtime.catalog, _LATEST))
+    found = Backend(engine).latest_incidents(_LATEST)
     return page(request, "incidents", groups=_grouped(found, _incidents_cause), latest=_LATEST)
 
 
 @router.get("/ui/dead-letters")
 def show_dead_letters(request: Request, engine: Served) -> Response:
-    found = engine._runtime.read(lambda session: counts.latest_dead_letters(session, _LATEST))
+    found = Backend(engine).latest_dead_letters(_LATEST)
     return page(request, "dead_letters", groups=_grouped(found, _letters_cause), latest=_LATEST)
 
 
 @router.get("/ui/dead-letters/{id}")
 def show_dead_letter(request: Request, engine: Served, id: Name) -> Response:
-    found = engine._runtime.read(lambda session: session.dead_letter(identifier(id, "a dead letter's id")))
+    found = Backend(engine).dead_letter(id)
     if found is None:
         raise Refusal(404, f"there is no dead letter {brief(id)}; it may have been retried or discarded")
-    return page(
-        request, "dead_letter", letter=views.dead_letter_of(*found), is_asking="discard" in request.query_params
-    )
+    return page(request, "dead_letter", letter=found[0], is_asking="discard" in request.query_params)
 
 
 @router.post("/ui/dead-letters/{id}/retry")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from perdure.chart.data import dumps, path_text
 from perdure.core.machine import Machine
-from perdure.engine.queries.counts import Tally
+from perdure.engine.backend import Tally
 
 _UNITS = (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1))
 _MAX_SHOWN = 50_000

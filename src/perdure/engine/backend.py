@@ -1,0 +1,220 @@
+"""What the command, the service, the web app and the sources need from an engine beyond its public calls.
+
+They reach the engine's parts through this module alone, and never see a session, a row or a request.
+"""
+
+import asyncio
+import copy
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar, Unpack
+
+from perdure.chart.data import check
+from perdure.core.machine import Machine
+from perdure.engine.admin import dead_letters, schedules
+from perdure.engine.admin.dead_letters import Undeliverable
+from perdure.engine.arguments import Filters, identifier
+from perdure.engine.async_engine import AsyncEngine
+from perdure.engine.engine import Engine
+from perdure.engine.instance import edits, incidents, journal, views
+from perdure.engine.instance.journal import Moment
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.snapshots import not_found, row_of
+from perdure.engine.instance.views import is_in
+from perdure.engine.queries import counts, listing
+from perdure.engine.queries.counts import PlaceCount, Tally, total
+from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
+from perdure.engine.runtime import Runtime
+from perdure.engine.settings import Settings
+from perdure.engine.store import open_store
+from perdure.engine.store.base import Session
+from perdure.engine.store.errors import DatabaseError, LockedError
+from perdure.engine.store.rows import Place
+from perdure.engine.store.sqlite import SqliteStore
+from perdure.engine.worker.worker import Worker
+from perdure.errors import ConflictError
+
+__all__ = [
+    "Backend",
+    "DatabaseError",
+    "LockedError",
+    "Moment",
+    "PlaceCount",
+    "Scan",
+    "Settings",
+    "Tally",
+    "Undeliverable",
+    "is_in",
+    "total",
+]
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, slots=True)
+class Scan(Generic[Item]):
+    """Records that are read only as they are asked for, so that a reader can stop at a number of bytes."""
+
+    _runtime: Runtime
+    _query: Callable[[Session], Iterator[Item]]
+
+    def into(self, consume: Callable[[Iterator[Item]], Result]) -> Result:
+        """`consume` is called again if the connection is lost."""
+        return self._runtime.read(lambda session: consume(self._query(session)))
+
+
+class JournalTail(NamedTuple):
+    execution_id: str
+    latest_version: int
+    entries: list[JournalEntry]
+    # The instance's status, if nothing will ever follow these entries.
+    ending: str | None
+
+
+class Backend:
+    def __init__(self, engine: Engine | AsyncEngine) -> None:
+        self.engine = engine._engine if isinstance(engine, AsyncEngine) else engine
+        self._runtime = runtime = self.engine._runtime
+        self.settings = runtime.settings
+        self.schema = runtime.store.schema
+        # The machines as they were given, and by id those on which new instances start, with their children.
+        self.machines: list[Machine] = runtime.catalog.given
+        self.charts: Mapping[str, Machine] = runtime.catalog.current
+
+    def derive(
+        self,
+        machines: Iterable[Machine],
+        settings: Settings | None = None,
+        url: str | None = None,
+        schema: str | None = None,
+    ) -> Engine:
+        """Another engine of the same class. Without a `url` it shares this one's connections."""
+        store, settings = self._runtime.store, settings or self.settings
+        if url is not None:
+            store = open_store(url, store.migrate, schema or store.schema, settings.store_timeout)
+        engine = copy.copy(self.engine)
+        engine._runtime = Runtime(store, machines, settings)
+        return engine
+
+    @property
+    def sqlite_path(self) -> str | None:
+        store = self._runtime.store
+        return store.path if isinstance(store, SqliteStore) else None
+
+    def now(self) -> int:
+        return self._runtime.read(self._runtime.now)
+
+    def ping(self) -> None:
+        self._runtime.read(lambda session: session.load(()))
+
+    def create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
+        return self.engine._create_worker(loop)
+
+    @property
+    def has_failing_worker(self) -> bool:
+        return self._runtime.worker is not None and self._runtime.worker.is_failing
+
+    def chart(self, id: str) -> Machine:
+        """Raises `UsageError` if the engine cannot start that chart."""
+        return self._runtime.catalog.named(id)
+
+    def machine(self, definition: str) -> Machine:
+        return self._runtime.read(lambda session: self._runtime.catalog.get(session, definition).machine)
+
+    def obstacles(self, instance: Instance) -> views.Obstacles | None:
+        """Why this engine cannot run an instance's definition, if it cannot."""
+        return self._runtime.read(lambda session: views.obstacles(session, self._runtime.catalog, instance))
+
+    def instances(self, after: str | None, limit: int, **filters: Unpack[Filters]) -> Scan[Instance]:
+        return Scan(self._runtime, listing.select(self._runtime, **filters, after=after, limit=limit))
+
+    def history(self, id: str, after: int, limit: int) -> Scan[JournalEntry]:
+        return Scan(self._runtime, journal.history(id, after, limit))
+
+    def dead_letters(self, instance_id: str | None, after: str | None, limit: int) -> Scan[DeadLetter]:
+        return Scan(self._runtime, dead_letters.select(instance_id, after, limit))
+
+    def schedules(self, after: str | None, limit: int) -> Scan[Schedule]:
+        return Scan(self._runtime, schedules.select(after, limit))
+
+    def outlines(self, after: str | None, limit: int, **filters: Unpack[Filters]) -> list[Instance]:
+        """As `Engine.list`, but with no contexts."""
+        return listing.outlines(self._runtime, **filters, after=after, limit=limit)
+
+    def places(self) -> list[Place]:
+        """Each definition, status and state that instances have been in."""
+        return self._runtime.read(lambda session: session.places())
+
+    def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
+        return self._runtime.read(lambda session: counts.by_place(session, chart))
+
+    def count_troubles(self) -> tuple[Tally, Tally]:
+        """The incidents, and the dead letters."""
+        return self._runtime.read(lambda session: (counts.count_incidents(session), counts.count_dead_letters(session)))
+
+    def latest_incidents(self, limit: int) -> list[Instance]:
+        return self._runtime.read(lambda session: counts.latest_incidents(session, self._runtime.catalog, limit))
+
+    def latest_dead_letters(self, limit: int) -> list[DeadLetter]:
+        return self._runtime.read(lambda session: counts.latest_dead_letters(session, limit))
+
+    def some_children(self, parent: str, limit: int) -> list[Instance]:
+        return self._runtime.read(lambda session: counts.some_children(session, self._runtime.catalog, parent, limit))
+
+    def dead_letter(self, id: str) -> tuple[DeadLetter, str | None] | None:
+        """A dead letter, and the instance that holds it, if one does."""
+        key = identifier(id, "a dead letter's id")
+        found = self._runtime.read(lambda session: session.dead_letter(key))
+        return None if found is None else (views.dead_letter_of(*found), found[0] or None)
+
+    def step(self, id: str, version: int) -> tuple[Moment | None, Moment]:
+        """An instance before a version, and at it."""
+        catalog, first = self._runtime.catalog, max(version - 1, 1)
+        moments = self._runtime.read(lambda session: deque(journal.replay(session, catalog, id, first, version), 2))
+        return moments[0] if len(moments) > 1 else None, moments[-1]
+
+    def tail(self, id: str, execution_id: str | None, after: int, limit: int, size: int) -> JournalTail:
+        """The entries that follow a version. Another life of the id than `execution_id` counts as not found."""
+
+        def query(session: Session) -> JournalTail:
+            row = row_of(session, id)
+            if execution_id not in (None, row.execution):
+                raise not_found(id)
+            count = min(row.version - after, limit)
+            page = session.journal(id, after, count, size) if count > 0 else []
+            ending = row.status if after + len(page) == row.version and views.is_settled(row) else None
+            return JournalTail(row.execution, row.version, [journal.entry_of(*each).entry for each in page], ending)
+
+        return self._runtime.read(query)
+
+    def skip_at(self, id: str, seen: int, output: Any) -> None:
+        checked = check(output, "output")
+        self._operate_at(id, seen, lambda it: incidents.skip(it, checked))
+
+    def rollback_at(self, id: str, seen: int, to: int, restart_actors: bool) -> None:
+        self._operate_at(id, seen, lambda it: edits.roll_back(it, self._runtime.catalog, to, restart_actors))
+
+    def _operate_at(self, id: str, seen: int, operation: Callable[[LoadedInstance], None]) -> None:
+        """A confirmation is for the version that its page showed, and not for a later incident or step."""
+
+        def checked(instance: LoadedInstance) -> None:
+            if instance.version != seen:
+                raise ConflictError(
+                    "the instance changed while this page was open, so nothing was done; check it again"
+                )
+            operation(instance)
+
+        self.engine._operate(id, checked)
+
+    def enqueue_unless_locked(self, messages: Iterable[Message]) -> list[Receipt]:
+        """The messages for a locked instance fail at once, with a `LockedError`."""
+        return self._runtime.send_many(messages, queued=True, waits_for_locks=False)
+
+    def add_dead_letters(self, undeliverable: list[Undeliverable]) -> None:
+        dead_letters.add(self._runtime, undeliverable)
+
+    def set_decoder(self, decode: Callable[[str], Message], queue: str = "") -> None:
+        """Say how a malformed dead letter is read again: one from `queue`, or from a queue that has no decoder."""
+        self._runtime.decoders.update({"": decode, queue: decode})

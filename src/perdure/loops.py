@@ -24,11 +24,17 @@ class _SharedLoop:
             if self.loop is None or self.loop.is_closed():
                 loop = asyncio.new_event_loop()
                 loop.set_default_executor(ThreadPoolExecutor(_MAX_EXECUTOR_THREADS, "perdure-executor"))
+                # The executor is every function's, so no one of them may replace it or shut it down.
+                vars(loop).update(set_default_executor=lambda executor: None, shutdown_default_executor=_do_nothing)
                 if not start_thread("loop", _keep_running, loop):
                     loop.close()
                     raise RuntimeError("no thread can be started for the event loop")
                 self.loop = loop
             return self.loop
+
+
+async def _do_nothing(timeout: float | None = None) -> None:
+    pass
 
 
 def _keep_running(loop: asyncio.AbstractEventLoop) -> None:

@@ -305,3 +305,20 @@ def test_a_busy_sender_is_not_caught_in_the_guard_of_another_instance(engines):
             before = len(sent)
             until(lambda: len(sent) > before + 20, 10)
             gate.opened.set()
+
+
+def test_instances_that_have_been_slow_do_not_all_go_before_another(engines):
+    calls = []
+    slow = tally(lambda: calls.append("slow") or not time.sleep(0.15))
+    engine = engines(slow, counter(guard=lambda: calls.append("quick") or True))
+    messages = [Message(number, "ADD", start="tally") for number in range(6)]
+    engine.send_many(messages)
+    calls.clear()
+    with ThreadPoolExecutor(1) as pool:
+        again = pool.submit(engine.send_many, messages)
+        until(lambda: calls)
+        seen = len(calls)
+        engine.send("c", "ADD", start="counter")
+        assert {each.outcome for each in again.result()} == {"applied"}
+    # One commit of the slow ones may be under way, and it has time for two.
+    assert calls.index("quick") <= seen + 3

@@ -110,6 +110,7 @@ def test_the_widest_fan_out_keeps_its_row_small_and_its_memory_modest(engines):
     with engine._runtime.store.session() as session:
         assert size_of(session.load(["f"]).rows[0]) < 50_000
     assert (engine.get("f").unfinished_effects, peak < 60_000_000) == (10_000, True)
+    assert len({each.id for each in engine.get("f").effects}) == len(engine.pause("f").effects) == 10_000
 
 
 def test_actors_that_wait_for_a_limit_hold_up_no_later_action(engines):

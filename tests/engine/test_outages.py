@@ -335,3 +335,11 @@ def test_after_close_no_report_is_retried_and_no_connection_is_opened(engines, p
     until(lambda: not any(each.name.startswith("perdure") for each in set(threading.enumerate()) - before))
     assert admin.execute("SELECT status FROM perdure.state").fetchall() == [("active",)]
     until(lambda: not proxy.links, SOON)
+
+
+def test_the_timeout_of_a_result_holds_while_the_server_is_silent(engines, proxy):
+    engine = engines(counter(), store_timeout="1h")
+    engine.start("counter", "c")
+    proxy.silence(new_too=True)
+    assert failing({"result": lambda: engine.result("c", 0.1)}) == {"result"}
+    proxy.resume()

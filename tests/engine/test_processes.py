@@ -1,16 +1,22 @@
 """Functions that fork, applications that fork, and guards that kill their process."""
 
+import asyncio
 import os
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from perdure import Message
+from perdure import Message, UsageError
+from tests.engine.charts import counter, job
 from tests.engine.unruly import DEADLY, FORKING, FORKS
+from tests.waiting import until, working
 
 
 def run(*arguments, **variables):
@@ -72,3 +78,89 @@ def test_a_guard_that_kills_its_process_in_the_middle_of_a_backlog_is_set_aside(
     engine.retry_dead_letter(letter.id)
     engine.work(until_idle=True)
     assert (engine.get("c").context["tags"][-1], engine.dead_letters()) == ("poison", [])
+
+
+def test_a_guard_that_kills_its_process_on_a_delayed_event_spares_other_events_and_effects(url, engines):
+    engine = engines(*DEADLY)
+    engine.start("job", "charge")
+    for tag in ("poison", "sound"):
+        engine.start("counter", tag)
+        engine.send_later(tag, {"type": "ADD", "tag": tag}, after=0)
+    assert 5 <= int(run("tests.engine.unruly", "restart", url, POISON="1")) <= 7
+    [letter] = engine.dead_letters()
+    assert (letter.instance_id, engine.get("sound").context["n"], engine.schedules()) == ("poison", 1, [])
+    assert engine.get("charge").status == "done"
+
+
+def test_a_scheduled_start_that_kills_its_process_is_set_aside(url, engines):
+    engine = engines(*DEADLY, clock=SimpleNamespace(now=lambda: 0))
+    for tag in ("a", "poison", "z"):
+        engine.schedule(tag, "@yearly", start="eager", input={"tag": tag})
+    assert int(run("tests.engine.unruly", "restart", url, POISON="1")) == 5
+    [letter] = engine.dead_letters()
+    assert (letter.body[:7], "lost in 5 attempts" in letter.error["message"]) == ("poison@", True)
+    assert sorted(each.context["tag"] for each in engine.list(state="b")) == ["a", "z"]
+
+
+def test_a_guard_that_outlasts_its_lease_is_not_taken_for_one_that_kills(engines):
+    slow = counter(guard=lambda: not time.sleep(0.9))
+    engine = engines(slow)
+    engine.enqueue("c", "ADD", start="counter")
+    with working(engines(slow, lease="600ms")), working(engines(slow, lease="600ms")):
+        until(lambda: engine.get("c").context["n"] or engine.dead_letters())
+    assert (engine.get("c").context["n"], engine.dead_letters()) == (1, [])
+
+
+@contextmanager
+def signalled_in(function, handler):
+    """Have a signal arrive as this thread next enters a function of that name."""
+
+    def watch(frame, event, argument):
+        if event == "call" and frame.f_code.co_name == function:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGUSR1)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    sys.setprofile(watch)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_signal_handler_that_interrupts_a_write_can_close_the_engine_but_not_write(engines):
+    engine, handled = engines(counter()), []
+    engine.start("counter", "c")
+
+    def handle():
+        with pytest.raises(UsageError, match="signal handler"):
+            engine.send("c", "ADD")
+        handled.append(engine.close())
+
+    with working(engine), signalled_in("_await_batch", handle):
+        engine.send("c", "ADD")
+    assert (handled, engine.get("c").context["n"]) == ([None], 1)
+
+
+@pytest.mark.parametrize("function", ["_take_turn", "_follow_up", "end_turn"])
+def test_an_interrupted_sender_can_send_again(engines, function):
+    engine = engines(counter())
+    engine.start("counter", "c")
+    with pytest.raises(KeyboardInterrupt), signalled_in(function, lambda: signal.default_int_handler(2, None)):
+        engine.send("c", "ADD", "first")
+    engine.send("c", "ADD", "first")
+    assert engine.send("c", "ADD").snapshot.context["n"] == 2
+
+
+def test_a_function_cannot_take_the_default_executor_from_the_others(engines):
+    async def rude():
+        with ThreadPoolExecutor(1) as own:
+            asyncio.get_running_loop().set_default_executor(own)
+        await asyncio.get_running_loop().shutdown_default_executor()
+        return await asyncio.to_thread(lambda: 1)
+
+    engine = engines(job(rude, retry=False))
+    engine.start("job", "j")
+    engine.work(until_idle=True)
+    assert engine.result("j", 0) == 1

@@ -108,9 +108,12 @@ def survives(context, event):
 
 
 _TIMED = {"a": {"after": {"1ms": {"guard": "survives", "target": "b"}}}, "b": {}}
+_EAGER = {"a": {"always": {"guard": "survives", "target": "b"}}, "b": {}}
 DEADLY = [
     counter(guard=survives),
     perdure.load({"id": "timed", "initial": "a", "states": _TIMED}, guards={"survives": survives}),
+    perdure.load({"id": "eager", "initial": "a", "states": _EAGER}, guards={"survives": survives}),
+    job(lambda: time.sleep(0.5)),
 ]
 
 

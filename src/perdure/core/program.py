@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from perdure.chart.data import Event, kind_name, path_text
@@ -331,7 +332,8 @@ class Program:
         if start is not None and step.offered is not None and step.outcome == "deferred":
             start += 1
         positions = range(start, len(ledger.deferred)) if start is not None else ()
-        found = next((each for each in positions if not self._surely_defers(step, ledger.deferred[each]["type"])), None)
+        defers = cache(partial(self._surely_defers, step)) if len(positions) > 1 else partial(self._surely_defers, step)
+        found = next((each for each in positions if not defers(ledger.deferred[each]["type"])), None)
         if found != ledger.released:
             step.own().released = found
 

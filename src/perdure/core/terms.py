@@ -62,6 +62,8 @@ class TermCompiler:
         self.unbound: dict[tuple[str, str], Place] = {}
         self.shadowed: set[tuple[str, str]] = set()
         self.bound: dict[tuple[str, str], Place] = {}
+        # Whether a transition can call a function of the user's.
+        self.has_deciding_functions = False
         self.meanings: dict[int, Evaluate] = {}
 
     def find(self, kind: str, name: str, place: Place, has_fallback: bool = False) -> Any:
@@ -83,6 +85,7 @@ class TermCompiler:
             self.problems.add(call.place, f"{call.name!r} is bound to {kind_name(function)}, not to a function")
             return None
         callee = self.callees.get(id(function)) or self.callees.setdefault(id(function), Callee(function))
+        self.has_deciding_functions |= synchronous
         if synchronous and callee.is_async:
             message = f"{call.name!r} is async, but guards, assignments and delays are synchronous"
             self.problems.add(call.place, message, "invoke it as an actor")

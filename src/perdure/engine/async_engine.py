@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import copy_context
+from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from perdure.chart.data import Event
@@ -98,7 +99,11 @@ class _Waiters:
 
 
 class AsyncEngine:
-    """`Engine`'s calls as coroutines. Async functions run on the loop that calls `work`, and plain ones in threads."""
+    """`Engine`, with the same options and with its calls as coroutines.
+
+    Async functions run on the loop that calls `work`, and plain ones in threads. A `connection` may be an async
+    one.
+    """
 
     @_like(Engine.__init__)
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -129,6 +134,7 @@ class AsyncEngine:
     async def start(
         self, chart: str | Machine, id: str | None = None, input: Any = None, *, connection: Any = None
     ) -> Instance:
+        """As `Engine.start`."""
         instance: Instance = await self._one(self._runtime.requests.start(chart, id, input), connection)
         return instance
 
@@ -139,11 +145,17 @@ class AsyncEngine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        **options: Any,
+        *,
+        source: str | None = None,
+        timestamp: int | str | datetime | None = None,
+        expected_version: int | None = None,
+        start: str | None = None,
+        input: Any = None,
+        traceparent: str | None = None,
     ) -> Receipt:
-        """A call that is cancelled may still be committed, so repeat it only with an `event_id`."""
-        post = self._runtime.requests.post(False, id, event, event_id, sequence_id, **options)
-        receipt: Receipt = await self._one(post, connection)
+        """As `Engine.send`. A call that is cancelled may still be committed, so repeat it only with an `event_id`."""
+        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
+        receipt: Receipt = await self._one(self._runtime.requests.post(False, id, event, *options), connection)
         return receipt
 
     async def enqueue(
@@ -153,31 +165,43 @@ class AsyncEngine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        **options: Any,
+        *,
+        source: str | None = None,
+        timestamp: int | str | datetime | None = None,
+        expected_version: int | None = None,
+        start: str | None = None,
+        input: Any = None,
+        traceparent: str | None = None,
     ) -> Receipt:
-        post = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
-        receipt: Receipt = await self._one(post, connection)
+        """As `Engine.enqueue`."""
+        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
+        receipt: Receipt = await self._one(self._runtime.requests.post(True, id, event, *options), connection)
         return receipt
 
     async def send_many(
         self, messages: Iterable[Message | tuple[str, str | Event]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
+        """As `Engine.send_many`."""
         return await _call(self._threads, connection, lambda lent: self._runtime.send_many(messages, queued, lent))
 
     async def get(self, id: str, *, connection: Any = None) -> Instance:
+        """As `Engine.get`."""
         return await _call(self._readers, connection, lambda lent: self._engine.get(id, connection=lent))
 
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
+        """As `Engine.result`."""
         key = instance_key(id)
         with awaiting_result():
-            for pause in results.pauses(key, timeout):
+            for pause, patience in results.pauses(key, timeout):
                 await asyncio.sleep(pause)
-                output = await _run_in(self._readers.get(), lambda: results.look(self._runtime, key))
+                output = await _run_in(
+                    self._readers.get(), functools.partial(results.look, self._runtime, key, patience)
+                )
                 if output is not results.UNSETTLED:
                     return output
 
     async def work(self, until_idle: bool = False) -> None:
-        """Cancelling it stops the worker with no grace. Its own functions cannot cancel it, and call `stop`."""
+        """As `Engine.work`. Cancelling it stops the worker with no grace; its own functions cannot, and call `stop`."""
         worker, ended = self._engine._create_worker(asyncio.get_running_loop()), Future[None]()
         # The worker exists now, so its thread has to run even if this call is cancelled at once.
         ended.set_running_or_notify_cancel()
@@ -203,12 +227,14 @@ class AsyncEngine:
         ended.result()
 
     async def stop(self, grace: Duration = "30s") -> None:
+        """As `Engine.stop`."""
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet
         worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_job():
-            await _run_in(self._threads.get(), worker.has_ended.wait)
+            await _run_in(self._threads.get(), worker.await_end)
 
     async def close(self) -> None:
+        """As `Engine.close`."""
         await self.stop()
         await _run_in(self._threads.get(), self._runtime.store.close)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TextIO
+from typing import Any, Self, TextIO, Unpack
 
 from perdure.chart.data import Event, check
 from perdure.chart.durations import Duration, instant, milliseconds
@@ -15,9 +15,9 @@ from perdure.chart.retry import Retry
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot, Status
-from perdure.engine.admin import bulk, dead_letters, migrate, retention, schedules, transfer, verify
+from perdure.engine.admin import bulk, dead_letters, firing, migrate, retention, schedules, transfer, verify
 from perdure.engine.admin.schedules import Rule
-from perdure.engine.arguments import identifier, instance_key, whole
+from perdure.engine.arguments import Filters, identifier, instance_key, whole
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, incidents, journal
 from perdure.engine.instance.loaded import LoadedInstance
@@ -36,7 +36,38 @@ from perdure.errors import DataError, UsageError
 class Engine:
     """Runs machines durably on a database. Making one does no I/O, and threads may share it.
 
-    Without `machines` it can still read, queue events, and retry, skip or cancel.
+    Every call raises `StoreError` if the database cannot be used within `store_timeout`.
+
+    Args:
+        url: A `sqlite://` or `postgresql://` URL.
+        machines: The machines to run, with every name bound. Without any it can still read, queue events, and
+            retry, skip or cancel.
+        deps: Given to each function that has a `deps` parameter.
+        retry: The policy for effects that have none of their own. The default is `Retry()`.
+        lease: How long a dead worker's work waits before another takes it.
+        max_concurrent_jobs: How many functions and deliveries this worker runs at a time.
+        limits: By an action's or actor's name, how many may run at a time among all workers.
+        gap_timeout: How long a missing `sequence_id` is waited for before it is an incident.
+        store_timeout: How long a call waits for a locked, silent or unreachable database.
+        poll_interval: The longest time between a worker's looks for work. The default depends on the database.
+        schema: The schema that has the tables, on PostgreSQL.
+        migrate: Whether to create and upgrade the tables. If not, a database that needs that is refused.
+        clock: A clock for tests, in place of the database's.
+        around_attempt: Makes a context manager that each attempt runs inside.
+        on_emit: Called, at least once, with each event that a chart emits.
+        redact: Given a copy of a context, it returns what log records may carry.
+        telemetry: Whether to record metrics and spans. It needs the extra `telemetry`.
+        adapters: By chart id, a migration whose `events` are applied to what comes in.
+
+    Raises:
+        UsageError: An option is unfit.
+        ChartError: A machine has a name with no function.
+
+    Example:
+        with Engine("sqlite:///orders.db", [order]) as engine:
+            engine.start("order", id="o-1", input={"cents": 500})
+            engine.send("o-1", "PAY", event_id="click-1")
+            engine.work(until_idle=True)
     """
 
     def __init__(
@@ -86,7 +117,7 @@ class Engine:
         self.close()
 
     def close(self) -> None:
-        """Stop working, and close the connections. A later call connects again."""
+        """Stop the worker, if there is one, and close the connections. A later call connects again."""
         if self._runtime.worker is not None:
             self.stop()
         self._runtime.store.close()
@@ -94,7 +125,23 @@ class Engine:
     def start(
         self, chart: str | Machine, id: str | None = None, input: Any = None, *, connection: Any = None
     ) -> Instance:
-        """Start an instance. If the id is taken, that instance is returned, with `created` false."""
+        """Start an instance of a chart.
+
+        Args:
+            chart: The id of one of the engine's machines, or the machine.
+            id: The instance's id, of up to 255 characters. The default is a random one.
+            input: JSON data from which the chart makes its context.
+            connection: Your own connection to the same database. The call then joins your transaction, and you
+                commit.
+
+        Returns:
+            The new instance. If the id is taken, it is the instance that has it, with `created` false.
+
+        Raises:
+            UsageError: The engine has no such chart.
+            DataError: The id or the input is unfit.
+            TransitionError: A guard, assignment or delay raised, so nothing was started.
+        """
         instance: Instance = self._runtime.one(self._runtime.requests.start(chart, id, input), connection)
         return instance
 
@@ -113,7 +160,32 @@ class Engine:
         input: Any = None,
         traceparent: str | None = None,
     ) -> Receipt:
-        """Apply an event, or store it if it cannot apply yet. `start` names the chart to start if the id is new."""
+        """Apply an event, or store it if it cannot apply yet.
+
+        Args:
+            id: The instance's id.
+            event: A type, such as `"PAY"`, or a mapping with a `type` and a payload.
+            event_id: A name for this event. A second one with the same name is a `duplicate`, so repeating the call
+                is safe.
+            sequence_id: Its number among the events from `source`. One that comes early waits for those before it.
+            connection: Your own connection to the same database. The call then joins your transaction, and you
+                commit.
+            source: The sender whose `sequence_id` or `timestamp` this is.
+            timestamp: When it happened. One that is older than its source's latest is `stale`.
+            expected_version: Apply it only if the instance is at this version.
+            start: The chart to start if no instance has the id.
+            input: The input for `start`.
+            traceparent: The W3C trace context that the work it causes is to continue.
+
+        Returns:
+            A receipt with the outcome, and the snapshot and version that followed.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+            DataError: The event is not JSON data, or does not fit its model.
+            TransitionError: A guard, assignment or delay raised, so nothing was changed.
+            ConflictError: The instance is not at `expected_version`.
+        """
         options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
         receipt: Receipt = self._runtime.one(self._runtime.requests.post(False, id, event, *options), connection)
         return receipt
@@ -125,20 +197,49 @@ class Engine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        **options: Any,
+        *,
+        source: str | None = None,
+        timestamp: int | str | datetime | None = None,
+        expected_version: int | None = None,
+        start: str | None = None,
+        input: Any = None,
+        traceparent: str | None = None,
     ) -> Receipt:
-        """Store an event for a worker to apply. The options are those of `send`."""
-        post = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
-        receipt: Receipt = self._runtime.one(post, connection)
+        """Store an event for a worker to apply.
+
+        The arguments, result and errors are those of `send`. A guard that raises is retried by the worker, and the
+        event then becomes a dead letter.
+        """
+        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
+        receipt: Receipt = self._runtime.one(self._runtime.requests.post(True, id, event, *options), connection)
         return receipt
 
     def send_many(
         self, messages: Iterable[Message | tuple[str, str | Event]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
-        """Send, or with `queued` enqueue, in few commits. What would make `send` raise gives a `failed` receipt."""
+        """Send many events, in few commits. Those for one instance keep their order.
+
+        Args:
+            messages: Each is a `Message`, or a pair of an instance's id and an event.
+            queued: Only store them, as `enqueue` does.
+            connection: Your own connection to the same database. The call then joins your transaction, and you
+                commit.
+
+        Returns:
+            A receipt for each, in order. What would make `send` raise gives a `failed` receipt with that `error`.
+        """
         return self._runtime.send_many(messages, queued, connection)
 
     def get(self, id: str, *, connection: Any = None) -> Instance:
+        """Read an instance as it is now.
+
+        Args:
+            id: The instance's id.
+            connection: Your own connection to the same database, to see what your transaction has done.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+        """
         key = instance_key(id)
         return self._runtime.read(lambda session: self._runtime.get(session, key), connection)
 
@@ -156,9 +257,25 @@ class Engine:
         after: str | None = None,
         limit: int = 100,
     ) -> builtins.list[Instance]:
-        """Instances, from the one that entered its state last. `older_than` is the time spent in that state.
+        """Find the instances that match all the filters given.
 
-        `version` is a chart's declared version or a definition's hash. At most 10,000 ids may start with `id_prefix`.
+        Args:
+            chart: A chart's id.
+            state: A state's path. It also matches the states inside it.
+            status: `active`, `done`, `error` or `stopped`.
+            older_than: The least time spent in the present state.
+            incident: Only those that have an incident.
+            parent: Only the children of this instance.
+            version: A chart's declared version, or a definition's hash.
+            id_prefix: The start of the id. At most 10,000 ids may have it.
+            after: The `cursor` of the last instance of the page before.
+            limit: The size of the page.
+
+        Returns:
+            Instances, from the one that entered its state last. Fewer than `limit` means that there are no more.
+
+        Raises:
+            UsageError: A filter or the cursor is malformed.
         """
         query = listing.select(
             self._runtime,
@@ -176,21 +293,54 @@ class Engine:
         return self._runtime.read_all(query)
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
-        """Wait for the output, which comes after the last effect. A `timeout` that is a number is in seconds."""
+        """Wait for an instance's output, which comes after its last effect. It waits through incidents too.
+
+        Args:
+            id: The instance's id.
+            timeout: The longest wait, as a duration or a number of seconds. The default is for ever.
+
+        Raises:
+            Failure: The instance ended with this error.
+            InstanceCancelledError: It was cancelled.
+            ResultTimeoutError: It has not finished in time.
+            InstanceNotFoundError: There is no such instance.
+        """
         key = instance_key(id)
         with awaiting_result():
-            for pause in results.pauses(key, timeout):
+            for pause, patience in results.pauses(key, timeout):
                 time.sleep(pause)
-                output = results.look(self._runtime, key)
+                output = results.look(self._runtime, key, patience)
                 if output is not results.UNSETTLED:
                     return output
 
     def history(self, id: str, *, after: int = 0, limit: int | None = None) -> builtins.list[JournalEntry]:
-        """The journal, from the version that follows `after`."""
+        """Read an instance's journal.
+
+        Args:
+            id: The instance's id.
+            after: The last version that is not wanted.
+            limit: The most entries to return. The default is all.
+
+        Returns:
+            An entry for each version, from the oldest.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+        """
         return self._runtime.read_all(journal.history(id, after, limit))
 
     def snapshot_at(self, id: str, version: int | None = None, *, time: int | str | datetime | None = None) -> Snapshot:
-        """Rebuild the snapshot of a version or a time from the journal. No function of yours is called."""
+        """Rebuild a past snapshot from the journal. No function of yours is called.
+
+        Args:
+            id: The instance's id.
+            version: The version that is wanted.
+            time: In place of `version`, a moment, as epoch milliseconds, ISO text or a datetime.
+
+        Raises:
+            UsageError: Both or neither were given, or the instance has no such version.
+            InstanceNotFoundError: There is no such instance.
+        """
         key = instance_key(id)
         if (version is None) == (time is None):
             raise UsageError("give either a version or a time")
@@ -210,25 +360,71 @@ class Engine:
         return instance
 
     def retry(self, id: str) -> Instance:
-        """End an incident by trying again, under the same idempotency key."""
+        """End an incident by trying again, under the same idempotency key.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            UsageError: It has no incident.
+            InstanceNotFoundError: There is no such instance.
+        """
         return self._operate(id, incidents.retry)
 
     def skip(self, id: str, output: Any = None) -> Instance:
-        """End an incident by going on without what failed. An actor counts as done, with `output`."""
+        """End an incident by going on without what failed.
+
+        Args:
+            id: The instance's id.
+            output: If an actor failed, the output with which it counts as done.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            UsageError: It has no incident.
+            InstanceNotFoundError: There is no such instance.
+        """
         checked = check(output, "output")
         return self._operate(id, lambda it: incidents.skip(it, checked))
 
     def cancel(self, id: str) -> Instance:
-        """Stop an instance and its children. Effects that an incident holds are discarded; others still run."""
+        """Stop an instance and its children. Effects that an incident holds are discarded; others still run.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+        """
         return self._operate(id, incidents.cancel)
 
-    def retry_many(self, /, **filters: Any) -> Report:
-        """Retry every instance with an incident that `list` finds with these filters."""
-        filters["incident"] = True
-        return bulk.for_each(self._runtime, filters, incidents.retry)
+    def retry_many(self, /, **filters: Unpack[Filters]) -> Report:
+        """Retry every instance with an incident that `list` finds with these filters.
 
-    def cancel_many(self, /, **filters: Any) -> Report:
-        """Cancel every active instance that `list` finds with these filters, of which there must be one."""
+        Returns:
+            A report of how many were retried, and why others were not.
+
+        Raises:
+            UsageError: A filter is malformed.
+        """
+        return bulk.for_each(self._runtime, {**filters, "incident": True}, incidents.retry)
+
+    def cancel_many(self, /, **filters: Unpack[Filters]) -> Report:
+        """Cancel every active instance that `list` finds with these filters.
+
+        Returns:
+            A report of how many were cancelled, and why others were not.
+
+        Raises:
+            UsageError: No filter was given, or one is malformed.
+        """
         if not any(filters.values()):
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
@@ -236,10 +432,21 @@ class Engine:
         return bulk.for_each(self._runtime, {**filters, "status": "active"}, incidents.cancel)
 
     def pause(self, id: str) -> Instance:
-        """Hold its events, timers and effects until `resume`. What is running goes on, and so do its children."""
+        """Hold an instance's events, timers and effects until `resume`. What is running goes on, as do its children.
+
+        Args:
+            id: The instance's id.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+        """
         return self._operate(id, lambda it: edits.pause(it, True))
 
     def resume(self, id: str) -> Instance:
+        """Let a paused instance go on. The argument, result and errors are those of `pause`."""
         return self._operate(id, lambda it: edits.pause(it, False))
 
     def edit(
@@ -251,7 +458,23 @@ class Engine:
         drop: Iterable[str] = (),
         expected_version: int | None = None,
     ) -> Instance:
-        """Set and drop fields of the context. The journal keeps the reason, and the values before and after."""
+        """Set and drop fields of the context. The journal keeps the reason, and the values before and after.
+
+        Args:
+            id: The instance's id.
+            fields: The new values, by the name of a top-level field.
+            reason: Why, for the journal.
+            drop: The names of fields to remove.
+            expected_version: Edit only if the instance is at this version.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            DataError: The reason is empty, or the context would be unfit.
+            ConflictError: The instance is not at `expected_version`.
+            InstanceNotFoundError: There is no such instance.
+        """
         change = check(
             {"fields": fields, "drop": [drop] if isinstance(drop, str) else [*drop], "reason": reason}, "edit"
         )
@@ -260,7 +483,20 @@ class Engine:
         return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version))
 
     def rollback(self, id: str, to: int, *, restart_actors: bool = False) -> Instance:
-        """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again."""
+        """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again.
+
+        Args:
+            id: The instance's id.
+            to: The version to go back to.
+            restart_actors: Start again the actors that were running then and have ended since.
+
+        Returns:
+            The instance as this call left it.
+
+        Raises:
+            UsageError: There is no such version, or it needs `restart_actors`.
+            InstanceNotFoundError: There is no such instance.
+        """
         version = whole(to, "to")
         return self._operate(id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors))
 
@@ -275,7 +511,18 @@ class Engine:
     ) -> Report:
         """Move a chart's live instances to this engine's version of it. Those that do not fit stay as they are.
 
-        A dry run takes any machine, and with `replay` also says where journals would have gone another way on it.
+        Args:
+            chart: A chart's id, or its machine. A dry run takes any machine.
+            migration: How states, context and events map to the new version. The default keeps every name.
+            dry_run: Only report what would happen.
+            replay: In a dry run, also say where journals would have gone another way on the new version.
+            progress: Called with the number of instances done so far, and the number in all.
+
+        Returns:
+            A report of how many fit, and the problems of each that does not.
+
+        Raises:
+            UsageError: The engine lacks this version, or `replay` was asked for without `dry_run`.
         """
         if replay and not dry_run:
             raise UsageError("replay is part of a dry run")
@@ -290,39 +537,94 @@ class Engine:
         return migrate.migrate(self._runtime, machine, migration or Migration(), progress)
 
     def verify(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
-        """Replay one journal or all, and compare each with the stored state."""
+        """Replay journals, and compare each with the stored state.
+
+        Args:
+            id: One instance's id. The default is all.
+            progress: Called with the number of instances done so far, and the number in all.
+
+        Returns:
+            A report with the differences among its `problems`.
+        """
         return verify.verify(self._runtime, None if id is None else instance_key(id), progress)
 
     def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
-        """Restore the stored state of one instance or all from the journal."""
+        """Restore stored state from the journal. The arguments are those of `verify`.
+
+        Returns:
+            A report that names the instances that were `repaired`, and the problems of those that could not be.
+        """
         return verify.rebuild(self._runtime, None if id is None else instance_key(id), progress)
 
     def purge(self, older_than: Duration, *, chart: str | None = None) -> int:
-        """Delete the instances that finished that long ago and have nothing pending, and say how many."""
+        """Delete finished instances that have nothing pending, with their journals and children.
+
+        Args:
+            older_than: The least time since they finished.
+            chart: Only this chart's instances.
+
+        Returns:
+            How many were deleted.
+        """
         return retention.purge(
             self._runtime, milliseconds(older_than), None if chart is None else identifier(chart, "chart")
         )
 
     def export_to(self, file: TextIO) -> None:
-        """Write the whole database, as of one moment, as JSON Lines."""
+        """Write the whole database, as of one moment, as JSON Lines.
+
+        Args:
+            file: A file that is open for writing text.
+        """
         file.writelines(transfer.dump(self._runtime))
 
     def import_from(self, file: Iterable[str]) -> int:
-        """Add all of an export or, if an id is taken, none of it. Returns the number of instances."""
+        """Add all of an export, or none of it.
+
+        Args:
+            file: The lines that `export_to` wrote.
+
+        Returns:
+            The number of instances.
+
+        Raises:
+            DataError: The file is damaged or cut short, or one of its ids is taken.
+        """
         return transfer.restore(self._runtime, file)
 
     def dead_letters(
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
     ) -> builtins.list[DeadLetter]:
-        """From the oldest, or from the one that follows the id `after`."""
+        """List the events that could not be applied, from the oldest.
+
+        Args:
+            instance_id: Only those of this instance.
+            after: The id of the last dead letter of the page before.
+            limit: The size of the page.
+        """
         return self._runtime.read_all(dead_letters.select(instance_id, after, limit))
 
     def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
-        """Queue a dead letter's event again, or a corrected `message` in its place."""
+        """Queue a dead letter's event again.
+
+        Args:
+            id: The dead letter's id.
+            message: A corrected message to queue in its place.
+
+        Raises:
+            DeadLetterNotFoundError: There is none with this id.
+        """
         dead_letters.resolve(self._runtime, id, True, message)
 
     def skip_dead_letter(self, id: str) -> None:
-        """Discard a dead letter."""
+        """Discard a dead letter.
+
+        Args:
+            id: The dead letter's id.
+
+        Raises:
+            DeadLetterNotFoundError: There is none with this id.
+        """
         dead_letters.resolve(self._runtime, id, False)
 
     def send_later(
@@ -335,7 +637,23 @@ class Engine:
         name: str | None = None,
         event_id: str | None = None,
     ) -> Schedule:
-        """Have a worker queue an event after a delay or at a time. A `name` that is waiting already is replaced."""
+        """Have a worker queue an event after a delay or at a time.
+
+        Args:
+            id: The instance's id.
+            event: As for `send`.
+            after: The delay.
+            at: In place of `after`, the time, as epoch milliseconds, ISO text or a datetime.
+            name: A name for `unschedule`. One that is waiting under this name is replaced.
+            event_id: As for `send`.
+
+        Returns:
+            The delayed event, with its name and due time.
+
+        Raises:
+            UsageError: Both or neither of `after` and `at` were given.
+            DataError: The event is unfit.
+        """
         return schedules.delay(self._runtime, id, event, after, at, name, event_id)
 
     def schedule(
@@ -350,27 +668,62 @@ class Engine:
         event: str | Event | None = None,
         missed: Missed = "once",
     ) -> Schedule:
-        """On a cron expression, start the chart `start`, or send `event` to the instance `to`."""
+        """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
+
+        Args:
+            name: The schedule's name. One that has this name is replaced.
+            cron: Five fields, or a shorthand such as `@daily`.
+            timezone: The zone of the expression, such as `Europe/Paris`.
+            start: The chart to start at each firing.
+            input: The input for `start`.
+            to: In place of `start`, the id of the instance that is sent `event`.
+            event: The event for `to`.
+            missed: What to do about firings that no worker was there for: make one (`once`), none (`skip`) or
+                `all`.
+
+        Returns:
+            The schedule, with its next due time.
+
+        Raises:
+            DataError: The expression or the zone cannot be read.
+            UsageError: It has both or neither of `start` and `to`.
+        """
         return schedules.repeat(self._runtime, name, Rule(cron, timezone, missed, start, input, to), event)
 
     def schedules(self, *, after: str | None = None, limit: int = 100) -> builtins.list[Schedule]:
-        """Schedules and delayed events, by name."""
+        """List the schedules and delayed events, by name.
+
+        Args:
+            after: The name of the last one of the page before.
+            limit: The size of the page.
+        """
         return self._runtime.read_all(schedules.select(after, limit))
 
     def unschedule(self, name: str) -> bool:
-        """End a schedule or withdraw a delayed event, and say whether there was one."""
+        """End the schedule, or withdraw the delayed event, that has this name. Returns whether there was one."""
         key = identifier(name, "a schedule's name")
         return self._runtime.read(lambda session: session.remove_schedule(key))
 
     def _create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
-        return self._runtime.create_worker(loop, partial(schedules.fire, self._runtime))
+        return self._runtime.create_worker(loop, partial(firing.fire, self._runtime))
 
     def work(self, until_idle: bool = False) -> None:
-        """Run effects, timers and queued events until `stop`, or with `until_idle` until nothing is due or running."""
+        """Run effects, timers and queued events until `stop` is called.
+
+        Args:
+            until_idle: Return as soon as nothing is due or running.
+
+        Raises:
+            UsageError: This engine is working already.
+        """
         self._create_worker(None).run(until_idle)
 
     def stop(self, grace: Duration = "30s") -> None:
-        """End `work`, giving running functions `grace` to finish. It waits, unless called from within `work`."""
+        """End `work`, and wait for that unless the caller is one of the worker's own functions.
+
+        Args:
+            grace: How long running functions get to finish. Those that do not are run again when their leases end.
+        """
         worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_thread():
-            worker.has_ended.wait()
+            worker.await_end()

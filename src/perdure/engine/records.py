@@ -33,7 +33,14 @@ class Message:
 
 
 class Receipt:
-    """What became of an event. A `failed` one has an `error`, and no snapshot or version."""
+    """What became of an event.
+
+    Attributes:
+        outcome: `applied`, `ignored`, `deferred`, `duplicate`, `waiting`, `stale` or `failed`.
+        snapshot: The instance's state afterwards, unless it failed.
+        version: The instance's version afterwards, unless it failed.
+        error: Why it failed. Only `send_many` gives such receipts; `send` raises.
+    """
 
     __slots__ = ("_is_copied", "_snapshot", "error", "outcome", "version")
 
@@ -59,7 +66,17 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class Incident:
-    """Why an instance waits for an operator. `name` is that of the action, the actor or the event."""
+    """Why an instance waits for an operator.
+
+    Attributes:
+        kind: What failed: an `action`, an `actor`, a `message` or a `transition`. A `gap` is a missing sequence id.
+        name: That of the action, the actor or the event.
+        error: The last error, with its `type` and `message`.
+        at: When the incident began.
+        effect_id: The effect that failed, if one did.
+        attempts: How often it was tried.
+        traceback: That of the last error.
+    """
 
     kind: IncidentKind
     name: str
@@ -72,6 +89,8 @@ class Incident:
 
 @dataclass(frozen=True, slots=True)
 class Timer:
+    """A delay that is running, and when it is `due`."""
+
     id: str
     due: int
 
@@ -91,7 +110,29 @@ class PendingEffect:
 
 @dataclass(frozen=True, slots=True)
 class Instance:
-    """An instance as it was when it was read. `effects` has the running actors and the first effects in line."""
+    """An instance as it was when it was read. Times are epoch milliseconds.
+
+    Attributes:
+        id: The id under which it was started.
+        chart: Its chart's id.
+        chart_version: The version that its chart declares.
+        definition: The hash of the chart that it runs on.
+        execution_id: Tells it from earlier and later instances with the same id.
+        parent: The id of the instance that invoked it.
+        version: The number of its journal entries.
+        snapshot: Its state and context.
+        incident: Why it waits for an operator, if it does.
+        timers: Its running delays, from the one that is due first.
+        effects: Its actors, and the first of the effects in its queue.
+        unfinished_effects: How many effects have yet to end, whether they are listed or not.
+        waiting_events: How many events are stored and not yet applied.
+        created_at: When it started.
+        entered_at: When it entered its present state.
+        updated_at: When it last took a step.
+        paused: Whether an operator has paused it.
+        due_at: When a worker next has something to do for it. If that is long past, none is serving it.
+        created: Whether the `start` that returned it made it.
+    """
 
     id: str
     chart: str
@@ -110,7 +151,6 @@ class Instance:
     entered_at: int
     updated_at: int
     paused: bool
-    # When a worker next has something to do for it. If that is long past, none is serving it.
     due_at: int | None
     created: bool = False
 

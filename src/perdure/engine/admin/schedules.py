@@ -1,40 +1,26 @@
-"""Events for later, and starts and events on a cron expression.
-
-A firing carries an id made of its schedule and its time. So any number of workers may make it, and it happens once.
-"""
+"""Events for later, and starts and events on a cron expression."""
 
 import re
 import secrets
-import threading
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
-from itertools import islice, starmap
+from itertools import starmap
 from typing import Any, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from perdure.chart.data import Event, dumps, loads
-from perdure.chart.durations import Duration, instant, iso, milliseconds, to_datetime
+from perdure.chart.durations import Duration, instant, milliseconds, to_datetime
 from perdure.chart.problems import suggest
 from perdure.durable.ids import MAX_ID_LENGTH
-from perdure.engine.admin import dead_letters
-from perdure.engine.admin.dead_letters import Undeliverable
-from perdure.engine.arguments import MAX_NUMBER, identifier, page_bounds
-from perdure.engine.commit.committer import Committer
-from perdure.engine.commit.requests import ObsoleteError, Request
-from perdure.engine.records import Message, Missed, Schedule
+from perdure.engine.arguments import identifier, page_bounds
+from perdure.engine.records import Missed, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Precondition
-from perdure.errors import DataError, PerdureError, StoreError, UsageError
-from perdure.logs import logger
+from perdure.errors import DataError, UsageError
 
 MAX_NAME_LENGTH = MAX_ID_LENGTH - 55
-# A firing that is later than this counts as missed.
-GRACE = 60_000
-_AT_ONCE = 100
 _SHORTHANDS = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
@@ -80,19 +66,21 @@ class Rule:
     event: Event | None = None
     event_id: str | None = None
     token: str = ""
+    # While a start is under way: when its lease ends, and how many leases on it were lost before.
+    leased_until: int | None = None
+    losses: int = 0
 
     def text(self) -> str:
         timing = {"cron": self.cron, "timezone": self.timezone, "missed": self.missed} if self.cron else {}
         sends = {"to": self.to, "event": self.event, "id": self.event_id}
-        return dumps(
-            {**timing, **({"start": self.start, "input": self.input} if self.start else sends), "token": self.token}
-        )
+        work = {"start": self.start, "input": self.input} if self.start else sends
+        lease = {} if self.leased_until is None else {"leased_until": self.leased_until, "losses": self.losses}
+        return dumps({**timing, **work, "token": self.token, **lease})
 
     @staticmethod
     def parse(text: str) -> "Rule":
         data = loads(text)
-        timing = (data.get("cron"), data.get("timezone", "UTC"), data.get("missed"))
-        return Rule(*timing, *map(data.get, ("start", "input", "to", "event", "id")), token=data["token"])  # type: ignore[misc]
+        return Rule(**{"event_id" if key == "id" else key: value for key, value in data.items()})
 
 
 def _record_of(name: str, due: int, body: str) -> Schedule:
@@ -158,90 +146,8 @@ def _put(session: Session, name: str, now: int, due: int | None, rule: Rule) -> 
             and (it := Rule.parse(old[2])).cron == rule.cron
             and it.timezone == rule.timezone
         ):
-            due = old[1]
+            due, rule.leased_until, rule.losses = old[1], it.leased_until, it.losses
     else:
         rule.token = secrets.token_hex(8)
     session.put_schedule(name, rule.start or "", due, rule.text())
     return _record_of(name, due, rule.text())
-
-
-def _due_times(rule: Rule, due: int, now: int) -> tuple[list[int], int | None]:
-    """The firings to make now, and the next one."""
-    if rule.cron is None:
-        return [due], None
-    after = partial(firings, rule.cron, rule.timezone)
-    if rule.missed == "all":
-        times = [due, *islice(after(due), _AT_ONCE)]
-        past = [each for each in times[:_AT_ONCE] if each <= now]
-        return past, next(iter(times[len(past) :]), None)
-    if rule.missed == "skip" and now - due > GRACE:
-        return [], next(after(now - GRACE - 1), None)
-    return [due], next(after(now), None)
-
-
-def fire(runtime: Runtime, charts: list[str], is_stopping: Callable[[], bool]) -> bool:
-    """Go once through the schedules that are due. The result says whether none had to be left for later."""
-    now, is_complete = runtime.read(runtime.now), True
-    for chart in charts:
-        after = (-MAX_NUMBER, "")
-        while not is_stopping():
-            found = runtime.read(partial(Session.due_schedules, chart=chart, now=now, after=after, limit=_AT_ONCE))
-            if not found:
-                break
-            is_complete &= _fire_page(runtime, found, now)
-            after = (found[-1][1], found[-1][0])
-    return is_complete
-
-
-def _fire_page(runtime: Runtime, found: list[tuple[str, int, str]], now: int) -> bool:
-    """Make the firings, and only then move their schedules on. One whose instance is held up stays due."""
-    firings: list[tuple[str, str, Message | None, Request]] = []
-    moves = {}
-    for name, first, body in found:
-        rule = Rule.parse(body)
-        times, following = _due_times(rule, first, now)
-        moves[name] = (name, first, body, following)
-        if not times:
-            logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
-        for time in times:
-            message, request = _firing(runtime, name, rule, time)
-            request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
-            firings.append((name, f"{name}{rule.token}@{iso(time)}", message, request))
-    _commit(runtime.committer, [request for *_, request in firings])
-    undeliverable = []
-    for name, key, message, request in firings:
-        if not request.is_done or isinstance(request.error, StoreError):
-            moves.pop(name, None)
-        elif request.error and not isinstance(request.error, ObsoleteError):
-            undeliverable.append(Undeliverable(key, request.error, message, None if message else key))
-    dead_letters.add(runtime, undeliverable)
-    if moves:
-        runtime.read(lambda session: session.move_schedules(moves.values()))
-    return len(moves) == len(found)
-
-
-def _commit(committer: Committer, requests: list[Request]) -> None:
-    """Wait for the requests, except where a slow guard holds the instance. Another thread commits, and runs guards."""
-
-    def awaited(among: list[Request]) -> list[Request]:
-        held = {turn.stalled_on for turn in committer.stalled[:]}
-        return [each for each in among if not each.is_done and each.instance not in held]
-
-    has_news, posted = threading.Event(), awaited(requests)
-    for request in posted:
-        request.on_done = lambda _: has_news.set()
-    if posted:
-        committer.post(posted, is_urgent=True)
-    while awaited(posted):
-        has_news.wait(committer.settings.time_slice)
-        has_news.clear()
-
-
-def _firing(runtime: Runtime, name: str, rule: Rule, time: int) -> tuple[Message | None, Request]:
-    if rule.to is not None and rule.event is not None:
-        message = Message(rule.to, rule.event, rule.event_id or f"{name}{rule.token}@{iso(time)}")
-        return message, runtime.requests.posts([message], queued=True)[0]
-    try:
-        return None, runtime.requests.start(rule.start, f"{name}@{iso(time)}", rule.input)
-    except PerdureError as error:
-        return None, Request.settled(error)

@@ -21,6 +21,8 @@ from perdure.engine.instance.loaded import LoadedInstance, contained
 from perdure.engine.instance.pages import REFERS, Budget, OvertakenError, Pages, ValueCache
 from perdure.engine.instance.rows import change_of
 from perdure.engine.instance.snapshots import Stored, is_in_row, not_found
+from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.records import Instance
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
@@ -31,6 +33,8 @@ from perdure.processes import exit_if_forked
 # In milliseconds: how long a worker leaves an instance alone that it cannot read.
 _SET_ASIDE = 60_000
 _BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
+# How many commits the other instances get for each that the slow ones get.
+_TURNS_OF_OTHERS = 7
 _MAX_RECENT = 300
 _MAX_RECENT_SIZE = 16_000
 
@@ -41,6 +45,9 @@ class Recent:
 
     rows: OrderedDict[str, tuple[Row, Stored, StoredAgenda]] = field(default_factory=OrderedDict)
     values: ValueCache = field(default_factory=ValueCache)
+    # The instances whose last transitions were slow. They take turns with the others, so that delays do not add up.
+    slow: OrderedDict[str, None] = field(default_factory=OrderedDict)
+    turns_of_others: int = 0
 
 
 @dataclass(slots=True)
@@ -63,13 +70,14 @@ class Commit:
     # The requests for which this commit had no time or room left.
     postponed: set[Request] = field(default_factory=set)
     # The requests that are to take the transitions which this commit leased.
-    visits: list[Request] = field(default_factory=list)
+    visits: list[Visit] = field(default_factory=list)
     unreadable: dict[str, Exception] = field(default_factory=dict)
     is_writing: bool = False
     _budget: Budget = field(default_factory=Budget)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _unmet: Collection[Precondition] = ()
-    _has_recovered: bool = False
+    # The actors of the instances that callers are to be given.
+    _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
     _own: set[str] | None = None
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -114,6 +122,8 @@ class Commit:
             self.postponed.update(by_instance[id])
         if left_out:
             asked = [id for id in asked if by_instance[id][0] not in self.postponed]
+        if own is None and self.recent.slow:
+            self._own = self._whose_turn(asked)
         # Polled instances have waited longest, so they come first for the slots. Neither group uses the other's budget.
         if rows:
             self._handle_group(rows, rows, by_instance)
@@ -126,6 +136,16 @@ class Commit:
             if self.claims:  # the worker has given their slots to other commits
                 self._lose({claim.instance for claim in self.claims})
         self._write(requests)
+
+    def _whose_turn(self, asked: Collection[str]) -> set[str] | None:
+        recent = self.recent
+        slow = {id for id in asked if id in recent.slow}
+        others = {*asked, *self.polled} - slow
+        if not (slow and others):
+            return None
+        is_turn_of_slow = recent.turns_of_others >= _TURNS_OF_OTHERS and not self.polled
+        recent.turns_of_others = 0 if is_turn_of_slow else recent.turns_of_others + 1
+        return slow if is_turn_of_slow else others
 
     def narrow_if_stalled(self, since: float) -> str | None:
         """If one instance has held the commit up since then, leave all others out of it, and return that instance."""
@@ -151,6 +171,17 @@ class Commit:
             else:
                 self._handle(id, rows.get(id), asked, is_late)
                 budget.is_used = True
+                if not is_late:
+                    self._note_pace(id, time.monotonic() - now)
+
+    def _note_pace(self, id: str, seconds: float) -> None:
+        slow = self.recent.slow
+        if seconds > self.settings.time_slice / 2:
+            slow[id] = None
+            if len(slow) > _MAX_RECENT:
+                slow.popitem(last=False)
+        elif slow:
+            slow.pop(id, None)
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:
         """When the commit `is_late`, only the worker's bookkeeping is done, which calls no user's function."""
@@ -257,6 +288,8 @@ class Commit:
             agenda.transition_lease = None
         if capacity and (agenda.has_effects or agenda.actors):
             claims = scheduler.claim_tasks(instance, capacity)
+        if any(each.wants_instance for each in requests):
+            self._actors[instance.id] = list(agenda.actors.values())  # before any is parked
         change = change_of(instance, scheduler.plan(instance, due.at if due else None, bool(claims)))
         self.instances[instance.id] = instance
         if change is not None:
@@ -264,7 +297,9 @@ class Commit:
             self._budget.bytes_left -= size_of(change.row)
             self.claims += claims
             if lease:
-                self.visits.append(Visit(instance.id, lease))
+                self.visits.append(
+                    Visit(instance.id, lease, agenda.transition_lease.losses if agenda.transition_lease else 0)
+                )
 
     def _catch_up(
         self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity
@@ -274,11 +309,17 @@ class Commit:
         if lease is None:
             if self.poll and instance.hash in self.poll.untried and instance.id in self.polled:
                 return transition_leases.take(instance, capacity.new_lease)
-            transitions.catch_up(instance, drain=True)
-        elif any(isinstance(each, Visit) and each.lease == lease.name for each in requests):
+            if not (transition_leases.may_kill(instance.machine) and any(each.has_queued for each in requests)):
+                transitions.catch_up(instance, drain=True)
+            return None
+        visits = [each for each in requests if isinstance(each, Visit) and each.lease]
+        if any(each.lease == lease.name for each in visits):
             return transition_leases.go_on(instance, lease, capacity.new_lease)
-        elif lease.until <= self.now and not self._has_recovered:
-            self._has_recovered = True
+        if lease.losses and (took := max((each.took for each in visits), default=0)):
+            # This worker was taken for dead, but has survived the transition. It is only slow.
+            return transition_leases.take(instance, capacity.new_lease, longer_by=int(2000 * took))
+        if lease.until <= self.now and capacity.takes_recovered:
+            capacity.takes_recovered = False
             return transition_leases.recover(instance, lease, due, capacity.new_lease)
         return None
 
@@ -310,7 +351,7 @@ class Commit:
             if is_answered and (instance := self.instances.get(request.instance)):
                 row = self.changes[instance.id].row if instance.id in self.changes else instance.row
                 created = request.creation is not None and request.creation.execution == row.execution
-                request.result = views.instance_of(row, instance.machine, copied(instance.snapshot), created)
+                request.result = self._describe(instance, row, created)
         recent = self.recent.rows
         for id, change in self.changes.items():
             row = change.row
@@ -319,6 +360,10 @@ class Commit:
                 recent[id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), instance.agenda)
         for _ in range(len(recent) - _MAX_RECENT):
             recent.popitem(last=False)
+
+    def _describe(self, instance: LoadedInstance, row: Row, created: bool) -> Instance:
+        snapshot = copied(instance.snapshot)
+        return views.instance_of(row, instance.machine, snapshot, created, lambda _: self._actors[instance.id])
 
     def _lose(self, ids: set[str]) -> None:
         self.lost |= ids

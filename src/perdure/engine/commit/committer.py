@@ -1,5 +1,6 @@
 """Making the commits of one process, and deciding what becomes of requests that did not get through."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Collection
@@ -43,8 +44,8 @@ class Committer(GroupCommit):
     def deadline(self) -> float:
         return time.monotonic() + self.settings.store_timeout / 1000
 
-    def read(self, query: Callable[[Session], Result]) -> Result:
-        failures, deadline = 0, self.deadline()
+    def read(self, query: Callable[[Session], Result], seconds: float = math.inf) -> Result:
+        failures, deadline = 0, min(self.deadline(), time.monotonic() + seconds)
         while True:
             try:
                 with self.store.session(timeout=deadline - time.monotonic()) as session:

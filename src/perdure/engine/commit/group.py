@@ -18,7 +18,7 @@ from perdure.engine.commit.request_queue import RequestQueue
 from perdure.engine.commit.requests import Request
 from perdure.engine.commit.scheduler import Capacity, Poll
 from perdure.engine.settings import Settings
-from perdure.engine.store.errors import UnavailableError
+from perdure.engine.store.errors import UnavailableError, UnknownOutcomeError
 from perdure.errors import StoreError, UsageError
 from perdure.logs import logger
 from perdure.processes import start_thread
@@ -62,7 +62,8 @@ class GroupCommit(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.worker: Claimant | None = None
-        self.lock = threading.Lock()
+        # It is never taken twice, but it can tell a signal handler that its own thread has it.
+        self.lock = threading.RLock()
         self.settled = threading.Condition(self.lock)
         self.posted = threading.Condition(self.lock)
         self.queue = RequestQueue()
@@ -95,14 +96,18 @@ class GroupCommit(ABC):
         return turn is not None and now - turn.began > seconds + SHORTEST_WAIT
 
     def is_committing(self) -> bool:
-        """Whether this thread is inside a commit, and so in a guard, an assignment, a delay or a log handler."""
-        thread, turn = threading.get_ident(), self.turn
-        return (turn is not None and turn.thread == thread) or any(each.thread == thread for each in self.stalled[:])
+        """Whether this thread is inside a commit: in a guard, an assignment, a delay, or a log or signal handler."""
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            return True
+        return bool(self.turn or self.stalled) and any(each.thread == threading.get_ident() for each in self._turns())
 
     def run(self, requests: Sequence[Request]) -> None:
         """Return when all the requests are done."""
-        if (self.turn or self.stalled) and self.is_committing():
-            raise UsageError("a guard, assignment, delay or log handler cannot write to the engine; use an action")
+        if self.is_committing():
+            raise UsageError(
+                "a guard, assignment, delay or log handler cannot write to the engine; use an action. "
+                "Nor can a signal handler that has interrupted a write; use a thread"
+            )
         own = {each.instance for each in requests}
         if len(requests) > 1:
             last: dict[str, Request] = {}
@@ -114,6 +119,10 @@ class GroupCommit(ABC):
                 while not request.is_done:
                     self._serve(lambda: request.is_done, own=own)  # noqa: B023
         except BaseException:
+            # An interrupt may have landed in `end_turn` itself.
+            for turn in self._turns():
+                if turn.thread == threading.get_ident():
+                    self.end_turn(turn)
             with self.lock:
                 self.queue.remove(set(requests).__contains__)
             raise
@@ -164,7 +173,8 @@ class GroupCommit(ABC):
         return True
 
     def _turns(self) -> list[Turn]:
-        return [self.turn, *self.stalled] if self.turn else self.stalled[:]
+        turn = self.turn
+        return [turn, *self.stalled] if turn else self.stalled[:]
 
     def wake_background(self, is_urgent: bool) -> None:
         self.is_urgent = self.is_urgent or is_urgent
@@ -218,6 +228,13 @@ class GroupCommit(ABC):
                     self._start_watchdog()
             # No sender's context variables may reach the guards of another's event.
             Context().run(self._take_turn, turn, poll)
+        except BaseException:
+            # Other senders must not take a commit that was cut short for a success.
+            for request in turn.batch if turn and turn.decided_at is None else ():
+                request.error = request.error or UnknownOutcomeError(
+                    "the commit was interrupted; its outcome is unknown"
+                )
+            raise
         finally:
             if turn is not None:
                 self.end_turn(turn)
@@ -260,21 +277,23 @@ class GroupCommit(ABC):
     def end_turn(self, turn: Turn) -> None:
         """Settle the turn's requests. The watchdog does so first if a log handler holds the turn's own thread up."""
         with self.lock:
-            done, again, turn.batch, turn.again = turn.batch, turn.again, [], ()
-            if again and self.worker is None:
-                for request in again:
+            if again := turn.again:
+                for request in again if self.worker is None else ():
                     request.error = _stopped() if request.is_workers else request.error
-                again = [each for each in again if not each.is_workers]
-            if again:
-                self.queue.put_back(again)
+                again = [each for each in again if self.worker is not None or not each.is_workers]
                 kept = set(again)
-                done = [each for each in done if each not in kept]
+                rest = [each for each in turn.batch if each not in kept]
+                # One statement with no call, so that an interrupt cannot leave a request in both places, or in neither.
+                turn.batch, turn.again, self.queue.requests[:0] = rest, (), again
                 # Nobody may be waiting to commit those that were posted.
-                self.wake_background(any(each.on_done for each in again))
+                if again:
+                    self.wake_background(any(each.on_done for each in again))
+            done = turn.batch
             for request in done:
                 request.is_done = True
                 if request.deadline is not None:
                     self.last_caller = turn.decided_at or turn.began
+            turn.batch = []
             if self.turn is turn:
                 self.turn = None
             elif turn in self.stalled:

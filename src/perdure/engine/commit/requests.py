@@ -55,6 +55,8 @@ class Request:
     is_bookkeeping = False
     # Whether it brings about a transition.
     may_decide = True
+    # Whether it has stored an event from outside for a worker to apply.
+    has_queued = False
     waits_for_locks = True
     # The request before it for the same instance in the same call, which it must not overtake.
     follows: "Request | None" = None
@@ -178,6 +180,7 @@ class SendEvent(Request):
             )
 
     def _store(self, instance: LoadedInstance, event: Event, is_checked: bool, is_early: bool) -> None:
+        self.has_queued = self.queued and not self.is_internal
         arrival = Arrival(event, instance.now, self.event_id, is_checked=is_checked, trace=self.trace)
         if is_early and self.sequence_id is not None:
             ordering.keep_early(instance, self.source, self.sequence_id, arrival)
@@ -223,9 +226,10 @@ class Visit(Request):
 
     waits_for_locks = False
 
-    def __init__(self, id: str, lease: str | None = None) -> None:
+    def __init__(self, id: str, lease: str | None = None, losses: int = 0) -> None:
         self.instance = id
         self.lease = lease
+        self.losses = losses
 
 
 class Renew(Request):

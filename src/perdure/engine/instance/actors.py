@@ -11,6 +11,7 @@ from perdure.chart.data import dumps, loads
 from perdure.core.effects import StartActor
 from perdure.engine.instance.pages import Pages
 from perdure.engine.instance.tasks import StoredTask, TaskEncoder, decode_tasks
+from perdure.engine.store.base import Session
 
 BLOCK_SIZE = 64
 _GROUP = "actors"
@@ -78,6 +79,14 @@ class Actors:
         del self.parked[block]
         self.loaded.update((token_of(task), task) for task in tasks)
         return tasks
+
+    def peek(self, session: Session, instance: str) -> list[StoredTask]:
+        """All of them, for a reader. It does not insist on the row's moment, since a wide fan-out never holds still."""
+        found, blocks = dict[int, StoredTask](), sorted(self.parked)
+        while blocks and (pages := session.pages(instance, _GROUP, blocks[0], blocks[-1] + 1)):
+            found.update((token_of(task), task) for _, body in pages for task in decode_tasks(loads(body)))
+            blocks = [block for block in blocks if block > pages[-1][0]]
+        return list((found | self.loaded).values())
 
     def count_unended(self) -> int:
         return sum(not it.has_ended for it in self.loaded.values()) + sum(it.unended for it in self.parked.values())

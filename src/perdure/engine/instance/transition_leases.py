@@ -2,12 +2,14 @@
 
 Such a function kills every worker that comes to it, and it is among the first work that each finds after its restart.
 So a new worker leases the due transitions of its first poll before it takes them, and steady work costs no extra write.
+That needs the event to be stored already, so a queued event that may meet such a function gets a commit to itself.
 An instance whose lease is lost goes on alone, one transition a commit, until the culprit has lost too many.
 """
 
 import logging
 from collections.abc import Callable
 
+from perdure.core.machine import Machine
 from perdure.durable.rules import Due
 from perdure.engine.instance import transitions
 from perdure.engine.instance.agenda import TransitionLease
@@ -16,8 +18,12 @@ from perdure.engine.instance.leases import MAX_LOST_LEASES
 from perdure.engine.instance.loaded import LoadedInstance
 
 
-def take(instance: LoadedInstance, new_name: Callable[[], str], losses: int = 0) -> str:
-    lease = TransitionLease(new_name(), instance.now + instance.settings.lease, losses, instance.version)
+def may_kill(machine: Machine) -> bool:
+    return machine.program.compiled.has_deciding_functions
+
+
+def take(instance: LoadedInstance, new_name: Callable[[], str], losses: int = 0, longer_by: int = 0) -> str:
+    lease = TransitionLease(new_name(), instance.now + instance.settings.lease + longer_by, losses, instance.version)
     instance.agenda.transition_lease = lease
     return lease.name
 

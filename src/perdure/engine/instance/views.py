@@ -1,6 +1,6 @@
 """Stored rows as the records that callers get."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 from perdure.core.effects import StopActor
@@ -8,6 +8,7 @@ from perdure.core.machine import Machine, from_definition
 from perdure.core.snapshot import Ledger, Snapshot, Status
 from perdure.durable.agenda import Stage
 from perdure.engine.instance import codec, snapshots
+from perdure.engine.instance.actors import Actors, token_of
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.faults import StoredLetter
 from perdure.engine.instance.pages import Pages
@@ -36,7 +37,13 @@ def _pending(task: StoredTask) -> PendingEffect:
     return PendingEffect(task.id, task.effect.kind, task.name, status, task.attempts, task.due or None, task.error)
 
 
-def instance_of(row: Row, machine: Machine, snapshot: Snapshot, created: bool = False) -> Instance:
+def instance_of(
+    row: Row,
+    machine: Machine,
+    snapshot: Snapshot,
+    created: bool = False,
+    list_actors: Callable[[Actors], Iterable[StoredTask]] = lambda actors: actors.loaded.values(),
+) -> Instance:
     agenda, incident = codec.decode(row), None
     if it := agenda.incident:
         incident = Incident(it.kind, it.name, it.fault.error, it.at, it.effect_id, it.attempts, it.fault.traceback)
@@ -53,7 +60,10 @@ def instance_of(row: Row, machine: Machine, snapshot: Snapshot, created: bool = 
         snapshot,
         incident,
         [Timer(key, due) for due, _, key in timers],
-        [_pending(task) for task in (*agenda.actors.loaded.values(), *agenda.settling, *agenda.queue.front)],
+        [
+            _pending(task)
+            for task in (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)
+        ],
         len(agenda.queue) + len(agenda.settling) + agenda.actors.count_unended(),
         len(agenda.inbox) + early,
         row.created_at,
@@ -73,7 +83,8 @@ def snapshot_of(session: Session, row: Row, machine: Machine) -> Snapshot:
 def described(session: Session, catalog: Catalog, row: Row) -> Instance:
     def describe(row: Row) -> Instance:
         machine = catalog.get(session, row.definition).machine
-        return instance_of(row, machine, snapshot_of(session, row, machine))
+        snapshot = snapshot_of(session, row, machine)
+        return instance_of(row, machine, snapshot, list_actors=lambda actors: actors.peek(session, row.id))
 
     return consistently(session, row, describe)
 

@@ -1,5 +1,6 @@
 """Waiting for an instance's output. The caller does the sleeping, so that plain and async code share the rest."""
 
+import math
 import time
 from collections.abc import Iterator
 from functools import partial
@@ -7,6 +8,7 @@ from typing import Any
 
 from perdure.chart.durations import Duration, patience
 from perdure.core.calling import as_failure
+from perdure.engine.commit.group import SHORTEST_WAIT
 from perdure.engine.instance import views
 from perdure.engine.instance.snapshots import consistently, row_of
 from perdure.engine.runtime import Runtime
@@ -17,17 +19,19 @@ from perdure.errors import InstanceCancelledError, ResultTimeoutError
 UNSETTLED = object()
 
 
-def pauses(id: str, timeout: Duration | None) -> Iterator[float]:
-    """The waits between looks at an instance, until the time is up."""
-    deadline, pause = time.monotonic() + patience(timeout), 0.0005
-    yield 0
+def pauses(id: str, timeout: Duration | None) -> Iterator[tuple[float, float]]:
+    """Until the time is up: the seconds to wait before a look at an instance, and those that the look may take."""
+    seconds, pause = patience(timeout), 0.0005
+    deadline = time.monotonic() + seconds
+    # With no time to wait for the instance, it is an ordinary read.
+    yield 0, max(seconds, SHORTEST_WAIT) if seconds else math.inf
     while (left := deadline - time.monotonic()) > 0:
         pause = min(pause * 1.3, 0.1)
-        yield min(pause, left)
+        yield min(pause, left), max(left, SHORTEST_WAIT)
     raise ResultTimeoutError(f"instance {id!r} has not finished")
 
 
-def look(runtime: Runtime, id: str) -> Any:
+def look(runtime: Runtime, id: str, seconds: float) -> Any:
     """The output, or `UNSETTLED`. An instance that failed or was cancelled raises."""
 
     def outcome(session: Session, row: Row) -> Any:
@@ -40,4 +44,6 @@ def look(runtime: Runtime, id: str) -> Any:
             raise as_failure(snapshot.error)
         return snapshot.output
 
-    return runtime.read(lambda session: consistently(session, row_of(session, id), partial(outcome, session)))
+    return runtime.committer.read(
+        lambda session: consistently(session, row_of(session, id), partial(outcome, session)), seconds
+    )

@@ -15,6 +15,7 @@ from perdure.engine.store.rows import (
     Place,
     Precondition,
     Row,
+    ScheduleMove,
     Survey,
 )
 from perdure.engine.store.schema import TABLES
@@ -244,13 +245,16 @@ class Session(ABC):
     def remove_schedule(self, name: str) -> bool:
         return bool(self.query("DELETE FROM {p}schedules WHERE name = ? RETURNING name", (name,)))
 
-    def move_schedules(self, moves: Iterable[tuple[str, int, str, int | None]]) -> None:
-        """Give each its next time, or end it, unless it has been moved or changed meanwhile."""
+    def move_schedules(self, moves: Iterable[ScheduleMove]) -> set[str]:
+        """Make each move, unless its schedule has been moved or changed meanwhile. Returns the names of those made."""
         self.lock(())
-        for *known, due in sorted(moves, key=lambda each: each[0]):
-            change = "DELETE FROM {p}schedules" if due is None else "UPDATE {p}schedules SET due = ?"
-            self.query(change + " WHERE name = ? AND due = ? AND body = ?", known if due is None else (due, *known))
+        moved, condition = set[str](), " WHERE name = ? AND due = ? AND body = ? RETURNING name"
+        for name, due, body, next_due, next_body in sorted(moves, key=lambda each: each.name):
+            change = "DELETE FROM {p}schedules" if next_due is None else "UPDATE {p}schedules SET due = ?, body = ?"
+            values = () if next_due is None else (next_due, next_body)
+            moved.update(row[0] for row in self.query(change + condition, (*values, name, due, body)))
         self.commit()
+        return moved
 
     @abstractmethod
     def schema_version(self) -> int: ...

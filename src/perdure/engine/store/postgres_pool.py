@@ -90,7 +90,8 @@ class PostgresPool:
 
     def __init__(self, url: PostgresUrl) -> None:
         self.url = url
-        self.lock = threading.Lock()
+        # A signal handler may close the engine, or read from it, while its thread has the lock.
+        self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.idle: list[Connection] = []
         self.count = self.waiters = self.generation = 0

@@ -118,3 +118,13 @@ class Survey(NamedTuple):
     lanes: list[Lane]
     # By the chart that they start, or "" for those that send.
     schedules: dict[str, int]
+
+
+class ScheduleMove(NamedTuple):
+    """A schedule as it was read, and what it is to become. With no `next_due` it ends."""
+
+    name: str
+    due: int
+    body: str
+    next_due: int | None
+    next_body: str

@@ -20,7 +20,8 @@ class _Pools:
     """All the pools of this process."""
 
     def __init__(self, unsafe: frozenset[str] = frozenset()) -> None:
-        self.lock = threading.Lock()
+        # A signal handler may close the engine, or read from it, while its thread has the lock.
+        self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         self.members: weakref.WeakSet[SqlitePool] = weakref.WeakSet()
         self.forks = 0

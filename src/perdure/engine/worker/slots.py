@@ -3,7 +3,8 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Container
+from collections.abc import Callable, Container
+from functools import partial
 from itertools import count
 
 from perdure.core.calling import Callee
@@ -30,8 +31,8 @@ class Slots:
         self.renewed: Container[str] = self.jobs
         # Jobs that timed out and whose functions still run.
         self.abandoned: set[Job] = set()
-        # The recovered job that was started last, and until when no other is.
-        self.probation: tuple[Job, float] | None = None
+        # The recovered work that was started last: whether each is over, and until when it keeps other such work back.
+        self.on_trial: list[tuple[Callable[[], bool], float]] = []
         self.name = secrets.token_hex(6)
         self.leases = count(1)
         # Firings of schedules count too. If it has changed, a survey may have missed what that work led to.
@@ -69,9 +70,17 @@ class Slots:
     def capacity(self, is_polling: bool) -> Capacity:
         # Half the slots are reserved for polls. Otherwise instances that always have more to do would keep them all.
         reserve = (self.settings.max_concurrent_jobs + 1) // 2 if self.has_backlog and not is_polling else 0
-        trial = self.probation
-        takes_recovered = trial is None or trial[0].is_over or time.monotonic() > trial[1]
+        takes_recovered = not (self.on_trial and self._unended_trials())
         return Capacity(lambda: self.free_slots() - reserve, self.new_lease, self.renewed, takes_recovered)
+
+    def _unended_trials(self) -> list[tuple[Callable[[], bool], float]]:
+        now = time.monotonic()
+        self.on_trial = [(is_over, until) for is_over, until in self.on_trial if now <= until and not is_over()]
+        return self.on_trial
+
+    def _put_on_trial(self, is_over: Callable[[], bool], losses: int) -> None:
+        """Work that kills its worker must not take other recovered work down with it, time after time."""
+        self.on_trial.append((is_over, time.monotonic() + 0.25 * 4**losses))
 
     def new_lease(self) -> str:
         # The last character keeps one lease's name from being the beginning of another's.
@@ -84,12 +93,14 @@ class Slots:
             job = self.jobs[claim.lease] = Job(claim, self)
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
-                # Work that kills its worker must not take other recovered work down with it, time after time.
-                self.probation = (job, job.began + 0.25 * 4**losses)
+                self._put_on_trial(partial(getattr, job, "is_over"), losses)
             if job.starts_on_loop:
                 job.begin()
             else:
                 in_threads.append(job.in_thread)
+        for visit in commit.visits:
+            if visit.losses:
+                self._put_on_trial(partial(getattr, visit, "is_done"), visit.losses)
         if in_threads:
             self.threads.submit(*in_threads)
         for instance in commit.instances.values():

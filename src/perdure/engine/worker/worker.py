@@ -97,6 +97,10 @@ class Worker:
                 return
             self.slots.alarm.sleep(min(self.supervise(), left, 0.02))
 
+    def await_end(self) -> None:
+        """The wait has a bound, since a signal handler's own thread may hold what the worker needs in order to end."""
+        self.has_ended.wait(min(self.slots.stop_by - time.monotonic() + 10 * _LAST_COMMIT, threading.TIMEOUT_MAX))
+
     @property
     def is_failing(self) -> bool:
         return bool(self.slots.error or (self.health.problem and not self.has_ended.is_set()))

@@ -59,7 +59,7 @@ def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
     return Backend(app.engine).derive(machines, url=url, schema=schema)
 
 
-def onlooker(app: Application, url: str) -> Engine:
+def foreign_engine(app: Application, url: str) -> Engine:
     """An engine on another database, which neither creates its tables nor upgrades them."""
     if app.engine is None:
         schema, deps = read_config(given("config"), only=["schema"]).schema, None

@@ -8,7 +8,7 @@ from perdure.cli import output, reports
 from perdure.cli.application import Application, application
 from perdure.cli.migrations import migration_named, migration_option
 from perdure.cli.options import given, json_flag, target_options
-from perdure.cli.target import onlooker, opened, with_functions
+from perdure.cli.target import foreign_engine, opened, with_functions
 from perdure.cli.text import safe
 from perdure.core.machine import Machine
 from perdure.engine.plain import plain
@@ -59,7 +59,7 @@ def command(
 def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> tuple[list[Finding], Report]:
     with application(given("app")) as app:
         machine, plan = with_functions(app, chart), migration_named(migration)
-        with opened(onlooker(app, url)) as engine, reports.progress("Checking") as progress:
+        with opened(foreign_engine(app, url)) as engine, reports.progress("Checking") as progress:
             report = engine.migrate(machine, plan, dry_run=True, replay=replay, progress=progress)
         return _of_chart(app, machine), report
 

@@ -55,6 +55,7 @@ class Receipt:
 
     @property
     def snapshot(self) -> Snapshot | None:
+        """The instance's state after the event, unless that failed."""
         # The engine goes on using the original, so nothing that a caller does may reach it.
         if self._snapshot is not None and not self._is_copied:
             self._snapshot, self._is_copied = copied(self._snapshot), True
@@ -156,18 +157,22 @@ class Instance:
 
     @property
     def state(self) -> str:
+        """The paths of the active leaf states, joined by commas."""
         return self.snapshot.state
 
     @property
     def status(self) -> Status:
+        """`active`, `done`, `error` or `stopped`."""
         return self.snapshot.status
 
     @property
     def context(self) -> dict[str, Any]:
+        """Its data. Changing this copy changes nothing in the engine."""
         return self.snapshot.context
 
     @property
     def output(self) -> Any:
+        """What its final state gave, once it is `done`."""
         return self.snapshot.output
 
     @property

@@ -38,8 +38,16 @@ _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 class Consumer:
     """Stores a broker's messages for the engine's workers to apply. Making one does no I/O.
 
-    `decode` or `fields` reads messages that are not in the envelope, `start` names the chart to start for an unknown
-    id, and `replay_from` is a Kafka offset.
+    Args:
+        engine: The engine that stores them.
+        url: The broker and its topic or queue.
+        decode: For messages that are not in the envelope, a function that makes a `Message` of one.
+        fields: In place of `decode`, where such a message has each part of the envelope.
+        start: The chart to start for an id that no instance has.
+        replay_from: On Kafka, the offset from which to read again.
+
+    Raises:
+        UsageError: The URL or an option is unfit, or the broker's extra is not installed.
     """
 
     def __init__(
@@ -70,6 +78,7 @@ class Consumer:
 
     @property
     def is_connected(self) -> bool:
+        """Whether `run` has a connection to the broker now."""
         return self._is_connected
 
     def stop(self) -> None:

@@ -15,7 +15,14 @@ _ESCAPES = {0xFFFE: "\\ufffe", 0xFFFF: "\\uffff"}
 
 
 class Publisher:
-    """Give it to `Engine(on_emit=...)`. It connects on first use, and afresh after a failure."""
+    """Publishes emitted events: give it to `Engine(on_emit=...)`. It connects on first use, and after a failure.
+
+    Args:
+        url: The broker and its topic or queue.
+
+    Raises:
+        UsageError: The URL is unfit, or the broker's extra is not installed.
+    """
 
     def __init__(self, url: str) -> None:
         self._address = Address(url)

@@ -24,9 +24,15 @@ def create_app(
 ) -> FastAPI:
     """An application with the API and the inspector. It neither runs a worker nor closes the engine.
 
-    With a `token`, every route but the health routes needs it, as a bearer token or through the inspector's login.
-    Without one, requests must name `localhost`, an IP address or one of `allowed_hosts`.
-    `checks` are asked by `/readyz`, beside the database.
+    Args:
+        engine: The engine to serve.
+        token: If given, every route but the health routes needs it, as a bearer token or through the inspector's login.
+        read_only: Refuse every request that would change something.
+        checks: By name, what `/readyz` asks beside the database. Each returns whether all is well.
+        allowed_hosts: Without a token, requests must name `localhost`, an IP address or one of these.
+
+    Returns:
+        An ASGI application, to serve or to mount in your own.
     """
     guard = Guard(token, read_only, allowed_hosts)
     app = FastAPI(

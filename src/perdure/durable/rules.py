@@ -135,9 +135,9 @@ def record(instance: Instance[AnyTask], step: Step, index: int) -> None:
     queue, parent = instance.agenda.queue, instance.agenda.parent
     for position, effect in enumerate(step.effects):
         if not isinstance(effect, _TIMERS):
+            queue.append(instance.new_task(f"{index}:{position}", effect))
             if parent is not None:
                 inherit_settle(parent, effect)
-            queue.append(instance.new_task(f"{index}:{position}", effect))
     if parent is not None and not parent.is_told:
         queue_report(instance, f"{index}:report")
 

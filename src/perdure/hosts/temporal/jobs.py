@@ -70,11 +70,11 @@ class Jobs:
         except DataError as error:
             self.ended(job, AttemptOutcome.unfit(error))
             return
-        cancel = self.port.perform(saved, text, state.lease, partial(self._attempted, job))
+        cancel = self.port.perform(saved, text, state.lease, partial(self._attempted, job, saved.get("due", 0)))
         self.running[job.id] = Activity(cancel, len(text))
         self.size += len(text)
 
-    def _attempted(self, job: Job, answer: Data) -> None:
+    def _attempted(self, job: Job, was_due: int, answer: Data) -> None:
         self.size -= self.running.pop(job.id).size
         outcome = decode_outcome(job, answer)
         if "unknown" in answer:
@@ -85,3 +85,4 @@ class Jobs:
             job.waits, job.was_tried = job.waits + 1, True
             outcome = AttemptOutcome("unstarted", pause=delay_after(UNTIL_DEPLOYED, job.waits))
         self.ended(job, outcome)
+        job.due = job.due or was_due  # It is past, but the next request has to have it; see `encode_job`.

@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from perdure.chart.retry import Retry
+from perdure.core.effects import StartActor
 from perdure.core.machine import Machine, from_definition
 from perdure.core.snapshot import Snapshot
 from perdure.durable.agenda import Agenda, Task, Work
@@ -34,6 +35,9 @@ class Job(Task):
     delivery: Delivery | None = None
     # How often no worker had the function.
     waits: int = 0
+    # Of an actor: the `settle` that its chart gives it, and whether that or its instance's makes it settle.
+    declares_settle: bool = False
+    settles: bool = False
 
 
 class Setup(NamedTuple):
@@ -86,4 +90,5 @@ class State:
         return self.setup is not None and src in self.setup.children
 
     def new_task(self, id: str, effect: Work) -> Job:
-        return Job(id, effect)
+        declares, parent = isinstance(effect, StartActor) and effect.settle, self.agenda.parent
+        return Job(id, effect, declares_settle=declares, settles=declares or bool(parent and parent.settles))

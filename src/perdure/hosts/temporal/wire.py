@@ -4,6 +4,7 @@ import base64
 import json
 import zlib
 from contextlib import suppress
+from copy import copy
 from typing import Any
 
 from perdure.chart.data import dumps, loads
@@ -122,21 +123,26 @@ def _encode_child(child: Child) -> Data:
 
 
 def encode_job(job: Job) -> Data:
-    """A job as it is carried, and as it begins an activity's request."""
+    """A job as it is carried, and as it begins a request. Its length decides what is launched, so it is fixed."""
     effect = job.effect
     if job.delivery:
         must_exist = isinstance(effect, Send) and effect.to == "instance"
         stops = isinstance(effect, StopActor) and str(effect.token)
         work = {**job.delivery._asdict(), **_present(must_exist=must_exist, stops=stops)}
+    elif isinstance(effect, StartActor):
+        declared = copy(effect)
+        declared.settle = job.declares_settle
+        work = {"effect": declared.to_json(), "settle": job.settles}
     else:
         assert not isinstance(effect, Command)
-        work = {"effect": effect.to_json(), **({"settle": effect.settle} if isinstance(effect, StartActor) else {})}
+        work = {"effect": effect.to_json()}
     past = _present(failures=job.failures, due=job.due, waits=job.waits, tried=job.was_tried, stopped=job.is_stopped)
     return {"id": job.id, **work, **past}
 
 
 def _decode_job(state: State, saved: Data) -> Job:
-    job = Job(saved["id"], _decode_work(state, saved), due=saved.get("due", 0), waits=saved.get("waits", 0))
+    job = state.new_task(saved["id"], _decode_work(state, saved))
+    job.due, job.waits, job.settles = saved.get("due", 0), saved.get("waits", 0), saved.get("settle", job.settles)
     job.attempts = job.failures = saved.get("failures", 0)
     job.was_tried, job.is_stopped = saved.get("tried", False), saved.get("stopped", False)
     job.delivery = Delivery(saved["to"], saved["message"]) if "to" in saved else None

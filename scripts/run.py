@@ -22,7 +22,8 @@ NODE_PEERS = "benchmarks/package.json"
 # How each task gives pip the pins, and the module that it runs.
 TASKS = {
     "demo": (["--constraint", PINS], ["perdure", "demo"]),
-    "test": (["--requirement", PINS], ["pytest", "--numprocesses", "auto", "--maxprocesses", "4"]),
+    # Most tests wait for a server or a process, so four run at a time even on two cores.
+    "test": (["--requirement", PINS], ["pytest", "--numprocesses", "4"]),
     "bench": (["--requirement", PEERS], ["benchmarks"]),
 }
 

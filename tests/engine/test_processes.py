@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+import perdure
 from perdure import Message, UsageError
 from tests.engine.charts import counter, job
 from tests.engine.unruly import DEADLY, FORKING, FORKS
@@ -96,7 +97,9 @@ def test_a_scheduled_start_that_kills_its_process_is_set_aside(url, engines):
     engine = engines(*DEADLY, clock=SimpleNamespace(now=lambda: 0))
     for tag in ("a", "poison", "z"):
         engine.schedule(tag, "@yearly", start="eager", input={"tag": tag})
+    engine.start("job", "charge")
     assert int(run("tests.engine.unruly", "restart", url, POISON="1")) == 5
+    assert engine.get("charge").status == "done"
     [letter] = engine.dead_letters()
     assert (letter.body[:7], "lost in 5 attempts" in letter.error["message"]) == ("poison@", True)
     assert sorted(each.context["tag"] for each in engine.list(state="b")) == ["a", "z"]
@@ -109,6 +112,10 @@ def test_a_guard_that_outlasts_its_lease_is_not_taken_for_one_that_kills(engines
     with working(engines(slow, lease="600ms")), working(engines(slow, lease="600ms")):
         until(lambda: engine.get("c").context["n"] or engine.dead_letters())
     assert (engine.get("c").context["n"], engine.dead_letters()) == (1, [])
+
+
+def interrupt():
+    raise KeyboardInterrupt
 
 
 @contextmanager
@@ -147,7 +154,7 @@ def test_a_signal_handler_that_interrupts_a_write_can_close_the_engine_but_not_w
 def test_an_interrupted_sender_can_send_again(engines, function):
     engine = engines(counter())
     engine.start("counter", "c")
-    with pytest.raises(KeyboardInterrupt), signalled_in(function, lambda: signal.default_int_handler(2, None)):
+    with pytest.raises(KeyboardInterrupt), signalled_in(function, interrupt):
         engine.send("c", "ADD", "first")
     engine.send("c", "ADD", "first")
     assert engine.send("c", "ADD").snapshot.context["n"] == 2
@@ -164,3 +171,48 @@ def test_a_function_cannot_take_the_default_executor_from_the_others(engines):
     engine.start("job", "j")
     engine.work(until_idle=True)
     assert engine.result("j", 0) == 1
+
+
+def test_a_slow_scheduled_start_that_raises_is_a_dead_letter_with_its_own_error(engines):
+    calls = []
+
+    def refuses():
+        calls.append(time.sleep(0.7))
+        raise ValueError("no")
+
+    chart = {"id": "eager", "initial": "a", "states": {"a": {"always": {"guard": "refuses", "target": "b"}}, "b": {}}}
+    machine = perdure.load(chart, guards={"refuses": refuses})
+    engines(machine, clock=SimpleNamespace(now=lambda: 0)).schedule("s", "@yearly", start="eager")
+    engine = engines(machine, lease="1h")
+    engine.work(until_idle=True)
+    [letter] = engine.dead_letters()
+    assert (len(calls), "ValueError" in letter.error["message"]) == (1, True)
+
+
+def test_an_interrupted_read_does_not_keep_its_connection_in_the_past(engines):
+    engine, other = engines(counter()), engines(counter())
+    engine.send_many([Message(id, "ADD", start="counter") for id in "ab"])
+    with pytest.raises(KeyboardInterrupt) as kept, signalled_in("size_of", interrupt):
+        engine.send_many([("a", "ADD"), ("b", "ADD")])
+    version = other.send("a", "ADD").version
+    assert (engine.get("a").version, kept.tb is not None) == (version, True)
+
+
+def test_work_that_an_interrupted_sender_claimed_is_still_done(engines):
+    engine = engines(job(lambda: "done"))
+    with working(engine):
+        until(lambda: engine._runtime.committer.worker)
+        with pytest.raises(KeyboardInterrupt), signalled_in("starts_on_loop", interrupt):
+            engine.start("job", "j")
+        assert engine.result("j", 30) == "done"
+
+
+def test_each_event_that_a_working_process_queues_lets_those_before_it_apply(engines):
+    engine = engines(counter(guard=lambda: True))
+    engine.start("counter", "c")
+    # A worker that never polls leaves it to the senders' own commits.
+    engine._runtime.committer.worker = engine._create_worker(None)
+    for _ in range(5):
+        engine.enqueue("c", "ADD")
+    assert (engine.get("c").context["n"], engine.get("c").waiting_events) == (4, 1)
+    engine._runtime.worker.has_ended.set()

@@ -55,7 +55,7 @@ class Settings:
             if getattr(self, name) is not None and not callable(getattr(self, name)):
                 raise UsageError(f"{name} must be a function")
 
-    @property
+    @cached_property
     def time_slice(self) -> float:
         """The seconds for which one instance, or one group of a commit, may keep the others waiting."""
         return min(max(self.lease / 10_000, 0.02), 0.25)

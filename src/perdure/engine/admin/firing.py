@@ -5,10 +5,12 @@ A start may run a function that kills its worker, so it is leased first, as othe
 """
 
 import threading
-from collections.abc import Callable
-from dataclasses import replace
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from perdure.chart.durations import iso
 from perdure.engine.admin import dead_letters
@@ -23,6 +25,7 @@ from perdure.engine.records import Message
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, ScheduleMove
+from perdure.engine.worker.slots import Slots
 from perdure.errors import PerdureError, StoreError, TransitionError
 from perdure.logs import logger
 
@@ -48,29 +51,68 @@ def _due_times(rule: Rule, due: int, now: int) -> tuple[list[int], int | None]:
     return [due], next(after(now), None)
 
 
-def fire(runtime: Runtime, charts: list[str], is_stopping: Callable[[], bool]) -> bool:
+class _Firing(NamedTuple):
+    key: str
+    message: Message | None
+    request: Request
+
+
+@dataclass(eq=False, slots=True)
+class _Due:
+    """The firings that one schedule has due, and where it moves after them."""
+
+    firings: list[_Firing]
+    move: ScheduleMove
+
+    @staticmethod
+    def of(runtime: Runtime, found: Found, now: int) -> "_Due":
+        name, first, body = found
+        rule = Rule.parse(body)
+        moments, following = _due_times(rule, first, now)
+        if not moments:
+            logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
+        firings = [_Firing(f"{name}{rule.token}@{iso(at)}", *_firing(runtime, name, rule, at)) for at in moments]
+        for _, _, request in firings:
+            request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
+        return _Due(firings, ScheduleMove(name, first, body, following, replace(rule, leased_until=None).text()))
+
+    @property
+    def is_leased(self) -> bool:
+        return self.move.body != self.move.next_body
+
+    @property
+    def is_running(self) -> bool:
+        return not all(each.request.is_done for each in self.firings)
+
+
+def fire(runtime: Runtime, charts: list[str], slots: Slots) -> bool:
     """Go once through the schedules that are due. The result says whether none had to be left for later."""
     now, is_complete = runtime.read(runtime.now), True
     for chart in charts:
         after, is_safe = (-MAX_NUMBER, ""), not (chart and may_kill(runtime.catalog.named(chart)))
-        while not is_stopping():
+        while not slots.is_stopping:
             found = runtime.read(partial(Session.due_schedules, chart=chart, now=now, after=after, limit=_AT_ONCE))
             if not found:
                 break
-            is_complete &= _fire_page(runtime, found, now) if is_safe else _fire_leased(runtime, found, now)
+            is_complete &= (_fire_page if is_safe else _fire_leased)(runtime, slots, found, now)
             after = (found[-1][1], found[-1][0])
     return is_complete
 
 
-def _fire_leased(runtime: Runtime, found: list[Found], now: int) -> bool:
+def _fire_leased(runtime: Runtime, slots: Slots, found: list[Found], now: int) -> bool:
     """Those that have lost a lease are fired one at a time, so that the culprit is found alone."""
-    ends = {each: Rule.parse(each[2]).leased_until for each in found}
-    fresh = [each for each, end in ends.items() if end is None]
-    lost = [[each] for each, end in ends.items() if end is not None and end <= now]
-    fired = 0
-    for group in filter(None, (fresh, *lost)):
+
+    def fire_all(group: list[Found]) -> int:
         leased = runtime.read(partial(_lease, runtime, group))
-        fired += len(leased) if _fire_page(runtime, leased, now) else 0
+        return len(leased) if _fire_page(runtime, slots, leased, now) else 0
+
+    rules = {each: Rule.parse(each[2]) for each in found}
+    fresh = [each for each, rule in rules.items() if rule.leased_until is None]
+    fired = fire_all(fresh) if fresh else 0
+    for each, rule in rules.items():
+        if rule.leased_until is not None and rule.leased_until <= now:
+            with slots.trial(rule.losses + 1) as may_start:
+                fired += fire_all([each]) if may_start else 0
     return fired == len(found)
 
 
@@ -84,36 +126,48 @@ def _lease(runtime: Runtime, group: list[Found], session: Session) -> list[Found
     return [(each.name, each.due, each.next_body) for each in moves if each.name in taken]
 
 
-def _fire_page(runtime: Runtime, found: list[Found], now: int) -> bool:
+def _fire_page(runtime: Runtime, slots: Slots, found: list[Found], now: int) -> bool:
     """Make the firings, and only then move their schedules on. One whose instance is held up stays due."""
-    firings: list[tuple[str, str, Message | None, Request]] = []
-    moves = {}
-    for name, first, body in found:
-        rule = Rule.parse(body)
-        times, following = _due_times(rule, first, now)
-        moves[name] = ScheduleMove(name, first, body, following, replace(rule, leased_until=None).text())
-        if not times:
-            logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
-        for time in times:
-            message, request = _firing(runtime, name, rule, time)
-            request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
-            firings.append((name, f"{name}{rule.token}@{iso(time)}", message, request))
-    _commit(runtime.committer, [request for *_, request in firings])
-    undeliverable, held = [], set()
-    for name, key, message, request in firings:
-        if not request.is_done or isinstance(request.error, StoreError):
-            held.add(name)
-        elif request.error and not isinstance(request.error, ObsoleteError):
-            undeliverable.append(Undeliverable(key, request.error, message, None if message else key))
+    dues = [_Due.of(runtime, each, now) for each in found]
+    _commit(runtime.committer, [firing.request for due in dues for firing in due.firings])
+    running = [due for due in dues if due.is_running]
+    for due in running:
+        if due.is_leased:
+            slots.threads.submit(partial(_settle_when_done, runtime, slots, due))
+    return _settle(runtime, [due for due in dues if due not in running]) and not running
+
+
+def _settle(runtime: Runtime, dues: list[_Due]) -> bool:
+    """Make dead letters of the firings that were refused, and move on. Says whether no schedule has to stay due."""
+    undeliverable, moves, is_complete = [], [], True
+    for due in dues:
+        failed = [each for each in due.firings if each.request.error]
+        undeliverable += [
+            Undeliverable(key, request.error, message, None if message else key)
+            for key, message, request in failed
+            if request.error and not isinstance(request.error, StoreError | ObsoleteError)
+        ]
+        if not any(isinstance(each.request.error, StoreError) for each in failed):
+            moves.append(due.move)
+            continue
+        is_complete = False
+        if due.is_leased:  # This worker is alive, so it gives its lease back.
+            moves.append(due.move._replace(next_due=due.move.due))
     dead_letters.add(runtime, undeliverable)
-    for name in held:
-        # This worker is alive, so it gives its lease back. One that is still running keeps it.
-        move, is_running = moves.pop(name), any(name == each[0] and not each[3].is_done for each in firings)
-        if move.body != move.next_body and not is_running:
-            moves[name] = move._replace(next_due=move.due)
     if moves:
-        runtime.read(lambda session: session.move_schedules(moves.values()))
-    return not held
+        runtime.read(lambda session: session.move_schedules(moves))
+    return is_complete
+
+
+def _settle_when_done(runtime: Runtime, slots: Slots, due: _Due) -> None:
+    """If this is cut short, the schedule is fired again when its lease ends."""
+    give_up_at = time.monotonic() + runtime.settings.lease * MAX_LOST_LEASES / 1000
+    while not slots.is_stopping and time.monotonic() < give_up_at:
+        if not due.is_running:
+            with suppress(StoreError):
+                _settle(runtime, [due])
+            return
+        time.sleep(runtime.settings.time_slice / 5)
 
 
 def _commit(committer: Committer, requests: list[Request]) -> None:
@@ -133,14 +187,14 @@ def _commit(committer: Committer, requests: list[Request]) -> None:
         has_news.clear()
 
 
-def _firing(runtime: Runtime, name: str, rule: Rule, time: int) -> tuple[Message | None, Request]:
+def _firing(runtime: Runtime, name: str, rule: Rule, at: int) -> tuple[Message | None, Request]:
     if rule.to is not None and rule.event is not None:
-        event = Message(rule.to, rule.event, rule.event_id or f"{name}{rule.token}@{iso(time)}")
+        event = Message(rule.to, rule.event, rule.event_id or f"{name}{rule.token}@{iso(at)}")
         return event, runtime.requests.posts([event], queued=True)[0]
     if rule.losses >= MAX_LOST_LEASES:
         message = f"the worker was lost in {rule.losses} attempts to start it; a guard or assignment may kill it"
         return None, Request.settled(TransitionError(message))
     try:
-        return None, runtime.requests.start(rule.start, f"{name}@{iso(time)}", rule.input)
+        return None, runtime.requests.start(rule.start, f"{name}@{iso(at)}", rule.input)
     except PerdureError as error:
         return None, Request.settled(error)

@@ -78,6 +78,8 @@ class Commit:
     _unmet: Collection[Precondition] = ()
     # The actors of the instances that callers are to be given.
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
+    # The changed instances that are worth keeping parsed.
+    _small: list[LoadedInstance] = field(default_factory=list)
     _own: set[str] | None = None
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -159,6 +161,7 @@ class Commit:
 
     def _handle_group(self, ids: Collection[str], rows: dict[str, Row], requests: dict[str, list[Request]]) -> None:
         budget = self._budget = Budget(time.monotonic() + self.settings.time_slice)
+        slow = self.recent.slow
         for id in ids:
             with self._lock:
                 if self._is_narrowed:
@@ -171,17 +174,12 @@ class Commit:
             else:
                 self._handle(id, rows.get(id), asked, is_late)
                 budget.is_used = True
-                if not is_late:
-                    self._note_pace(id, time.monotonic() - now)
-
-    def _note_pace(self, id: str, seconds: float) -> None:
-        slow = self.recent.slow
-        if seconds > self.settings.time_slice / 2:
-            slow[id] = None
-            if len(slow) > _MAX_RECENT:
-                slow.popitem(last=False)
-        elif slow:
-            slow.pop(id, None)
+                if time.monotonic() - now > self.settings.time_slice / 2:
+                    slow[id] = None
+                elif slow and not is_late:
+                    slow.pop(id, None)
+        while len(slow) > _MAX_RECENT:
+            slow.popitem(last=False)
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:
         """When the commit `is_late`, only the worker's bookkeeping is done, which calls no user's function."""
@@ -286,15 +284,17 @@ class Commit:
             ordering.report_gaps(instance)
         if due is None or due.at > self.now:
             agenda.transition_lease = None
-        if capacity and (agenda.has_effects or agenda.actors):
+        if capacity and (agenda.actors.loaded or agenda.has_effects or agenda.actors.parked):
             claims = scheduler.claim_tasks(instance, capacity)
-        if any(each.wants_instance for each in requests):
+        if (agenda.actors.loaded or agenda.actors.parked) and any(each.wants_instance for each in requests):
             self._actors[instance.id] = list(agenda.actors.values())  # before any is parked
         change = change_of(instance, scheduler.plan(instance, due.at if due else None, bool(claims)))
         self.instances[instance.id] = instance
         if change is not None:
             self.changes[instance.id] = change
-            self._budget.bytes_left -= size_of(change.row)
+            self._budget.bytes_left -= (size := size_of(change.row))
+            if size < _MAX_RECENT_SIZE:
+                self._small.append(instance)
             self.claims += claims
             if lease:
                 self.visits.append(
@@ -309,8 +309,8 @@ class Commit:
         if lease is None:
             if self.poll and instance.hash in self.poll.untried and instance.id in self.polled:
                 return transition_leases.take(instance, capacity.new_lease)
-            if not (transition_leases.may_kill(instance.machine) and any(each.has_queued for each in requests)):
-                transitions.catch_up(instance, drain=True)
+            is_risky = requests and transition_leases.may_kill(instance.machine)
+            transitions.catch_up(instance, drain=True, spare=sum(it.has_queued for it in requests) if is_risky else 0)
             return None
         visits = [each for each in requests if isinstance(each, Visit) and each.lease]
         if any(each.lease == lease.name for each in visits):
@@ -353,17 +353,18 @@ class Commit:
                 created = request.creation is not None and request.creation.execution == row.execution
                 request.result = self._describe(instance, row, created)
         recent = self.recent.rows
-        for id, change in self.changes.items():
-            row = change.row
-            is_whole = is_in_row(row) and not (row.agenda and row.agenda[0] == REFERS)
-            if is_whole and size_of(row) < _MAX_RECENT_SIZE and (instance := self.instances.get(id)):
-                recent[id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), instance.agenda)
+        for instance in self._small:
+            if change := self.changes.get(instance.id):
+                row = change.row
+                if is_in_row(row) and not (row.agenda and row.agenda[0] == REFERS):
+                    stored = Stored(instance.snapshot, len(row.context), len(row.frame))
+                    recent[row.id] = (row, stored, instance.agenda)
         for _ in range(len(recent) - _MAX_RECENT):
             recent.popitem(last=False)
 
     def _describe(self, instance: LoadedInstance, row: Row, created: bool) -> Instance:
         snapshot = copied(instance.snapshot)
-        return views.instance_of(row, instance.machine, snapshot, created, lambda _: self._actors[instance.id])
+        return views.instance_of(row, instance.machine, snapshot, created, lambda _: self._actors.get(instance.id, ()))
 
     def _lose(self, ids: set[str]) -> None:
         self.lost |= ids

@@ -30,6 +30,9 @@ SHORTEST_WAIT = 1.0
 # Each may hold one of the store's connections.
 MAX_STALLED = 8
 
+# A batch, and the requests that stay in the queue.
+_Split = tuple[list[Request], list[Request]]
+
 
 class Claimant(Protocol):
     """A worker, as commits see it."""
@@ -219,9 +222,11 @@ class GroupCommit(ABC):
         turn = None
         try:
             with self.lock:
-                if (batch := self._await_batch(is_served, poll, own)) is None:
+                if (split := self._await_batch(is_served, poll, own)) is None:
                     return
-                turn = self.turn = Turn(batch, threading.get_ident(), time.monotonic(), own)
+                turn = Turn(split[0], threading.get_ident(), time.monotonic(), own)
+                # One statement with no call, as in `end_turn`.
+                self.turn, self.queue.requests = turn, split[1]
                 self.is_urgent = self.is_urgent and bool(self.queue.requests)
                 if poll is not None:
                     poll.excluded = self.stalled_instances() | self.queue.backing_off(turn.began)
@@ -239,9 +244,7 @@ class GroupCommit(ABC):
             if turn is not None:
                 self.end_turn(turn)
 
-    def _await_batch(
-        self, is_served: Callable[[], bool], poll: Poll | None, own: set[str] | None
-    ) -> list[Request] | None:
+    def _await_batch(self, is_served: Callable[[], bool], poll: Poll | None, own: set[str] | None) -> _Split | None:
         while not is_served():
             now, pause = time.monotonic(), SHORTEST_WAIT
             if now < self.resume_at or len(self.stalled) >= MAX_STALLED:
@@ -249,9 +252,9 @@ class GroupCommit(ABC):
                     break
                 pause = min(self.resume_at - now, pause) if now < self.resume_at else pause
             elif self.turn is None and (poll is not None or not self.waiting_polls):
-                batch = self._next_batch(now, own)
-                if batch or poll is not None:
-                    return batch
+                split = self._next_batch(now, own)
+                if split[0] or poll is not None:
+                    return split
                 pause = self.queue.pause(now, pause)
             self.waiting_polls += poll is not None
             try:
@@ -262,14 +265,14 @@ class GroupCommit(ABC):
             self.settled.notify_all()  # callers may have been giving way to it
         return None
 
-    def _next_batch(self, now: float, own: set[str] | None) -> list[Request]:
+    def _next_batch(self, now: float, own: set[str] | None) -> _Split:
         busy = self.stalled_instances() if self.stalled else set()
         if own is not None and (others := self.queue.deciding(now) - own - busy):
             self.wake_background(is_urgent=True)
             if self.background_thread:
-                return []
+                return [], self.queue.requests
             busy |= others
-        return self.queue.take(now, busy)
+        return self.queue.split(now, busy)
 
     def stalled_instances(self) -> set[str]:
         return {turn.stalled_on for turn in self.stalled if turn.stalled_on is not None}

@@ -22,8 +22,8 @@ class RequestQueue:
     def __init__(self) -> None:
         self.requests: list[Request] = []
 
-    def take(self, now: float, busy: Container[str]) -> list[Request]:
-        """The next batch. It has no request for a `busy` instance, and none that overtakes one of its own kind."""
+    def split(self, now: float, busy: Container[str]) -> tuple[list[Request], list[Request]]:
+        """The next batch, and the rest. No request is for a `busy` instance, or overtakes one of its own kind."""
         batch, rest, limit = list[Request](), list[Request](), MAX_BATCH
         held: set[tuple[str, bool]] = set()
         for request in self.requests:
@@ -37,8 +37,7 @@ class RequestQueue:
             else:
                 held.add((request.instance, request.is_workers))
                 rest.append(request)
-        self.requests = rest
-        return batch
+        return batch, rest
 
     def pause(self, now: float, longest: float) -> float:
         """The seconds until a request that is backing off may be tried again."""

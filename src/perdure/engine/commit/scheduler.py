@@ -6,6 +6,7 @@ and leaves each row in the lane or at the time where a later poll will find it.
 
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from perdure.core.effects import Action, Emit, StopActor
 from perdure.core.machine import Machine
@@ -109,7 +110,10 @@ def claim_tasks(instance: LoadedInstance, capacity: Capacity) -> list[Claim]:
 
 def _first_job(instance: LoadedInstance) -> StoredTask | None:
     """Move past what needs no slot, to the first task in the queue that does."""
-    agenda = instance.agenda
+    agenda, front = instance.agenda, instance.agenda.queue.front
+    is_usual = not (agenda.incidents or agenda.settling) and agenda.discarded_through is None
+    if is_usual and front and front[0].effect.__class__ is Action:
+        return front[0] if front[0].stage == "waiting" else None  # as the loop would find, in seven calls
     while not agenda.is_queue_held and (task := rules.first_unblocked(instance)) and task.stage == "waiting":
         if _is_void(instance, task) or (isinstance(task.effect, Emit) and not instance.settings.on_emit):
             agenda.queue.popleft()
@@ -191,35 +195,46 @@ def _claim_parked(instance: LoadedInstance, capacity: Capacity) -> list[Claim]:
 def plan(instance: LoadedInstance, due: int | None, has_claimed: bool) -> Plan:
     """Work out when and why a worker has to come back. `due` is the time of the next transition."""
     agenda, now = instance.agenda, instance.now
-    if not (agenda.has_effects or agenda.actors or agenda.sequences or agenda.transition_lease):
-        return Plan(due)
+    if not (agenda.actors.loaded or agenda.actors.parked or agenda.sequences or agenda.transition_lease):
+        # Nearly every commit is of one of these two kinds, and they skip what is about a tenth of an event's cost.
+        if not agenda.has_effects:
+            return Plan(due)
+        if agenda.queue.front and (lease := agenda.queue.front[0].lease):
+            return Plan(lease.until if due is None else min(due, lease.until), None, None, lease.until)
     ends = [task.lease.until for task in leases.leased_tasks(instance) if task.lease]
     if agenda.transition_lease and agenda.transition_lease.until > now:
         due = agenda.transition_lease.until
         ends.append(due)
-    wakes = [time for time in (due, *(each.deadline for each in agenda.sequences.values()), *ends) if time is not None]
-    lanes = []
+    wakes, lanes = ends[:] if due is None else [due, *ends], []
+    if agenda.sequences:
+        wakes += [each.deadline for each in agenda.sequences.values() if each.deadline is not None]
     for name, is_recovered, time in _needs(instance):
         if time > now:
             wakes.append(time)
         else:
-            lanes.append(Lane(instance.hash, is_recovered, name if name in instance.settings.limits else None).text)
+            lanes.append(_lane(instance.hash, is_recovered, name if name in instance.settings.limits else None))
     ready_at = now if has_claimed or instance.row.ready_at is None else instance.row.ready_at
-    return Plan(
-        min(wakes, default=None), min(lanes, default=None), ready_at if lanes else None, min(ends, default=None)
-    )
+    lane = min(lanes) if lanes else None
+    return Plan(min(wakes) if wakes else None, lane, ready_at if lanes else None, min(ends) if ends else None)
 
 
-def _needs(instance: LoadedInstance) -> set[Need]:
-    """What waits to be claimed. An actor that is no longer wanted is due at once, to be dropped."""
+@lru_cache(maxsize=1000)
+def _lane(definition: str, is_recovered: bool, limit: str | None) -> str:
+    return Lane(definition, is_recovered, limit).text
+
+
+def _needs(instance: LoadedInstance) -> list[tuple[str, bool, int]]:
+    """What waits to be claimed, as `Need` has it. An actor that is no longer wanted is due at once, to be dropped."""
     agenda, first = instance.agenda, rules.first_unblocked(instance)
+    needs: list[tuple[str, bool, int]] = []
     if agenda.is_paused:
-        return set()
-    needs = {need for summary in agenda.actors.parked.values() for need in summary.needs}
+        return needs
     if first and first.stage == "waiting" and not (agenda.is_queue_held or _waits_for_actors(instance, first)):
-        needs.add(Need(first.name, first.losses > 0, first.due))
+        needs.append((first.name, first.losses > 0, first.due))
+    if agenda.actors.parked:
+        needs += {need for summary in agenda.actors.parked.values() for need in summary.needs}
     for task in agenda.actors.loaded.values():
         if task.stage == "waiting":
             due = task.due if task.due and rules.is_wanted(instance, task) else 0
-            needs.add(Need(task.name, task.losses > 0, due))
+            needs.append((task.name, task.losses > 0, due))
     return needs

@@ -81,7 +81,8 @@ class StoredAgenda(Agenda[StoredTask]):
     @property
     def has_effects(self) -> bool:
         """Whether the queue, or a stop at its head, has anything left. Actors do not count."""
-        return bool(self.queue.front or self.settling or self.queue)
+        queue = self.queue
+        return bool(queue.front or self.settling or queue.first < queue.end or queue.tail)
 
     @property
     def is_blocked(self) -> bool:
@@ -91,3 +92,18 @@ class StoredAgenda(Agenda[StoredTask]):
     def is_queue_held(self) -> bool:
         """Queued effects are earlier than a transition that failed, and a child's escalation has to go out."""
         return bool(self.incidents) and any(it.kind != "transition" and not it.is_escalated for it in self.incidents)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing has to be stored, as for most instances that only wait."""
+        if (
+            self.queue.front
+            or self.actors.loaded
+            or self.parent
+            or self.has_effects
+            or self.inbox
+            or self.actors.parked
+        ):
+            return False
+        has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
+        return not (has_notes or self.scopes.head) and self.discarded_through is None

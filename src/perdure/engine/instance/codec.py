@@ -117,6 +117,8 @@ def attach(agenda: StoredAgenda, pages: Pages) -> None:
 def encode(agenda: StoredAgenda, pages: Pages, context: dict[str, Any], context_size: int) -> str | None:
     """What the row is to have. Whatever would make that long is written to `pages`."""
     queue, inbox, actors, most = agenda.queue, agenda.inbox, agenda.actors, paged_queue.PAGE_SIZE
+    if agenda.is_empty:
+        return None
     encoder = TaskEncoder(pages, agenda.scopes, context, context_size)
     if queue.tail:
         encoder.for_row(queue.front)  # so that the contexts join their series in order, and differ little

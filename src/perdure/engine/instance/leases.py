@@ -13,8 +13,9 @@ MAX_LOST_LEASES = 5
 
 
 def leased_tasks(instance: LoadedInstance) -> list[StoredTask]:
-    agenda = instance.agenda
-    return [task for task in (*agenda.queue.front[:1], *agenda.actors.loaded.values()) if task.lease]
+    front, actors = instance.agenda.queue.front, instance.agenda.actors.loaded
+    leased = front[:1] if front and front[0].lease else []
+    return leased + [task for task in actors.values() if task.lease] if actors else leased
 
 
 def begin(task: StoredTask, lease: Lease) -> None:

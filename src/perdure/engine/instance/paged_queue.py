@@ -30,6 +30,9 @@ class PagedQueue(Generic[Item]):
     def __len__(self) -> int:
         return len(self.front) + self.end - self.first + len(self.tail)
 
+    def __bool__(self) -> bool:
+        return bool(self.front or self.first < self.end or self.tail)
+
     def __getitem__(self, index: int) -> Item:
         if not self.front:
             self._refill()

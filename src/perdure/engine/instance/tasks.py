@@ -88,7 +88,8 @@ class TaskEncoder:
         """The places of an effect's context and event among `values`, or else their version in the series."""
         if task.scope is None:
             key = (id(effect.context), id(effect.event))
-            if self._place(effect.context, places, values) and self._place(effect.event, places, values):
+            has_context = key[0] in places or self._place(effect.context, places, values)
+            if has_context and (key[1] in places or self._place(effect.event, places, values)):
                 return places[key[0]], places[key[1]]
             if key not in self.versions:
                 self.versions[key] = self.scopes.append(self.pages, {"context": effect.context, "event": effect.event})
@@ -98,13 +99,12 @@ class TaskEncoder:
     def _place(self, value: Any, places: dict[int, int], values: list[Any]) -> bool:
         """Give a value a place among `values`, unless it is large."""
         key = id(value)
-        if key not in places:
-            if key not in self.is_large:
-                self.is_large[key] = not is_slight(value) and len(dumps(value)) > MAX_WITH_TASK
-            if self.is_large[key]:
-                return False
-            places[key] = len(values)
-            values.append(value)
+        if key not in self.is_large:
+            self.is_large[key] = not is_slight(value) and len(dumps(value)) > MAX_WITH_TASK
+        if self.is_large[key]:
+            return False
+        places[key] = len(values)
+        values.append(value)
         return True
 
 

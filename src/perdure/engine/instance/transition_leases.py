@@ -2,7 +2,7 @@
 
 Such a function kills every worker that comes to it, and it is among the first work that each finds after its restart.
 So a new worker leases the due transitions of its first poll before it takes them, and steady work costs no extra write.
-That needs the event to be stored already, so a queued event that may meet such a function gets a commit to itself.
+That needs the event to be stored already, so a queued event that may meet such a function waits for the next commit.
 An instance whose lease is lost goes on alone, one transition a commit, until the culprit has lost too many.
 """
 

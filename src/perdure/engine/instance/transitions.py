@@ -27,25 +27,30 @@ def next_due(instance: LoadedInstance) -> Due | None:
     return rules.next_transition(instance, instance.now)
 
 
-def catch_up(instance: LoadedInstance, drain: bool, most: int | None = None) -> bool:
-    """Apply what is due, the inbox only with `drain`. The result says whether a new event could be applied now."""
+def catch_up(instance: LoadedInstance, drain: bool, most: int | None = None, spare: int = 0) -> bool:
+    """Apply what is due: the inbox only with `drain`, and then not its last `spare` events.
+
+    The result says whether a new event could be applied now.
+    """
     if next_due(instance) is None:
         return not instance.agenda.is_blocked
     # These transitions are not those of the sender whose request may have brought them about.
     sender, instance.sender = instance.sender, None
     try:
-        return Context().run(_catch_up, instance, drain, most)
+        return Context().run(_catch_up, instance, drain, most, spare)
     finally:
         instance.sender = sender
 
 
-def _catch_up(instance: LoadedInstance, drain: bool, most: int | None) -> bool:
+def _catch_up(instance: LoadedInstance, drain: bool, most: int | None, spare: int) -> bool:
     agenda, scratch = instance.agenda, Scratch()
     for count in range(most or MAX_STEPS_A_COMMIT):
         due = next_due(instance)
         if due is None or due.at > instance.now:
             return not (agenda.inbox.front or agenda.is_blocked)
-        is_out_of_turn = due.arrival is not None and (not drain or (count and instance.pages.budget.is_spent()))
+        is_out_of_turn = due.arrival is not None and (
+            not drain or (spare and len(agenda.inbox) <= spare) or (count and instance.pages.budget.is_spent())
+        )
         if is_out_of_turn or not instance.definition.decides:
             return False
         if due.origin != "release":

@@ -116,7 +116,6 @@ def _take_page(cursor: Any, texts: Sequence[str], size: int) -> list[Any]:
             size -= len(row[place] or "")
         if size <= 0:
             break
-    cursor.close()
     return rows
 
 
@@ -140,11 +139,16 @@ class SqliteSession(Session):
 
     def run(self, sql: str, parameters: Sequence[Any] = (), read: Callable[[Any], list[Any]] = _fetch_all) -> list[Any]:
         connection = self.connection = self.connection or self.store.pool.take(self.store.path, self.store.connect)
+        cursor = None
         try:
-            return read(connection.execute(sql, parameters))
+            cursor = connection.execute(sql, parameters)
+            return read(cursor)
         except sqlite3.Error as error:
             raise self.fault(error) from error
         finally:
+            # An interrupt's traceback keeps the cursor, and an unfinished one would hold its connection in the past.
+            if cursor is not None:
+                cursor.close()
             if self.borrows and not connection.in_transaction:
                 self.connection = None
                 self.store.pool.give_back(connection)

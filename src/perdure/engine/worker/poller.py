@@ -14,8 +14,8 @@ from perdure.engine.worker.served import ServedDefinitions
 from perdure.engine.worker.slots import Slots
 from perdure.logs import logger
 
-# Fires the due schedules of some charts, unless told to stop, and says whether none had to be left for later.
-Fire = Callable[[list[str], Callable[[], bool]], bool]
+# Fires the due schedules of some charts, unless the worker stops, and says whether none had to be left for later.
+Fire = Callable[[list[str], Slots], bool]
 
 # All in seconds. Stores do not notify of timers that are further off than the longest poll.
 _SHORTEST_WAIT = 0.001
@@ -150,7 +150,7 @@ class Poller:
     def fire_schedules(self, charts: list[str]) -> None:
         slots = self.slots
         try:
-            if not self.fire(charts, lambda: slots.is_stopping):
+            if not self.fire(charts, slots):
                 time.sleep(self.committer.store.poll_interval)
         except Exception:
             logger.exception("Schedules could not be fired, and will be tried again")

@@ -2,8 +2,10 @@
 
 import asyncio
 import secrets
+import threading
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 
@@ -75,12 +77,25 @@ class Slots:
 
     def _unended_trials(self) -> list[tuple[Callable[[], bool], float]]:
         now = time.monotonic()
-        self.on_trial = [(is_over, until) for is_over, until in self.on_trial if now <= until and not is_over()]
+        for ended in [each for each in self.on_trial if now > each[1] or each[0]()]:
+            with suppress(ValueError):  # another thread has removed it
+                self.on_trial.remove(ended)
         return self.on_trial
 
     def _put_on_trial(self, is_over: Callable[[], bool], losses: int) -> None:
         """Work that kills its worker must not take other recovered work down with it, time after time."""
         self.on_trial.append((is_over, time.monotonic() + 0.25 * 4**losses))
+
+    @contextmanager
+    def trial(self, losses: int) -> Iterator[bool]:
+        """For recovered work that no commit claims. Says whether it may start, which it may only if it is alone."""
+        is_over = threading.Event()
+        self._put_on_trial(is_over.is_set, losses)
+        try:
+            # A commit that is under way may yet claim other recovered work.
+            yield self.committer.flush(self.settings.time_slice) and len(self._unended_trials()) <= 1
+        finally:
+            is_over.set()
 
     def new_lease(self) -> str:
         # The last character keeps one lease's name from being the beginning of another's.
@@ -88,6 +103,17 @@ class Slots:
 
     def take(self, commit: Commit) -> None:
         """Start what a commit claimed, and act on what it changed."""
+        try:
+            self._start_jobs(commit)
+        except BaseException:
+            # A sender's thread was interrupted. A job that never starts must not have its lease renewed for ever.
+            for claim in commit.claims:
+                if job := self.jobs.get(claim.lease):
+                    job.give_back()
+            raise
+        self._act_on_changes(commit)
+
+    def _start_jobs(self, commit: Commit) -> None:
         in_threads = []
         for claim in commit.claims:
             job = self.jobs[claim.lease] = Job(claim, self)
@@ -103,6 +129,8 @@ class Slots:
                 self._put_on_trial(partial(getattr, visit, "is_done"), visit.losses)
         if in_threads:
             self.threads.submit(*in_threads)
+
+    def _act_on_changes(self, commit: Commit) -> None:
         for instance in commit.instances.values():
             for task in instance.agenda.actors.loaded.values():
                 if task.lease and (running := self.jobs.get(task.lease.name)) and not rules.is_wanted(instance, task):

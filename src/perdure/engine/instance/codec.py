@@ -5,7 +5,7 @@ from typing import Any
 from perdure.chart.data import dumps, loads
 from perdure.durable.agenda import Arrival, Parent
 from perdure.durable.attempts import Fault
-from perdure.engine.instance import paged_queue
+from perdure.engine.instance import paged_queue, tasks
 from perdure.engine.instance.actors import Actors, Need, Summary, token_of
 from perdure.engine.instance.agenda import OpenIncident, Sequence, StoredAgenda, TransitionLease
 from perdure.engine.instance.paged_queue import PagedQueue
@@ -119,6 +119,16 @@ def encode(agenda: StoredAgenda, pages: Pages, context: dict[str, Any], context_
     queue, inbox, actors, most = agenda.queue, agenda.inbox, agenda.actors, paged_queue.PAGE_SIZE
     if agenda.is_empty:
         return None
+    short = 4 * tasks.MAX_WITH_TASK
+    if (
+        not (queue.tail or inbox.tail)
+        and len(actors.loaded) <= most
+        and context_size + len(pages.row.agenda or "") < short
+    ):
+        # Most agendas are short. Measuring each pending context and event would double the cost of encoding them.
+        text = _text(agenda, TaskEncoder(pages, agenda.scopes, context, None))
+        if text is None or len(text) <= short:
+            return text
     encoder = TaskEncoder(pages, agenda.scopes, context, context_size)
     if queue.tail:
         encoder.for_row(queue.front)  # so that the contexts join their series in order, and differ little

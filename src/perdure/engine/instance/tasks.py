@@ -46,13 +46,13 @@ class TaskEncoder:
 
     __slots__ = ("context", "is_large", "pages", "scopes", "versions")
 
-    def __init__(self, pages: Pages, scopes: Series, context: dict[str, Any], context_size: int) -> None:
-        """`context` is the instance's own."""
+    def __init__(self, pages: Pages, scopes: Series, context: dict[str, Any], context_size: int | None) -> None:
+        """`context` is the instance's own. Without its size, nothing is measured or kept apart."""
         self.pages = pages
         self.scopes = scopes
         self.context = context
         # These go by identity, as the effects of a transition share their context and event.
-        self.is_large = {id(context): context_size > MAX_WITH_TASK}
+        self.is_large = None if context_size is None else {id(context): context_size > MAX_WITH_TASK}
         self.versions: dict[tuple[int, int], Version] = {}
 
     def for_page(self, tasks: Iterable[StoredTask]) -> list[Any]:
@@ -87,25 +87,30 @@ class TaskEncoder:
     ) -> tuple[Any, int | None]:
         """The places of an effect's context and event among `values`, or else their version in the series."""
         if task.scope is None:
-            key = (id(effect.context), id(effect.event))
-            has_context = key[0] in places or self._place(effect.context, places, values)
-            if has_context and (key[1] in places or self._place(effect.event, places, values)):
-                return places[key[0]], places[key[1]]
+            key = at_context, at_event = id(effect.context), id(effect.event)
+            if self.is_large is None or not (
+                self._is_large(effect.context, places) or self._is_large(effect.event, places)
+            ):
+                if at_context not in places:
+                    places[at_context] = len(values)
+                    values.append(effect.context)
+                if at_event not in places:
+                    places[at_event] = len(values)
+                    values.append(effect.event)
+                return places[at_context], places[at_event]
             if key not in self.versions:
                 self.versions[key] = self.scopes.append(self.pages, {"context": effect.context, "event": effect.event})
             task.scope = self.versions[key]
         return task.scope, None
 
-    def _place(self, value: Any, places: dict[int, int], values: list[Any]) -> bool:
-        """Give a value a place among `values`, unless it is large."""
-        key = id(value)
-        if key not in self.is_large:
-            self.is_large[key] = not is_slight(value) and len(dumps(value)) > MAX_WITH_TASK
-        if self.is_large[key]:
+    def _is_large(self, value: Any, places: dict[int, int]) -> bool:
+        """One that has a place already costs nothing more."""
+        key, known = id(value), self.is_large
+        if known is None or key in places:
             return False
-        places[key] = len(values)
-        values.append(value)
-        return True
+        if key not in known:
+            known[key] = not is_slight(value) and len(dumps(value)) > MAX_WITH_TASK
+        return known[key]
 
 
 def _encode_progress(task: StoredTask) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ import pytest
 import perdure
 from perdure import Message, Migration
 from perdure.engine.commit.batch import Commit
+from perdure.engine.settings import Settings
 from perdure.engine.store.errors import DatabaseError
 from perdure.engine.store.rows import PAGE_BYTES, size_of
 from tests.engine.charts import Gate, counter, expr, job
@@ -184,7 +185,9 @@ def diary(read):
     return perdure.load({**chart, "states": {"a": {}}}, actions={"read": read})
 
 
-def test_pending_effects_share_their_context_and_each_sees_its_own(engines, writes):
+def test_pending_effects_share_their_context_and_each_sees_its_own(engines, writes, monkeypatch):
+    # On a busy machine the batch would be cut into several commits, each of which writes the context.
+    monkeypatch.setattr(Settings, "time_slice", 10)
     seen = []
     machine = diary(lambda context, event: seen.append((len(context["text"]), context["entries"][-1:], event)))
     sender = engines(machine)

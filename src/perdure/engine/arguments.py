@@ -1,6 +1,7 @@
-"""Checks of the ids and numbers that callers give."""
+"""Checks of the ids and numbers that callers give, and the types of their keyword options."""
 
 import uuid
+from datetime import datetime
 from typing import Any, TypedDict
 
 from perdure.chart.data import is_unicode
@@ -47,3 +48,14 @@ class Filters(TypedDict, total=False):
     parent: str | None
     version: str | None
     id_prefix: str | None
+
+
+class SendOptions(TypedDict, total=False):
+    """The keyword options of `Engine.send`, as `enqueue` and `AsyncEngine` take them."""
+
+    source: str | None
+    timestamp: int | str | datetime | None
+    expected_version: int | None
+    start: str | None
+    input: Any
+    traceparent: str | None

@@ -10,13 +10,12 @@ import functools
 from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import copy_context
-from datetime import datetime
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from perdure.chart.data import Event
 from perdure.chart.durations import Duration
 from perdure.core.machine import Machine
-from perdure.engine.arguments import instance_key
+from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
 from perdure.engine.engine import Engine
 from perdure.engine.queries import results
@@ -145,17 +144,11 @@ class AsyncEngine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        *,
-        source: str | None = None,
-        timestamp: int | str | datetime | None = None,
-        expected_version: int | None = None,
-        start: str | None = None,
-        input: Any = None,
-        traceparent: str | None = None,
+        **options: Unpack[SendOptions],
     ) -> Receipt:
         """As `Engine.send`. A call that is cancelled may still be committed, so repeat it only with an `event_id`."""
-        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
-        receipt: Receipt = await self._one(self._runtime.requests.post(False, id, event, *options), connection)
+        request = self._runtime.requests.post(False, id, event, event_id, sequence_id, **options)
+        receipt: Receipt = await self._one(request, connection)
         return receipt
 
     async def enqueue(
@@ -165,17 +158,11 @@ class AsyncEngine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        *,
-        source: str | None = None,
-        timestamp: int | str | datetime | None = None,
-        expected_version: int | None = None,
-        start: str | None = None,
-        input: Any = None,
-        traceparent: str | None = None,
+        **options: Unpack[SendOptions],
     ) -> Receipt:
         """As `Engine.enqueue`."""
-        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
-        receipt: Receipt = await self._one(self._runtime.requests.post(True, id, event, *options), connection)
+        request = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
+        receipt: Receipt = await self._one(request, connection)
         return receipt
 
     async def send_many(

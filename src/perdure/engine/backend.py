@@ -106,8 +106,9 @@ class Backend:
     def now(self) -> int:
         return self._runtime.read(self._runtime.now)
 
-    def ping(self) -> None:
-        self._runtime.read(lambda session: session.load(()))
+    def ping(self) -> bool:
+        """Raises `StoreError` if the database does not answer."""
+        return bool(self._runtime.read(lambda session: session.load(())))
 
     def create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
         return self.engine._create_worker(loop)

@@ -17,7 +17,7 @@ from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.admin import bulk, dead_letters, firing, migrate, retention, schedules, transfer, verify
 from perdure.engine.admin.schedules import Rule
-from perdure.engine.arguments import Filters, identifier, instance_key, whole
+from perdure.engine.arguments import Filters, SendOptions, identifier, instance_key, whole
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, incidents, journal
 from perdure.engine.instance.loaded import LoadedInstance
@@ -197,21 +197,15 @@ class Engine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
-        *,
-        source: str | None = None,
-        timestamp: int | str | datetime | None = None,
-        expected_version: int | None = None,
-        start: str | None = None,
-        input: Any = None,
-        traceparent: str | None = None,
+        **options: Unpack[SendOptions],
     ) -> Receipt:
         """Store an event for a worker to apply.
 
         The arguments, result and errors are those of `send`. A guard that raises is retried by the worker, and the
         event then becomes a dead letter.
         """
-        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
-        receipt: Receipt = self._runtime.one(self._runtime.requests.post(True, id, event, *options), connection)
+        request = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
+        receipt: Receipt = self._runtime.one(request, connection)
         return receipt
 
     def send_many(

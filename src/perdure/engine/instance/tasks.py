@@ -138,24 +138,22 @@ def decode_tasks(data: list[Any], context: dict[str, Any] | None = None) -> list
 
 
 def _decode_effect(kind: str, body: list[Any], values: list[Any]) -> tuple[Work, Version | None]:
+    """Some rows of format 1 end a body early, and its last fields then have their defaults."""
     if kind == "action":
         type, args, params, at_context, at_event, now, retry = body
         context, event, scope = _decode_scope(at_context, at_event, values)
         return Action(type, args, params, context, event, now=now, retry=retry), scope
     if kind == "start_actor":
-        id, token, src, input, at_context, at_event, now, retry, detached, settle = body
+        id, token, src, input, at_context, at_event, now, retry, *flags = body
         context, event, scope = _decode_scope(at_context, at_event, values)
-        return StartActor(id, token, src, input, context, event, now, retry, detached, settle), scope
+        return StartActor(id, token, src, input, context, event, now, retry, *flags), scope
     if kind == "stop_actor":
-        id, token, src, settle = body
-        return StopActor(id, token, src, settle), None
+        return StopActor(*body), None
     if kind == "send_event":
-        to, target, event, token = body
-        return Send(to, target, event, token), None
+        return Send(*body), None
     if kind == "emit_event":
         return Emit(body[0]), None
-    target, verb, event = body
-    return Command(target, verb, event), None
+    return Command(*body), None
 
 
 def _decode_scope(at_context: Any, at_event: int | None, values: list[Any]) -> tuple[Any, Any, Version | None]:

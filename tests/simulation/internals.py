@@ -85,7 +85,9 @@ class Process:
         self._committer.store = engine._runtime.store = _FaultyStore(owner._runtime.store, faults)
         if self.is_worker:
             self._worker = self._committer.worker = engine._create_worker(loop)
-            self._worker.slots.threads = SimpleNamespace(submit=lambda *more: self.ready.extend(more) or True)
+            self._worker.slots.threads = SimpleNamespace(
+                submit=lambda *more: self.ready.extend(more) or True, await_starts=lambda seconds: None
+            )
             self._worker.slots.loop.silence = lambda: 0  # the loop is run only between moves
             self._claims, self._take, self._worker.take = {}, self._worker.take, self._note_claims
 

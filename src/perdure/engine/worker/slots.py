@@ -20,6 +20,9 @@ from perdure.engine.worker.event_loop import EventLoop
 from perdure.engine.worker.jobs import Job
 from perdure.engine.worker.threads import Threads
 
+# In seconds.
+_WAIT_FOR_STARTS = 0.01
+
 
 class Slots:
     def __init__(self, committer: Committer, loop: asyncio.AbstractEventLoop | None) -> None:
@@ -73,7 +76,13 @@ class Slots:
         # Half the slots are reserved for polls. Otherwise instances that always have more to do would keep them all.
         reserve = (self.settings.max_concurrent_jobs + 1) // 2 if self.has_backlog and not is_polling else 0
         takes_recovered = not (self.on_trial and self._unended_trials())
-        return Capacity(lambda: self.free_slots() - reserve, self.new_lease, self.renewed, takes_recovered)
+        return Capacity(lambda: self._count_slots() - reserve, self.new_lease, self.renewed, takes_recovered)
+
+    def _count_slots(self) -> int:
+        """Quick jobs are given a moment to end. An effect that finds no slot costs its instance one more write."""
+        if len(self.jobs) > self.settings.max_concurrent_jobs // 4:
+            self.threads.await_starts(_WAIT_FOR_STARTS)
+        return self.free_slots()
 
     def _unended_trials(self) -> list[tuple[Callable[[], bool], float]]:
         now = time.monotonic()

@@ -1,6 +1,7 @@
 """Threads for plain functions."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -28,6 +29,12 @@ class Threads:
         with self.lock:
             self.jobs += jobs
             return self._wake()
+
+    def await_starts(self, seconds: float) -> None:
+        """Wait until every job has been taken up by a thread."""
+        deadline = time.monotonic() + seconds
+        while self.jobs and time.monotonic() < deadline:
+            time.sleep(0.0002)
 
     def _wake(self) -> bool:
         if self.jobs and not self.is_waking:

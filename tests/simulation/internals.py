@@ -4,6 +4,9 @@ import logging
 import math
 import threading
 from contextlib import ExitStack, contextmanager
+from random import uniform
+from time import monotonic
+from time import sleep as real_sleep
 from types import SimpleNamespace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -28,7 +31,13 @@ def virtual_threads_and_time(clock, random):
     def nothing():
         pass
 
-    time = SimpleNamespace(monotonic=lambda: clock.now() / 1000, sleep=sleep)
+    def here(virtual, real):
+        """A thread that is left over from an earlier test must not move the clock or draw from the seed."""
+        return lambda *arguments: (virtual if threading.get_ident() == own_thread else real)(*arguments)
+
+    own_thread = threading.get_ident()
+    time = SimpleNamespace(monotonic=here(lambda: clock.now() / 1000, monotonic), sleep=here(sleep, real_sleep))
+    chance = SimpleNamespace(uniform=here(random.uniform, uniform))
     threads = SimpleNamespace(**vars(threading))
     threads.Condition = lambda lock: SimpleNamespace(wait=sleep, notify=nothing, notify_all=nothing)
     with ExitStack() as stack:
@@ -36,7 +45,7 @@ def virtual_threads_and_time(clock, random):
             stack.enter_context(patch.object(module, "time", time))
         stack.enter_context(patch.multiple(group, threading=threads, start_thread=lambda *arguments: True))
         stack.enter_context(patch.object(watchdog, "start_thread", lambda *arguments: True))
-        stack.enter_context(patch.object(request_queue, "random", random))
+        stack.enter_context(patch.object(request_queue, "random", chance))
         yield
 
 

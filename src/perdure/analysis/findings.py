@@ -38,9 +38,8 @@ class Finding(Problem):
 def finding(
     machine: Machine, rule: Rule, place: Place, message: str, fix: str, severity: Severity = "warning"
 ) -> Finding:
-    origin = machine.origin
-    line = origin.line_of(place) if origin.line_of else None
-    return Finding(message, path_text(place), origin.file or machine.id, line, fix, severity=severity, rule=rule)
+    file, line = machine.origin.file or machine.id, machine.origin.line_of(place)
+    return Finding(message, path_text(place), file, line, fix, severity=severity, rule=rule)
 
 
 def as_error(problem: Problem, rule: Rule) -> Finding:

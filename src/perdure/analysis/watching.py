@@ -53,7 +53,7 @@ def listening_alone(listener: Listener = lambda chart, plans: None) -> Iterator[
 
 
 def _install() -> None:
-    _originals.update({name: getattr(Program, name) for name in ("begin", "advance", "advance_usually", "take")})
+    _originals.update({name: getattr(Program, name) for name in ("begin", "advance", "advance_fast", "take")})
     original_take, advance = _originals["take"], _reporting(_originals["advance"])
 
     def take(program: Program, step: Step, plan: Plan) -> None:
@@ -64,7 +64,7 @@ def _install() -> None:
     replacements: dict[str, Any] = {
         "begin": _reporting(_originals["begin"]),
         "advance": advance,
-        "advance_usually": lambda program, step, type: advance(program, step),
+        "advance_fast": lambda program, step, type: advance(program, step),
         "take": take,
     }
     for name, method in replacements.items():

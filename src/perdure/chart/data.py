@@ -12,7 +12,9 @@ from perdure.errors import DataError
 
 MAX_DEPTH = 100
 MAX_INTEGER_BITS = 4096
-_SMALL = (1 << 30) - 1
+MAX_NAME_LENGTH = 500
+# Python compares integers up to this one fastest.
+SMALL = (1 << 30) - 1
 MAX_EVENT_SIZE = 1 << 20
 MAX_SNAPSHOT_SIZE = 8 << 20
 
@@ -116,7 +118,7 @@ def is_slight(value: Any) -> bool:
         member = value[key]
         kind = member.__class__
         if kind is int:
-            if not -_SMALL < member < _SMALL:
+            if not -SMALL < member < SMALL:
                 return False
         elif kind is str:
             if len(member) > 200 or not member.isascii():

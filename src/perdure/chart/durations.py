@@ -50,6 +50,14 @@ def milliseconds(duration: Any) -> int:
     return math.ceil(round(amount, 3))
 
 
+def in_units(length: int) -> dict[str, int]:
+    """Milliseconds as a count for each of `d`, `h`, `m`, `s` and `ms`, in that order."""
+    counts = {}
+    for unit in ("d", "h", "m", "s", "ms"):
+        counts[unit], length = divmod(length, _UNITS[unit])
+    return counts
+
+
 def patience(timeout: Duration | None) -> float:
     """The seconds that a caller will wait. Here a number is seconds already, as in Python's own `timeout`s."""
     if timeout is None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.chart import functions
-from perdure.chart.data import brief, check, kind_name
+from perdure.chart.data import SMALL, brief, check, kind_name
 from perdure.chart.problems import choices, suggest
 from perdure.errors import DataError
 
@@ -42,7 +42,6 @@ _ON_SMALL_INTEGERS: dict[type, Callable[[Any, Any], Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
 }
-_SMALL = (1 << 30) - 1
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -290,11 +289,11 @@ class _Builder:
             raise self.refusal(node)
         left, right = self.build(node.left), self.build(node.right)
         quick, number = _ON_SMALL_INTEGERS.get(type(node.op)), getattr(node.right, "value", None)
-        if quick and number.__class__ is int and -_SMALL < number < _SMALL:
+        if quick and number.__class__ is int and -SMALL < number < SMALL:
 
             def with_number(scope: Any) -> Any:
                 value = left(scope)
-                if value.__class__ is int and -_SMALL < value < _SMALL:
+                if value.__class__ is int and -SMALL < value < SMALL:
                     return quick(value, number)
                 return operation(value, number)
 
@@ -304,16 +303,13 @@ class _Builder:
         return lambda scope: operation(left(scope), right(scope))
 
     def _compare(self, node: ast.Compare) -> Evaluate:
-        for test, operand in zip(node.ops, node.comparators, strict=True):
+        pairs = list(zip(node.ops, node.comparators, strict=True))
+        for test, operand in pairs:
             # `is` is refused for other values, since their identity would differ between a first run and a replay.
             if isinstance(test, ast.Is | ast.IsNot) and self.written(operand).lower() not in ("none", *_LITERALS):
                 raise DataError("'is' compares only with None, True or False; use '=='")
         first = self.build(node.left)
-        links = [
-            (_COMPARISONS[type(test)], self.build(operand))
-            for test, operand in zip(node.ops, node.comparators, strict=True)
-        ]
-
+        links = [(_COMPARISONS[type(test)], self.build(operand)) for test, operand in pairs]
         if len(links) == 1 and isinstance(node.comparators[0], ast.Constant):
             holds, constant = links[0][0], node.comparators[0].value
             return lambda scope: holds(first(scope), constant)

@@ -2,7 +2,6 @@
 
 import calendar
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -109,11 +108,6 @@ def _add_months(moment: Any, months: Any) -> int:
     return durations.instant(start.replace(year=year, month=month + 1, day=day))
 
 
-def _text_method(name: str) -> Callable[[Any], Any]:
-    method = operator.methodcaller(name)
-    return lambda value: method(_expect(value, str))
-
-
 def _scalars(items: Any) -> list[Any]:
     return [_expect(item, int, float, bool, str) for item in _expect(items, list)]
 
@@ -135,7 +129,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "join": join,
     "keys": lambda mapping: list(_expect(mapping, dict)),
     "len": lambda value: len(_expect(value, list, dict, str)),
-    "lower": _text_method("lower"),
+    "lower": lambda value: _expect(value, str).lower(),
     "max": lambda first, *rest: max(_scalars([first, *rest] if rest else first)),
     "merge": merge,
     "min": lambda first, *rest: min(_scalars([first, *rest] if rest else first)),
@@ -147,10 +141,10 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "split": lambda whole, separator=None: _expect(whole, str).split(separator),
     "startswith": lambda whole, start: _expect(whole, str).startswith(start),
     "str": text,
-    "strip": _text_method("strip"),
+    "strip": lambda value: _expect(value, str).strip(),
     "sum": lambda items: bounded_number(sum(_expect(items, list))),
     "timestamp": durations.instant,
-    "upper": _text_method("upper"),
+    "upper": lambda value: _expect(value, str).upper(),
     "values": lambda mapping: list(_expect(mapping, dict).values()),
     "without": _without,
 }

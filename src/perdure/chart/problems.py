@@ -2,11 +2,12 @@
 
 import difflib
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice, pairwise
 
 from perdure.chart.data import path_text
-from perdure.errors import ChartError, Problem
+from perdure.errors import ChartError, DataError, Problem
 
 Place = tuple[str | int, ...]
 
@@ -34,16 +35,36 @@ def choices(word: str, known: Iterable[str]) -> str | None:
 
 
 class Problems:
-    def __init__(self, file: str | None = None, line_of: Callable[[Place], int | None] | None = None) -> None:
+    """The faults of one document. `lines` gives the line of each place in it, and is called only if one is needed."""
+
+    def __init__(self, file: str | None = None, lines: Callable[[], Mapping[Place, int]] | None = None) -> None:
         self.file = file
-        self.line_of = line_of
+        self.lines = lines
         self.found: dict[Problem, None] = {}
 
+    def line_of(self, place: Place) -> int | None:
+        """The line of a place, or else of the nearest place around it."""
+        if self.lines is None:
+            return None
+        lines = self.lines()
+        return next((lines[place[:length]] for length in range(len(place), 0, -1) if place[:length] in lines), 1)
+
     def add(self, place: Place, message: str, fix: str | None = None) -> None:
-        line = self.line_of(place) if self.line_of else None
-        self.found[Problem(message, path_text(place), self.file, line, fix)] = None
+        self.found[Problem(message, path_text(place), self.file, self.line_of(place), fix)] = None
         if len(self.found) >= MAX_PROBLEMS:
             raise ChartError([*self.found, Problem(f"stopped after {MAX_PROBLEMS} problems", file=self.file)])
+
+    @contextmanager
+    def catching(self, place: Place) -> Iterator[None]:
+        """Record a `DataError` as a fault at `place`, and go on after the block."""
+        try:
+            yield
+        except DataError as error:
+            self.add(place, str(error))
+
+    def fatal(self, message: str, line: int | None = None, fix: str | None = None) -> ChartError:
+        """The error for a fault after which no more can be read."""
+        return ChartError([Problem(message, file=self.file, line=line, fix=fix)])
 
     def raise_any(self) -> None:
         if self.found:

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from perdure.chart import expressions
-from perdure.chart.data import kind_name
+from perdure.chart.data import MAX_NAME_LENGTH, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.link import Draft, Outline
 from perdure.chart.model import Constant, Fields, Function, Invoke, Items, RetrySettings, Term
@@ -15,7 +15,6 @@ from perdure.chart.retry import Retry
 from perdure.chart.source import FUNCTION, Source
 from perdure.errors import DataError
 
-MAX_NAME_LENGTH = 500
 NOTHING = Constant(None)
 ACTOR_KEYS = ("src", "id", "input", "timeout", "retry", "each", "concurrency", "failures", "settle")
 
@@ -85,12 +84,13 @@ class Reader:
 
     def mapping(self, value: Any, place: Place, keys: Collection[str] | None = None) -> dict[str, Any]:
         found = {} if value is None else self.expect(value, dict, place)
-        for key in found if keys is not None else ():
-            if keys is not None and key not in keys:
-                if key in _REFUSED:
-                    self.problems.add((*place, key), f"{key!r} is not supported", _REFUSED[key])
-                else:
-                    self.problems.add((*place, key), f"unknown key {key!r}", choices(key, keys))
+        if keys is None:
+            return found
+        for key in (key for key in found if key not in keys):
+            if key in _REFUSED:
+                self.problems.add((*place, key), f"{key!r} is not supported", _REFUSED[key])
+            else:
+                self.problems.add((*place, key), f"unknown key {key!r}", choices(key, keys))
         return found
 
     def require(self, config: dict[str, Any], key: str, place: Place) -> bool:
@@ -125,14 +125,11 @@ class Reader:
         return None
 
     def expression(self, text: Any, place: Place, bare_names: bool = False) -> Term:
-        if not isinstance(text, str):
-            self.problems.add(place, f"expected an expression as text, not {kind_name(text)}")
-            return NOTHING
-        try:
+        with self.problems.catching(place):
+            if not isinstance(text, str):
+                raise DataError(f"expected an expression as text, not {kind_name(text)}")
             return expressions.parse(text, bare_names)
-        except DataError as error:
-            self.problems.add(place, str(error))
-            return NOTHING
+        return NOTHING
 
     def term(self, value: Any, place: Place) -> Term:
         """Data, in which any part may be an expression or a function."""
@@ -155,11 +152,9 @@ class Reader:
         return None if config.get(key) is None else self.term(config[key], (*place, key))
 
     def duration(self, value: Any, place: Place) -> int:
-        try:
+        with self.problems.catching(place):
             return milliseconds(value)
-        except DataError as error:
-            self.problems.add(place, str(error))
-            return 0
+        return 0
 
     def retry(self, config: dict[str, Any], place: Place) -> RetrySettings | None:
         """`retry` is `false`, a number of retries, or some of the settings of `Retry`."""
@@ -167,10 +162,8 @@ class Reader:
         if value is None or value is True:
             return None
         settings = self.mapping({"max_retries": int(value)} if isinstance(value, int) else value, place, _RETRY_KEYS)
-        try:
+        with self.problems.catching(place):
             Retry(**{key: settings[key] for key in settings if key in _RETRY_KEYS})
-        except DataError as error:
-            self.problems.add(place, str(error))
         return settings
 
     def attempts(self, config: dict[str, Any], place: Place) -> RetrySettings | None:

@@ -14,7 +14,7 @@ from perdure.chart import data
 from perdure.chart.durations import milliseconds
 from perdure.chart.problems import Place, Problems
 from perdure.chart.retry import Retry
-from perdure.errors import ChartError, DataError, Problem
+from perdure.errors import DataError
 
 MAX_FILE_SIZE = 8 << 20
 MAX_YAML_SIZE = 1 << 20
@@ -50,11 +50,7 @@ def read(origin: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
 
 def read_file(path: Path) -> Source:
     """Read JSON or YAML, by the file's ending or else by its first character."""
-    name = str(path)
-
-    def refusal(message: str, line: int | None = None, fix: str | None = None) -> ChartError:
-        return ChartError([Problem(message, file=name[:200], line=line, fix=fix)])
-
+    refusal = Problems(str(path)[:200]).fatal
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_SIZE + 1)
@@ -72,7 +68,7 @@ def read_file(path: Path) -> Source:
     if text.lstrip().startswith("```"):
         raise refusal("the file starts with a Markdown code fence", 1, "remove the lines with ```")
     ending = path.suffix.lower()
-    source = Source(None, Problems(name), path.stem)
+    source = Source(None, Problems(str(path)), path.stem)
     try:
         if ending == ".json" or (ending not in (".yaml", ".yml") and text.lstrip()[0] in "{["):
             document = _parse_json(text, source.problems)
@@ -116,8 +112,7 @@ def _parse_json(text: str, problems: Problems) -> Any:
         return result
 
     document = json.loads(text, object_pairs_hook=mapping)
-    lines = cache(lambda: dict(_json_places(text)))
-    problems.line_of = lambda place: nearest_line(lines(), place)
+    problems.lines = cache(lambda: dict(_json_places(text)))
     if repeated:
         first: dict[Place, int] = {}
         duplicate: Place | None = None
@@ -155,10 +150,6 @@ def _json_places(text: str) -> Iterator[tuple[Place, int]]:
                 path.append("" if wants_key else 0)
 
 
-def nearest_line(lines: Mapping[Place, int], place: Place) -> int:
-    return next((lines[place[:length]] for length in range(len(place), 0, -1) if place[:length] in lines), 1)
-
-
 class _Flattener:
     """Makes a document plain JSON: integer keys become text, and each function gives way to its name."""
 
@@ -172,9 +163,9 @@ class _Flattener:
         problems = self.source.problems
         self.values += 1
         if len(place) > data.MAX_DEPTH:
-            raise ChartError([Problem(f"nests deeper than the limit of {data.MAX_DEPTH} levels", file=problems.file)])
+            raise problems.fatal(f"nests deeper than the limit of {data.MAX_DEPTH} levels")
         if self.values > MAX_VALUES or self.meter.left < 0:
-            raise ChartError([Problem(f"has more than {MAX_VALUES:,} values or 16 MiB of text", file=problems.file)])
+            raise problems.fatal(f"has more than {MAX_VALUES:,} values or 16 MiB of text")
         if isinstance(value, Mapping):
             result = {}
             for key, member in value.items():

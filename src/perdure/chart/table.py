@@ -68,10 +68,8 @@ class TableReader(Reader):
             return
         first = config.get("initial", next(iter(draft.children)))
         draft.initial = Edge(None, (*place, "initial"), (self.name(first, (*place, "initial")),))
-        rows = config.get("transitions")
-        for row in members(
-            [] if rows is None else self.expect(rows, list, (*place, "transitions")), (*place, "transitions")
-        ):
+        rows, where = config.get("transitions"), (*place, "transitions")
+        for row in members([] if rows is None else self.expect(rows, list, where), where):
             self.row(draft, self.mapping(*row, _ROW_KEYS), row[1])
 
     def state(self, draft: Draft, config: dict[str, Any]) -> None:
@@ -206,29 +204,24 @@ class TableReader(Reader):
             with suppress(DataError):  # reported below
                 if expressions.parse_call(value.strip()[4:]):
                     return model.Logic("not", (self.guard(value.strip()[4:], place),))
-        try:
+        with self.problems.catching(place):
             call = self.call(value, place)
-        except DataError as error:
-            self.problems.add(place, str(error))
-            return NOTHING
-        if call is None or "." in call.name or call.name in _EXPRESSION_WORDS:
-            return self.expression(value, place, bare_names=True)
-        if call.name in FUNCTIONS:
-            return replace(call, fallback=self.expression(value, place, bare_names=True))
-        return call
+            if call is None or "." in call.name or call.name in _EXPRESSION_WORDS:
+                return self.expression(value, place, bare_names=True)
+            if call.name in FUNCTIONS:
+                return replace(call, fallback=self.expression(value, place, bare_names=True))
+            return call
+        return NOTHING
 
     def actions(self, value: Any, place: Place, retry: RetrySettings | None = None) -> tuple[Act, ...]:
         actions: list[Act] = []
         for text, where in members(value, place):
-            try:
-                call = self.call(text, where)
-            except DataError as error:
-                self.problems.add(where, str(error))
-                continue
-            if call is None:
-                self.problems.add(where, f"{text!r:.100} is not a call", "write name(argument, …), one to an entry")
-            else:
-                actions.append(replace(call, retry=retry, fallback=self.built_in(call)))
+            with self.problems.catching(where):
+                if call := self.call(text, where):
+                    actions.append(replace(call, retry=retry, fallback=self.built_in(call)))
+                else:
+                    fix = "write name(argument, …), one to an entry"
+                    self.problems.add(where, f"{text!r:.100} is not a call", fix)
         return tuple(actions)
 
     def built_in(self, call: Call) -> tuple[Act, ...] | None:

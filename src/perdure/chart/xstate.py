@@ -120,15 +120,12 @@ class XStateReader(PartsReader):
             draft.edges.append(self.edge(event, config, where))
 
     def edge(self, event: str | None, config: dict[str, Any], place: Place) -> Edge:
-        guards: list[Guard] = []
-        if pattern := dict(self.mapping(config.get("matches"), (*place, "matches"))):
-            # XState 6 names the state or actor of a completion in the pattern, where XState 5 has it in the type.
-            if event in ("xstate.done.state", "xstate.done.actor", "xstate.error.actor"):
-                subject = pattern.pop("stateId", None) or pattern.pop("actorId", None)
-                event = f"{event}.{subject or '*'}"
-            guards.append(model.Matches(pattern))
-        elif event in ("xstate.done.state", "xstate.done.actor", "xstate.error.actor"):
-            event = f"{event}.*"
+        pattern = dict(self.mapping(config.get("matches"), (*place, "matches")))
+        guards: list[Guard] = [model.Matches(pattern)] if pattern else []
+        # XState 6 names the state or actor of a completion in the pattern, where XState 5 has it in the type.
+        if event in ("xstate.done.state", "xstate.done.actor", "xstate.error.actor"):
+            subject = pattern.pop("stateId", None) or pattern.pop("actorId", None)
+            event = f"{event}.{subject or '*'}"
         guards += (self.guard(config[key], (*place, key)) for key in ("guard", "when") if config.get(key) is not None)
         actions = self.actions(config.get("actions"), (*place, "actions"))
         if patch := self.mapping(config.get("context"), (*place, "context")):

@@ -9,7 +9,6 @@ from perdure.chart.model import Act, Call, Constant, Delay, Guard, Recipient, Te
 from perdure.chart.problems import Place, choices, suggest
 from perdure.chart.reader import NOTHING, Reader, function_name, is_computed, members
 from perdure.chart.source import Source
-from perdure.errors import DataError
 
 _BUILT_IN_KEYS = {
     "assign": ("context",),
@@ -25,6 +24,10 @@ _BUILT_INS = {
     f"@{'perdure' if verb in ('send', 'spawn', 'stop') else 'xstate'}.{verb}": verb for verb in _BUILT_IN_KEYS
 }
 _MAX_EXPANSION = 1000
+
+
+def _is_duration(text: str) -> bool:
+    return text.lstrip("+-. ")[:1].isdigit() or (text[0] == "P" and text[1:].lstrip("T")[:1].isdigit())
 
 
 class PartsReader(Reader):
@@ -85,19 +88,13 @@ class PartsReader(Reader):
             return self.term(value, place)
         if isinstance(value, str) and not is_written_time(value):
             return self.expression(value, place)
-        try:
+        with self.problems.catching(place):
             return Constant(instant(value))
-        except DataError as error:
-            self.problems.add(place, str(error))
-            return NOTHING
+        return NOTHING
 
     def delay(self, value: Any, place: Place) -> Delay:
-        if isinstance(value, str) and value:
-            is_duration = value.lstrip("+-. ")[:1].isdigit() or (
-                value[0] == "P" and value[1:].lstrip("T")[:1].isdigit()
-            )
-            if value in self.declared["delays"] or not is_duration:
-                return Call(value, place, fallback=self.meaning("delays", value))
+        if isinstance(value, str) and value and (value in self.declared["delays"] or not _is_duration(value)):
+            return Call(value, place, fallback=self.meaning("delays", value))
         return self.declared_delay(value, place)
 
     def guard(self, value: Any, place: Place) -> Guard:

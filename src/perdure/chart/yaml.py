@@ -10,8 +10,6 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from perdure.chart.data import MAX_DEPTH
 from perdure.chart.problems import Place, Problems
-from perdure.chart.source import nearest_line
-from perdure.errors import ChartError, Problem
 
 # The parser is pure Python, and its time goes by keys and values more than by bytes.
 MAX_NODES = 50_000
@@ -51,7 +49,7 @@ def parse_yaml(text: str, problems: Problems) -> Any:
         documents = [node for node in yaml.compose_all(text) if node.value != ""]
     except _TooManyNodesError:
         message = f"the file has more than YAML's limit of {MAX_NODES:,} keys and values"
-        raise ChartError([Problem(message, file=problems.file, fix="write it as JSON")]) from None
+        raise problems.fatal(message, fix="write it as JSON") from None
     except (YAMLError, AssertionError, KeyError, ValueError, OverflowError) as error:  # a bad directive or escape
         mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         if "YAML().max_depth" in reason:
@@ -61,11 +59,11 @@ def parse_yaml(text: str, problems: Problems) -> Any:
         # A no-break space is invisible, and the parser fails only on a later line, so the fix names its line.
         if odd := _NO_BREAK_SPACE.search(text, 0, mark.index + 2 if mark else 0):
             fix = f"replace the no-break space on line {text.count(chr(10), 0, odd.start()) + 1} with a plain one"
-        raise ChartError([Problem(f"not valid YAML: {reason}", file=problems.file, line=line, fix=fix)]) from None
+        raise problems.fatal(f"not valid YAML: {reason}", line, fix) from None
     if len(documents) != 1:
-        raise ChartError([Problem(f"expected one YAML document, found {len(documents)}", file=problems.file)])
+        raise problems.fatal(f"expected one YAML document, found {len(documents)}")
     walk = _Walk(yaml, problems)
-    problems.line_of = lambda place: nearest_line(walk.lines, place)
+    problems.lines = lambda: walk.lines
     return walk.value(documents[0], ())
 
 
@@ -81,8 +79,7 @@ class _Walk:
         self.aliased += id(node) in self.seen
         self.seen.add(id(node))
         if self.aliased > MAX_ALIASED_VALUES:
-            message = f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values"
-            raise ChartError([Problem(message, file=self.problems.file)])
+            raise self.problems.fatal(f"aliases expand to more than the limit of {MAX_ALIASED_VALUES:,} values")
         if len(place) > MAX_DEPTH:
             raise RecursionError
         self.lines.setdefault(place, node.start_mark.line + 1)

@@ -5,13 +5,13 @@ import re
 from typing import Any
 
 from perdure.chart.data import Event
+from perdure.chart.durations import in_units
 from perdure.engine.records import Schedule
 from perdure.logs import one_line
 
 _PASSWORD = re.compile(
     r'(://[^\s:/"]{0,256}:)[^\s/"]{1,256}(?=@)|([?&][\w.]{0,40}(?:password|secret|token)[\w.]{0,40}=)[^\s&"\']+'
 )
-_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000))
 
 
 def without_passwords(text: str) -> str:
@@ -48,9 +48,6 @@ def failure(error: dict[str, Any]) -> str:
 
 def span(milliseconds: int) -> str:
     """A length of time, in its two largest units."""
-    parts, left = [], max(milliseconds, 0)
-    for unit, size in _UNITS:
-        count, left = divmod(left, size)
-        if count:
-            parts.append(f"{count}{unit}")
-    return " ".join(parts[:2]) or f"{left}ms"
+    counts = in_units(max(milliseconds, 0))
+    parts = [f"{count}{unit}" for unit, count in counts.items() if count and unit != "ms"]
+    return " ".join(parts[:2]) or f"{counts['ms']}ms"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from perdure.chart.data import Event, dumps
 from perdure.core.calling import Callee, EffectInfo
@@ -231,9 +231,7 @@ class CancelTimer(_Serialisable):
 
 Effect = Action | StartActor | StopActor | Send | Emit | ScheduleTimer | CancelTimer
 
-EFFECT_TYPES: dict[str, Any] = {
-    each.kind: each for each in (Action, StartActor, StopActor, Send, Emit, ScheduleTimer, CancelTimer)
-}
+EFFECT_TYPES: dict[str, Any] = {each.kind: each for each in get_args(Effect)}
 _STORED = {
     kind: tuple(each.name for each in fields(effect) if not each.metadata) for kind, effect in EFFECT_TYPES.items()
 }

@@ -1,8 +1,8 @@
 """Finding, in another version of a chart, the place of a snapshot's states, timers, actors and history."""
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
 
+from perdure.chart.data import Event
 from perdure.chart.model import State, descriptors
 from perdure.chart.problems import suggest
 from perdure.core.configuration import Configuration, is_complete
@@ -12,25 +12,17 @@ from perdure.core.operations import TIMER
 from perdure.core.step import Step
 from perdure.errors import MigrationError, SnapshotError
 
-if TYPE_CHECKING:
-    from perdure.core.migration import Migration
-
 _ACTOR_TIMEOUT = "xstate.timeout.actor."
 
 
 class Fitting:
     """Moves the snapshot in `step` to `machine`. `timers` and `actors` map the active states' old ids to new ones."""
 
-    def __init__(
-        self, migration: "Migration", machine: Machine, step: Step, path_of: Callable[[str, bool], str | None]
-    ) -> None:
-        self.migration = migration
+    def __init__(self, machine: Machine, step: Step, path_of: Callable[[str, bool], str | None]) -> None:
         self.machine = machine
         self.step = step
         self.old = step.configuration
         self.problems: list[str] = []
-        self.timers: dict[str, str] = {}
-        self.actors: dict[str, str] = {}
         self.new_leaves = self._new_leaves(path_of)
         self.new = machine.program.configurations.get(self._completed())
         self.history = self._history(path_of)
@@ -93,20 +85,13 @@ class Fitting:
     def _successors(self, old: State) -> list[State]:
         """The new active states that can stand for an old one, from the nearest."""
         new_leaves = {leaf: new for leaf, new in self.new_leaves.items() if leaf == old.index or old.contains(leaf)}
-        related = [
-            state
-            for state in self.new.states
-            if any(
-                state is each or state.contains(each.index) or each.contains(state.index)
-                for each in new_leaves.values()
-            )
-        ]
+        related = [state for state in self.new.states if any(_are_nested(state, each) for each in new_leaves.values())]
         states = self.old.chart.states
         depths = [len(old.path) + len(new.path) - len(states[leaf].path) for leaf, new in new_leaves.items()]
         return sorted(related, key=lambda state: min(abs(len(state.path) - depth) for depth in depths))
 
     def _pair(
-        self, names: Callable[[State], dict[str, str]], given: Any, alone: bool
+        self, names: Callable[[State], dict[str, str]], given: Mapping[str, str], alone: bool
     ) -> tuple[dict[str, str], list[str]]:
         """Pair old names with new ones: by `given` or equality, then with a like name in a successor state.
 
@@ -138,25 +123,30 @@ class Fitting:
                     del free[other]
         return pairs, list(free)
 
-    def carry_over(self) -> None:
-        step, migration, compiled = self.step, self.migration, self.machine.program.compiled
+    def pair(self, actors: Mapping[str, str], timers: Mapping[str, str]) -> None:
+        """Find the new id of each invoke and timer. The arguments have those that the migration states."""
+        self.actors, self._unpaired_actors = self._pair(_invokes, actors, alone=False)
+        timeouts = {_ACTOR_TIMEOUT + old: _ACTOR_TIMEOUT + new for old, new in self.actors.items()}
+        self.timers, self._unpaired_timers = self._pair(_timers, {**timeouts, **timers}, alone=True)
+
+    def carry_over(self, adapt: Callable[[Event], Event], orphans: str, new_actors: str, new_timers: str) -> None:
+        """Move the snapshot, once its ids are paired. The arguments are the `Migration`'s of those names."""
+        step, compiled = self.step, self.machine.program.compiled
         starts = {name: start for index in self.new.active for name, start in compiled.starts.get(index, {}).items()}
         ledger = step.own()
-        self.actors, new_actors = self._pair(_invokes, migration.actors, alone=False)
-        timeouts = {_ACTOR_TIMEOUT + old: _ACTOR_TIMEOUT + new for old, new in self.actors.items()}
-        self.timers, new_timers = self._pair(_timers, {**timeouts, **migration.timers}, alone=True)
-        self._carry_actors()
-        self._carry_timers()
-        if ledger.status == "active" and migration.new_actors == "refuse":
-            self.problems += [f"the invoke {id!r} is new; set new_actors to start or skip it" for id in new_actors]
-        if ledger.status == "active":
+        is_active = ledger.status == "active"
+        self._carry_actors(orphans)
+        self._carry_timers(orphans, adapt)
+        for id in self._unpaired_actors if is_active and new_actors == "refuse" else ():
+            self.problems.append(f"the invoke {id!r} is new; set new_actors to start or skip it")
+        if is_active:
             self._check_completion()
         self._refuse()
         step.configuration, ledger.history = self.new, self.history
-        ledger.deferred = [migration.adapt(event) for event in ledger.deferred]
-        for id in new_actors if ledger.status == "active" and migration.new_actors == "start" else ():
+        ledger.deferred = [adapt(event) for event in ledger.deferred]
+        for id in self._unpaired_actors if is_active and new_actors == "start" else ():
             starts[id](step)
-        for key in new_timers if ledger.status == "active" and migration.new_timers == "start" else ():
+        for key in self._unpaired_timers if is_active and new_timers == "start" else ():
             actor = key.removeprefix(_ACTOR_TIMEOUT)
             if actor == key or actor in ledger.actors or actor in ledger.fans:
                 starts[key](step)
@@ -178,20 +168,20 @@ class Fitting:
                 path = ".".join(state.path)
                 self.problems.append(f"{path!r} would be done without its onDone being taken; map it to what follows")
 
-    def _orphan(self, what: str, name: str, end: Callable[[str], None]) -> None:
-        if self.migration.orphans == "cancel":
+    def _orphan(self, orphans: str, what: str, name: str, end: Callable[[str], None]) -> None:
+        if orphans == "cancel":
             end(name)
         else:
             self.problems.append(f"the {what} {name!r} has no place in the new chart; map it, or set orphans to cancel")
 
-    def _carry_actors(self) -> None:
+    def _carry_actors(self, orphans: str) -> None:
         """An actor goes on running under the id that it started with, which its entry keeps as `was`."""
         ledger, declared = self.step.ledger, {id for state in self.old.states for id in _invokes(state)}
         running = {id: actor["src"] for id, actor in ledger.actors.items() if "fan" not in actor}
         running.update((id, fan["actor"]["src"]) for id, fan in ledger.fans.items())
         for id, src in running.items():
             if id not in self.actors and (id in declared or src not in self.machine.program.compiled.actors):
-                self._orphan("running actor", id, self.step.stop)
+                self._orphan(orphans, "running actor", id, self.step.stop)
         actors, ledger.actors, ledger.may_have_renames = ledger.actors, {}, True
         for id, actor in actors.items():
             fan = actor.get("fan")
@@ -200,15 +190,15 @@ class Fitting:
             ledger.actors[name] = actor if name == id else renamed
         ledger.fans = {self.actors.get(id, id): fan for id, fan in ledger.fans.items()}
 
-    def _carry_timers(self) -> None:
+    def _carry_timers(self, orphans: str, adapt: Callable[[Event], Event]) -> None:
         step, ledger = self.step, self.step.ledger
         for key in [key for key in ledger.timers if key not in self.timers and not key.startswith(TIMER)]:
-            self._orphan("timer", key, step.cancel)
+            self._orphan(orphans, "timer", key, step.cancel)
         timers, ledger.timers = ledger.timers, {}
         for key, timer in timers.items():
             name = self.timers.get(key, key)
             is_own = timer.get("to") == "self"
-            ledger.timers[name] = {**timer, "event": self.migration.adapt(timer["event"])} if is_own else timer
+            ledger.timers[name] = {**timer, "event": adapt(timer["event"])} if is_own else timer
             if timer.get("to") == "child" and timer["target"] in self.actors:
                 ledger.timers[name] = {**timer, "target": self.actors[timer["target"]]}
             if name != key:
@@ -220,6 +210,11 @@ class Fitting:
                     ScheduleTimer(name, timer["token"], delay or 0, timer["due"]),
                 ]
         ledger.deadlines = {self.timers[key]: each for key, each in ledger.deadlines.items() if key in self.timers}
+
+
+def _are_nested(one: State, other: State) -> bool:
+    """Whether they are the same state, or one is inside the other."""
+    return one is other or one.contains(other.index) or other.contains(one.index)
 
 
 def _awaited_and_done(configuration: Configuration) -> list[State]:

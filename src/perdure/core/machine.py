@@ -137,7 +137,7 @@ class Machine(Embeddable):
         self.parts: dict[str, Machine] = whole.parts if whole else {}
         for id in sorted(detached, key=len, reverse=True):
             self.parts[id] = Machine(detached[id], {}, bindings, origin, self)
-        problems = Problems(origin.file, origin.line_of)
+        problems = Problems(origin.file, origin.lines)
         self.program = Program(chart, bindings.extended(actors=self.parts), problems)
         self.input_model = self._model(chart.input_model, problems)
         self.event_models = {event: self._model(name, problems) for event, name in chart.event_models.items()}
@@ -239,7 +239,7 @@ class Machine(Embeddable):
         type = event.get("type") if event.__class__ is dict and len(event) == 1 else event
         if type.__class__ is str and type in self.plain_types:
             step.event = {"type": type}
-            self.program.advance_usually(step, type)
+            self.program.advance_fast(step, type)
         else:
             step.event = self.accept(event_data(event))
             self._advance(step)
@@ -253,7 +253,7 @@ class Machine(Embeddable):
             return self.program.advance(step)
         if len(self.plain_types) < _MAX_PLAIN_TYPES and unicodedata.normalize("NFC", type) not in self.event_models:
             self.plain_types.add(type)
-        self.program.advance_usually(step, type)
+        self.program.advance_fast(step, type)
 
     def restore(self, saved: Mapping[str, Any]) -> Snapshot:
         """Turn saved data back into a snapshot.
@@ -295,6 +295,17 @@ class Machine(Embeddable):
     # The methods below are for hosts, and are not public.
 
     def accept_input(self, input: Any) -> Any:
+        """Check an input and fit it to its model. Hosts record the result, so that a replay needs no model.
+
+        Args:
+            input: The input as the caller gave it.
+
+        Returns:
+            A copy as JSON data, for `begin`.
+
+        Raises:
+            DataError: The input is not JSON data, or does not fit its model.
+        """
         input = data.check(input, "input")
         return normalised(self.input_model, {} if input is None else input, "input") if self.input_model else input
 
@@ -306,6 +317,20 @@ class Machine(Embeddable):
         return {**normalised(model, event, "event"), **{key: event[key] for key in ("type", SENDER) if key in event}}
 
     def begin(self, input: Any, now: int | None, deps: Any = None, replay: Replay | None = None) -> Step:
+        """Work out the machine's start, as `initial_transition` does, and keep the answers that repeat it.
+
+        Args:
+            input: What `accept_input` returned.
+            now: The time in epoch milliseconds, if the host has it.
+            deps: What functions with a `deps` parameter are given.
+            replay: The `answers` of an earlier start, which are used in place of calling any function.
+
+        Returns:
+            The step, with the first `snapshot`, its `effects`, and the `answers` of the functions that were called.
+
+        Raises:
+            TransitionError: A guard, assignment or delay raised, or `replay` lacks an answer.
+        """
         step = Step()
         step.now, step.deps, step.answers = now, deps, []
         step.replay = _answer_source(replay)
@@ -334,12 +359,20 @@ class Machine(Embeddable):
             step.scratch = scratch
         type = event["type"]
         if type in self.plain_types:
-            self.program.advance_usually(step, type)
+            self.program.advance_fast(step, type)
         else:
             self._advance(step)
         return step
 
     def child(self, src: str) -> "Machine | None":
+        """Find the child machine that an invoke or spawn runs.
+
+        Args:
+            src: The `src` of the invoke or spawn.
+
+        Returns:
+            The machine, or `None` if `src` names a function or nothing.
+        """
         actor = self.program.compiled.actors.get(src)
         return actor if isinstance(actor, Machine) else None
 
@@ -415,7 +448,7 @@ def refuse_unfit(machines: Iterable[Machine], several_versions: bool = False) ->
 
 
 def binding_problems(machine: Machine) -> list[Problem]:
-    problems = Problems(machine.origin.file or machine.id, machine.origin.line_of)
+    problems = Problems(machine.origin.file or machine.id, machine.origin.lines)
     compiled = machine.program.compiled
     for (kind, name), place in compiled.unbound.items():
         table = "actions" if kind == "functions" else kind

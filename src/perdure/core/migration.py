@@ -137,15 +137,30 @@ class Migration:
         return step.snapshot, step.effects
 
     def fit(self, snapshot: Snapshot, machine: Machine, now: int | None, deps: Any = None) -> Fitting:
+        """Move one snapshot as `apply` does, and also say which timers and actors were paired. It is for hosts.
+
+        Args:
+            snapshot: A snapshot of the old chart. It is not changed.
+            machine: The machine with the new chart.
+            now: The time in epoch milliseconds. A renamed timer needs it.
+            deps: What functions with a `deps` parameter are given.
+
+        Returns:
+            Its `step` has the new snapshot and the effects. Its `timers` and `actors` map old ids to new ones.
+
+        Raises:
+            MigrationError: The snapshot does not fit. Its `reasons` say why.
+        """
         step = Step()
         step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
         step.event, step.effects, step.now, step.deps = {"type": "perdure.migrate"}, [], now, deps
         try:
-            fitting = Fitting(self, machine, step, lambda path, is_leaf: self._path(path, is_leaf, step))
+            fitting = Fitting(machine, step, lambda path, is_leaf: self._path(path, is_leaf, step))
             step.context = check(self._context(step), "context", MAX_SNAPSHOT_SIZE)
             if not isinstance(step.context, dict):
                 raise DataError(f"the context must be a mapping, not {kind_name(step.context)}")
-            fitting.carry_over()
+            fitting.pair(self.actors, self.timers)
+            fitting.carry_over(self.adapt, self.orphans, self.new_actors, self.new_timers)
         except MigrationError:
             raise
         except Exception as error:

@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import Any
 
 from perdure.chart import model
-from perdure.chart.data import Event, brief, is_slight, kind_name
+from perdure.chart.data import MAX_NAME_LENGTH, SMALL, Event, brief, is_slight, kind_name
 from perdure.chart.model import Act, After, Call, Chart, Invoke, State, Term, Transition
 from perdure.chart.problems import Place, Problems
 from perdure.chart.source import Embeddable
-from perdure.core import fans
+from perdure.core import fanout
 from perdure.core.bindings import Bindings
 from perdure.core.calling import Callee
 from perdure.core.effects import LOG, LOG_CALLEE, Action, Emit
@@ -23,8 +23,6 @@ Operation = Callable[[Step], None]
 Site = tuple[str, Any, Callee | None]
 
 TIMER = "xstate.timer."
-MAX_NAME_LENGTH = 500
-_SMALL = (1 << 30) - 1  # Python compares integers up to this one fastest
 
 
 def event_of(value: Any) -> Event:
@@ -134,7 +132,7 @@ class Operations(TermCompiler):
             return lambda step: step.start(invoke.id, input(step), actor, invoke.retry, callee)
         each = self.term(invoke.each)
         item_input = input if invoke.input else lambda step: step.check(step.item, "item")
-        return lambda step: fans.begin(step, invoke, actor, each(step), item_input, callee)
+        return lambda step: fanout.begin(step, invoke, actor, each(step), item_input, callee)
 
     def acts(self, acts: Iterable[Act]) -> list[Operation]:
         return [self.placed(self._act(act), act.place) for act in acts]
@@ -214,7 +212,7 @@ class Operations(TermCompiler):
                 for key, evaluate, name in fields:
                     value = evaluate(step)
                     context[key] = (
-                        value if value.__class__ is int and -_SMALL < value < _SMALL else step.check(value, name)
+                        value if value.__class__ is int and -SMALL < value < SMALL else step.check(value, name)
                     )
                 step.context = context
 
@@ -224,7 +222,7 @@ class Operations(TermCompiler):
 
             def assign_field(step: Step) -> None:
                 value, context = evaluate_field(step), step.context.copy()
-                context[key] = value if value.__class__ is int and -_SMALL < value < _SMALL else step.check(value, name)
+                context[key] = value if value.__class__ is int and -SMALL < value < SMALL else step.check(value, name)
                 step.context = context
 
             return assign_field

@@ -205,14 +205,14 @@ class Planner:
     def _complete(self, final: State, active: set[int], completed: set[int]) -> bool:
         """Raise the done events that entering a final state causes, and say whether the machine is done."""
         above = list(self.chart.lineage(final.parent))
-        done = [(above.pop(0), final)] if above[0].kind == "compound" else []
+        done = [above.pop(0)] if above[0].kind == "compound" else []
         while above and above[0].kind == "parallel" and above[0].index not in completed:
             if not is_complete(self.states, above[0], active):
                 break
             completed.add(above[0].index)
-            done.append((above.pop(0), final))
-        for state, source in done:
-            output = self.compiled.outputs[source.index] if state.kind == "compound" else None
+            done.append(above.pop(0))
+        for state in done:
+            output = self.compiled.outputs[final.index] if state.kind == "compound" else None
             self.operations.append(_announce(state.id, output))
         if not above:
             root = self.states[0]

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.chart.data import Event, kind_name, path_text
 from perdure.chart.model import Chart, descriptors
 from perdure.chart.problems import Problems
-from perdure.core import fans
+from perdure.core import fanout
 from perdure.core.bindings import Bindings
 from perdure.core.calling import failure_data
 from perdure.core.configuration import Configuration, Configurations
@@ -49,7 +49,8 @@ class Program:
         self.configurations = Configurations(chart)
         self.has_choices = any(state.kind == "choice" for state in chart.states)
         self.first_plan: Plan | None = None
-        self.usual_owner = None if self.has_choices or self.compiled.forwards else self.configurations
+        # Only configurations from this cache take the fast path. Choices and forwarding rule it out.
+        self.fast_path_owner = None if self.has_choices or self.compiled.forwards else self.configurations
 
     def begin(self, step: Step, input: Any) -> None:
         step.configuration = Configuration(self.configurations, frozenset())
@@ -83,12 +84,12 @@ class Program:
             raise TransitionError(f"event {type!r} in state {step.configuration.text!r}: {error}") from error
         self.conclude(step, context)
 
-    def advance_usually(self, step: Step, type: str) -> None:
+    def advance_fast(self, step: Step, type: str) -> None:
         """The fast path of `advance` for an outside event. It inlines `decide` and `take`, since calls cost most."""
         configuration, ledger, context = step.configuration, step.ledger, step.context
         node: Any = configuration.decisions.get(type)
-        is_usual = ledger.plain and ledger.status == "active" and configuration.owner is self.usual_owner
-        if node is None or not is_usual:
+        is_fast = ledger.plain and ledger.status == "active" and configuration.owner is self.fast_path_owner
+        if node is None or not is_fast:
             return self.advance(step)
         try:
             while node.__class__ is Question:
@@ -177,14 +178,14 @@ class Program:
         if actor is None or step.event.get("token", actor["token"]) != actor["token"]:
             step.outcome = "late"
             return
-        if step.scratch is not None and "fan" in actor and fans.goes_on(step.ledger, actor["fan"], failed):
+        if step.scratch is not None and "fan" in actor and fanout.only_starts_next(step.ledger, actor["fan"], failed):
             step.reuse_scratch_ledger()
         del step.own().actors[id]
         step.end_time_limit(id)
         field = "error" if failed else "output"
         event: Event | None = {"type": type, field: step.event.get(field), "actorId": id}
         if event and "fan" in actor:
-            event = fans.item_ended(step, actor, event, self.compiled.actor_callee(actor["src"]))
+            event = fanout.item_ended(step, actor, event, self.compiled.actor_callee(actor["src"]))
         if event is None:
             return
         step.event = event

@@ -83,9 +83,8 @@ def _from_file(path: Path) -> Iterator[_Entry]:
         raise UsageError("; ".join(map(str, error.problems)).replace("a chart", "a settings file")) from None
     if not isinstance(source.document, dict):
         raise UsageError(f"{path}: the settings must be a JSON object")
-    line_of = source.problems.line_of
     for name, value in source.document.items():
-        place = str(Problem(name, file=str(path), line=line_of((name,)) if line_of else None))
+        place = str(Problem(name, file=str(path), line=source.problems.line_of((name,))))
         if name == "charts" and isinstance(value, str | list):
             files = value.split(",") if isinstance(value, str) else value
             value = [str(path.parent / each.strip()) if isinstance(each, str) else each for each in files]

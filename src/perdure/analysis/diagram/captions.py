@@ -6,13 +6,12 @@ from typing import Literal
 
 from perdure.chart import model
 from perdure.chart.data import dumps
+from perdure.chart.durations import in_units
 from perdure.chart.expressions import Expression
 from perdure.chart.model import Act, Chart, Delay, Guard, State, Transition
 
 MAX_LINE = 44
 MAX_LINES = 8
-
-_UNITS = (("d", 86_400_000), ("h", 3_600_000), ("m", 60_000), ("s", 1000), ("ms", 1))
 
 ArrowKind = Literal["event", "initial", "delayed", "error"]
 
@@ -80,11 +79,7 @@ def _delay(delay: Delay) -> str:
         return f"at {delay.name}"
     if not isinstance(delay, model.Constant):
         return f"{'at' if isinstance(delay, model.Deadline) else 'after'} {wording(delay)}"
-    parts, left = [], delay.value
-    for unit, size in _UNITS:
-        count, left = divmod(left, size)
-        if count:
-            parts.append(f"{count}{unit}")
+    parts = (f"{count}{unit}" for unit, count in in_units(delay.value).items() if count)
     return f"after {' '.join(parts) or '0ms'}"
 
 

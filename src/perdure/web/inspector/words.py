@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from perdure.chart.data import dumps, path_text
+from perdure.chart.durations import in_units
 from perdure.core.machine import Machine
 from perdure.engine.backend import Tally
 
-_UNITS = (("d", 86_400), ("h", 3_600), ("m", 60), ("s", 1))
 _MAX_SHOWN = 50_000
 _TITLES = {
     "xstate.init": "Started",
@@ -25,12 +26,8 @@ _ABSENT = object()
 
 def span(milliseconds: int, units: int = 2) -> str:
     """Such as `2h 5m`. The script has the same rule, to keep it counting."""
-    left, parts = max(milliseconds, 0) // 1000, list[str]()
-    for name, size in _UNITS:
-        count, left = divmod(left, size)
-        if count or parts or size == 1:
-            parts.append(f"{count}{name}")
-    return " ".join(parts[:units])
+    parts = [f"{count}{unit}" for unit, count in in_units(max(milliseconds, 0)).items() if unit != "ms"]
+    return " ".join(list(dropwhile(lambda part: part.startswith("0"), parts))[:units]) or "0s"
 
 
 def amount(tally: Tally) -> str:
@@ -59,7 +56,7 @@ def timer_name(id: str) -> str:
     if parts is None:
         return id
     is_seconds = re.fullmatch(r"[0-9]{1,15}000", parts[1])
-    delay = re.sub(r" 0\w", "", span(int(parts[1]), len(_UNITS))) if is_seconds else parts[1]
+    delay = re.sub(r" 0\w", "", span(int(parts[1]), units=4)) if is_seconds else parts[1]
     return f"{delay} ({parts[2]})"
 
 

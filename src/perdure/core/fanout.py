@@ -50,7 +50,7 @@ def _start_more(step: Step, id: str, fan: dict[str, Any], count: int, callee: Ca
         step.start(f"{id}[{index}]", input, {**fan["actor"], "fan": id, "index": index}, fan["retry"], callee)
 
 
-def goes_on(ledger: Ledger, id: str, has_failed: bool) -> bool:
+def only_starts_next(ledger: Ledger, id: str, has_failed: bool) -> bool:
     """Whether an item's result only starts the next item, which takes no transition and cannot fail."""
     fan = ledger.fans[id]
     is_id_free = not fan["waiting"] or f"{id}[{len(fan['outputs']) - len(fan['waiting'])}]" not in ledger.actors

@@ -1,4 +1,4 @@
-"""The `perdure` command. A subcommand is a line in `COMMANDS`, and a module in `commands` that has a `command`."""
+"""The `perdure` command. A subcommand is a line in `COMMANDS`, and a `<name>_command` in the module named there."""
 
 import importlib
 import io
@@ -8,41 +8,42 @@ from typing import Any
 import click
 
 from perdure.chart.problems import suggest
-from perdure.cli.options import target_options
+from perdure.cli.options import TARGET_OPTIONS
 from perdure.cli.text import safe, safe_lines
 from perdure.errors import ChartError, PerdureError
 
+# By name: the module in `commands`, and the summary. They are here so that `--help` need import none of the modules.
 COMMANDS = {
-    "start": "Start an instance of a chart.",
-    "send": "Send an event, or a file of events.",
-    "show": "Show an instance, and what it waits for.",
-    "list": "List instances.",
-    "history": "Show an instance's journal.",
-    "worker": "Run effects, timers and queued events.",
-    "serve": "Run the HTTP API, a worker and the brokers' consumers.",
-    "retry": "Try an incident's work, or a dead letter, again.",
-    "skip": "Go on without what failed, or discard a dead letter.",
-    "cancel": "Stop an instance and its children.",
-    "pause": "Hold an instance's events, timers and effects.",
-    "resume": "Let a paused instance go on.",
-    "edit": "Change an instance's context, with a reason.",
-    "rollback": "Return an instance to an earlier version.",
-    "migrate": "Move live instances to a new version of their chart.",
-    "verify": "Compare stored states with their journals.",
-    "rebuild": "Restore stored states from their journals.",
-    "purge": "Delete instances that finished long ago.",
-    "export": "Write the database as JSON Lines.",
-    "import": "Add an export to the database.",
-    "dead-letters": "List messages that could not be applied.",
-    "schedule": "Start an instance or send an event on a cron expression.",
-    "schedules": "List schedules and delayed events.",
-    "unschedule": "End a schedule, or withdraw a delayed event.",
-    "check": "Find the faults of a chart, and the live instances that do not fit it.",
-    "paths": "Print the shortest path to each state and transition.",
-    "diagram": "Draw a chart, or write it as XState JSON.",
-    "schema": "Print the JSON Schema of charts, for an editor.",
-    "simulate": "Run a chart in memory, on virtual time.",
-    "demo": "Watch an order survive the death of its worker.",
+    "start": ("instances", "Start an instance of a chart."),
+    "send": ("send", "Send an event, or a file of events."),
+    "show": ("show", "Show an instance, and what it waits for."),
+    "list": ("instances", "List instances."),
+    "history": ("instances", "Show an instance's journal."),
+    "worker": ("processes", "Run effects, timers and queued events."),
+    "serve": ("processes", "Run the HTTP API, a worker and the brokers' consumers."),
+    "retry": ("incidents", "Try an incident's work, or a dead letter, again."),
+    "skip": ("incidents", "Go on without what failed, or discard a dead letter."),
+    "cancel": ("control", "Stop an instance and its children."),
+    "pause": ("control", "Hold an instance's events, timers and effects."),
+    "resume": ("control", "Let a paused instance go on."),
+    "edit": ("control", "Change an instance's context, with a reason."),
+    "rollback": ("control", "Return an instance to an earlier version."),
+    "migrate": ("maintenance", "Move live instances to a new version of their chart."),
+    "verify": ("maintenance", "Compare stored states with their journals."),
+    "rebuild": ("maintenance", "Restore stored states from their journals."),
+    "purge": ("maintenance", "Delete instances that finished long ago."),
+    "export": ("transfer", "Write the database as JSON Lines."),
+    "import": ("transfer", "Add an export to the database."),
+    "dead-letters": ("incidents", "List messages that could not be applied."),
+    "schedule": ("schedules", "Start an instance or send an event on a cron expression."),
+    "schedules": ("schedules", "List schedules and delayed events."),
+    "unschedule": ("schedules", "End a schedule, or withdraw a delayed event."),
+    "check": ("check", "Find the faults of a chart, and the live instances that do not fit it."),
+    "paths": ("paths", "Print the shortest path to each state and transition."),
+    "diagram": ("diagram", "Draw a chart, or write it as XState JSON."),
+    "schema": ("schema", "Print the JSON Schema of charts, for an editor."),
+    "simulate": ("simulate", "Run a chart in memory, on virtual time."),
+    "demo": ("demo", "Watch an order survive the death of its worker."),
 }
 
 
@@ -57,13 +58,14 @@ class _Commands(click.Group):
             if not ctx.resilient_parsing and (near := suggest(cmd_name, COMMANDS)):
                 ctx.fail(f"No such command {cmd_name!r}; {near}")
             return None
-        command: click.Command = importlib.import_module(f"{__name__}.commands.{cmd_name.replace('-', '_')}").command
+        module = importlib.import_module(f"{__name__}.commands.{COMMANDS[cmd_name][0]}")
+        command: click.Command = getattr(module, f"{cmd_name.replace('-', '_')}_command")
         command.name = cmd_name
         return command
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
-            formatter.write_dl(list(COMMANDS.items()))
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -78,8 +80,10 @@ class _Commands(click.Group):
             raise click.ClickException(safe_lines(error.format_message())) from None
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
-@target_options
+_SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
+
+
+@click.group(cls=_Commands, params=[*TARGET_OPTIONS], context_settings=_SETTINGS)
 @click.version_option(package_name="perdure")
 def main() -> None:
     """Run statecharts durably, and look after their instances."""

@@ -23,6 +23,7 @@ from typing import Any
 import click
 
 from perdure.chart.problems import suggest
+from perdure.cli.options import given
 from perdure.core.machine import Machine
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend
@@ -41,7 +42,7 @@ class Application:
     loop: asyncio.AbstractEventLoop | None = None
 
 
-class _AsyncSide:
+class _LoopThread:
     """An event loop on a thread of its own, so that every command can stay plain code."""
 
     def __init__(self, stack: ExitStack) -> None:
@@ -108,9 +109,9 @@ def imported(target: str, option: str) -> Any:
 
 
 def _unwrapped(target: str, stack: ExitStack) -> Application:
-    value, side = imported(target, "--app"), None
+    value, background = imported(target, "--app"), None
     for _ in range(_MAX_WRAPPINGS):
-        loop = side.loop if side else None
+        loop = background.loop if background else None
         if isinstance(value, Engine | AsyncEngine):
             engine = Backend(value).engine
             return Application(engine, list(Backend(engine).charts.values()), loop)
@@ -121,8 +122,8 @@ def _unwrapped(target: str, stack: ExitStack) -> Application:
         if isinstance(value, AbstractContextManager):
             value = stack.enter_context(value)
         elif isinstance(value, AbstractAsyncContextManager) or inspect.isawaitable(value):
-            side = side or _AsyncSide(stack)
-            value = side.enter(value if isinstance(value, AbstractAsyncContextManager) else _awaited(value))
+            background = background or _LoopThread(stack)
+            value = background.enter(value if isinstance(value, AbstractAsyncContextManager) else _awaited(value))
         elif callable(value):
             value = value()
         else:
@@ -144,7 +145,9 @@ def loading(target: str | None) -> Iterator[None]:
 
 
 @contextmanager
-def application(target: str | None) -> Iterator[Application]:
+def application() -> Iterator[Application]:
+    """What `--app` names, which is empty without that option."""
+    target = given("app")
     with ExitStack() as stack:
         with loading(target):
             found = Application() if target is None else _unwrapped(target, stack)

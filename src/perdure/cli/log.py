@@ -11,7 +11,7 @@ from perdure.cli.text import data, safe, without_passwords
 
 _STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message"}
 # At the lower levels these print whole requests, credentials included.
-_TALKATIVE = ("aio_pika", "aiormq", "boto3", "botocore", "urllib3")
+_VERBOSE_LOGGERS = ("aio_pika", "aiormq", "boto3", "botocore", "urllib3")
 
 
 def _hidden(text: str, token: str | None) -> str:
@@ -66,18 +66,18 @@ def log_to_stderr() -> None:
     """This does nothing if the application has set up logging itself, so call it once that is loaded."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Readable(with_time=False))
-    # The failure that such a warning tells of is also the command's result, and is printed as that.
+    # A warning that carries an error is left out, since the command prints that error as its result.
     handler.addFilter(lambda record: not (record.levelno == logging.WARNING and hasattr(record, "error")))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
 
 
 def log_service(level: str, format: str, token: str | None) -> None:
-    """The same for a process that runs for long."""
+    """Set up logging for `serve` and `worker`, unless the application has done so itself."""
     if logging.root.handlers:
         return
     handler = logging.StreamHandler()
     handler.setFormatter(_Json(token) if format == "json" else _Readable(with_time=True, token=token))
     logging.basicConfig(level=level.upper(), handlers=[handler])
     logging.captureWarnings(True)
-    for name in _TALKATIVE:
+    for name in _VERBOSE_LOGGERS:
         logging.getLogger(name).setLevel(max(logging.WARNING, logging.root.level))

@@ -1,6 +1,7 @@
 """The options and kinds of argument that commands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import click
@@ -14,20 +15,27 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MAX_COUNT = 1_000_000_000
 
 
+@contextmanager
+def bad_parameter(name: str | None = None) -> Iterator[None]:
+    """Turn bad data into a usage error. In a parameter's callback, click knows the `name` itself."""
+    try:
+        yield
+    except DataError as error:
+        raise click.BadParameter(str(error), param_hint=name) from None
+
+
 def checked(read: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A callback that reads a parameter, so that a bad value is a usage error."""
 
     def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
-        try:
+        with bad_parameter():
             return None if value is None else read(value)
-        except DataError as error:
-            raise click.BadParameter(str(error)) from None
 
     return callback
 
 
-def json_option(name: str, help: str) -> Callable[[Function], Function]:
-    return click.option(name, metavar="JSON", callback=checked(parse_json), help=help)
+def json_option(flag: str, help: str, *name: str) -> Callable[[Function], Function]:
+    return click.option(flag, *name, metavar="JSON", callback=checked(parse_json), help=help)
 
 
 def duration_option(name: str, help: str, default: str | None = None) -> Callable[[Function], Function]:
@@ -41,12 +49,13 @@ def limit_option(default: int | None) -> Callable[[Function], Function]:
     return click.option("--limit", type=kind, metavar="N", default=default, show_default=True, help="Show at most N.")
 
 
-json_flag = click.option("--json", "wants_json", is_flag=True, help="Print JSON.")
-
-
-def _remember(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+def _remember(context: click.Context, parameter: click.Parameter, value: str | bool | None) -> None:
     if value is not None:
         context.meta[f"perdure.{parameter.name}"] = value
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta.get("perdure.json"))
 
 
 def given(name: str) -> str | None:
@@ -55,12 +64,24 @@ def given(name: str) -> str | None:
     return value
 
 
-def target_options(function: Function) -> Function:
-    for name, metavar, help in (
-        ("--app", "MODULE:NAME", "Your engine or machines, or a factory or context manager that gives them."),
-        ("--config", "FILE", "The settings. By default config.json, if it is there; '' for none."),
-        ("--schema", "NAME", "The schema on PostgreSQL. By default that of --app's engine, or perdure."),
+_JSON_FLAG = click.Option(["--json"], is_flag=True, expose_value=False, callback=_remember, help="Print JSON.")
+TARGET_OPTIONS = [
+    click.Option([flag], metavar=metavar, expose_value=False, callback=_remember, help=help)
+    for flag, metavar, help in (
         ("--db", "URL", "The database. By default that of --app's engine, DATABASE_URL, or sqlite:///perdure.db."),
-    ):
-        function = click.option(name, metavar=metavar, expose_value=False, callback=_remember, help=help)(function)
-    return function
+        ("--schema", "NAME", "The schema on PostgreSQL. By default that of --app's engine, or perdure."),
+        ("--config", "FILE", "The settings. By default config.json, if it is there; '' for none."),
+        ("--app", "MODULE:NAME", "Your engine or machines, or a factory or context manager that gives them."),
+    )
+]
+
+
+def subcommand(has_json: bool = True) -> Callable[[Callable[..., Any]], click.Command]:
+    """As `click.command`, with the options that all subcommands share after its own."""
+
+    def decorate(function: Callable[..., Any]) -> click.Command:
+        command = click.command(function)
+        command.params += [_JSON_FLAG, *TARGET_OPTIONS] if has_json else TARGET_OPTIONS
+        return command
+
+    return decorate

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from perdure.chart.durations import iso
-from perdure.cli.text import deed, safe
+from perdure.cli.options import wants_json
+from perdure.cli.text import safe, schedule_action
 from perdure.engine.plain import plain
 from perdure.engine.records import Instance, Schedule
 
@@ -31,13 +32,13 @@ def _text(cell: Cell) -> Text:
     return Text(safe(text), style)
 
 
-def verdict(word: str) -> Cell:
+def styled(word: str) -> Cell:
     """A status or an outcome, in its colour."""
     return word, _STYLES.get(word, "cyan")
 
 
-def standing(instance: Instance) -> Cell:
-    return verdict("incident" if instance.incident else "paused" if instance.paused else instance.status)
+def status_of(instance: Instance) -> Cell:
+    return styled("incident" if instance.incident else "paused" if instance.paused else instance.status)
 
 
 def line(*cells: Cell) -> None:
@@ -69,7 +70,6 @@ def as_json(value: Any) -> None:
 def page(
     found: list[Item],
     limit: int,
-    wants_json: bool,
     noun: str,
     header: Sequence[str],
     row: Callable[[Item], Sequence[Cell]],
@@ -77,7 +77,7 @@ def page(
 ) -> None:
     """`found` has one item more than the `limit` if another page follows."""
     shown = found[:limit]
-    if wants_json:
+    if wants_json():
         as_json(shown)
     elif shown:
         table(map(row, shown), header)
@@ -87,17 +87,18 @@ def page(
         note(f"There are more: add --after {shlex.quote(cursor(shown[-1]))}")
 
 
-def scheduled(schedule: Schedule, wants_json: bool) -> None:
-    if wants_json:
-        as_json(schedule)
+def result(value: Any, *cells: Cell) -> None:
+    """What a command did: `value` with `--json`, and otherwise a line of `cells`."""
+    if wants_json():
+        as_json(value)
     else:
-        when = f"{'next ' if schedule.cron else ''}at {iso(schedule.due)}"
-        line("Scheduled ", (schedule.name, "bold"), f": {deed(schedule)}, {when}")
+        line(*cells)
 
 
-def changed(verb: str, instance: Instance, wants_json: bool) -> None:
-    """Report what a command did to an instance."""
-    if wants_json:
-        as_json(instance)
-    else:
-        line(f"{verb} ", (instance.id, "bold"), f": {instance.state} (", standing(instance), ")")
+def scheduled(schedule: Schedule) -> None:
+    when = f"{'next ' if schedule.cron else ''}at {iso(schedule.due)}"
+    result(schedule, "Scheduled ", (schedule.name, "bold"), f": {schedule_action(schedule)}, {when}")
+
+
+def changed(verb: str, instance: Instance) -> None:
+    result(instance, f"{verb} ", (instance.id, "bold"), f": {instance.state} (", status_of(instance), ")")

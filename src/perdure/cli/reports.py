@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from perdure.cli import output
+from perdure.cli.options import wants_json
 from perdure.engine.records import Report
 
 _MAX_REASONS, _MAX_IDS = 20, 5
@@ -54,9 +55,9 @@ def describe(report: Report, passed: str, failed: str) -> None:
         _by_reason(f"Would have gone another way: {counted(len(report.divergences))}", report.divergences.items())
 
 
-def conclude(report: Report, passed: str, failed: str, wants_json: bool) -> None:
+def conclude(report: Report, passed: str, failed: str) -> None:
     """Print a report, and exit with 1 if it has problems."""
-    if wants_json:
+    if wants_json():
         output.as_json(report)
     else:
         describe(report, passed, failed)

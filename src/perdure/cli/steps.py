@@ -14,7 +14,7 @@ from perdure.testing import Simulator
 
 _VERBS = {"advance": "advance 1h", "resolve": "resolve ACTOR", "reject": "reject ACTOR"}
 # A verb that is followed by an object is an event with that name.
-_ORDER = re.compile(r'(advance|resolve|reject)\s+(?=[^\s{])(("[^"]*"|\S+)\s*(.*))', re.DOTALL | re.IGNORECASE)
+_VERB_STEP = re.compile(r'(advance|resolve|reject)\s+(?=[^\s{])(("[^"]*"|\S+)\s*(.*))', re.DOTALL | re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,12 +25,12 @@ class Step:
 
 def parse_step(written: str) -> Step:
     text = written.strip()
-    order = _ORDER.fullmatch(text)
-    if order is None:
+    parts = _VERB_STEP.fullmatch(text)
+    if parts is None:
         return _event_step(text)
-    verb, actor, rest = order[1].lower(), order[3].strip('"'), order[4]
+    verb, actor, rest = parts[1].lower(), parts[3].strip('"'), parts[4]
     if verb == "advance":
-        duration = milliseconds(order[2])
+        duration = milliseconds(parts[2])
         return Step(text, lambda simulator: simulator.advance(duration))
     if verb == "resolve":
         output = parse_json(rest) if rest else None

@@ -81,5 +81,5 @@ def opened(engine: Engine) -> Iterator[Engine]:
 
 @contextmanager
 def existing_engine(charts: Sequence[Machine] = ()) -> Iterator[Engine]:
-    with application(given("app")) as app, opened(engine_of(app, charts)) as engine:
+    with application() as app, opened(engine_of(app, charts)) as engine:
         yield engine

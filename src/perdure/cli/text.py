@@ -36,7 +36,7 @@ def event(value: Event) -> str:
     return f"{value['type']} {data(fields)}" if fields else str(value["type"])
 
 
-def deed(schedule: Schedule) -> str:
+def schedule_action(schedule: Schedule) -> str:
     if schedule.event is not None:
         return f"send {event(schedule.event)} to {schedule.to}"
     return f"start {schedule.start}" + ("" if schedule.input is None else f" with {data(schedule.input)}")

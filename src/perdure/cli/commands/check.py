@@ -7,7 +7,7 @@ from perdure.analysis.findings import as_error
 from perdure.cli import output, reports
 from perdure.cli.application import Application, application
 from perdure.cli.migrations import migration_named, migration_option
-from perdure.cli.options import given, json_flag, target_options
+from perdure.cli.options import given, subcommand, wants_json
 from perdure.cli.target import foreign_engine, opened, with_functions
 from perdure.cli.text import safe
 from perdure.core.machine import Machine
@@ -16,16 +16,14 @@ from perdure.engine.records import Report
 from perdure.errors import ChartError
 
 
-@click.command()
+@subcommand()
 @click.argument("charts", metavar="CHART...", nargs=-1)
 @click.option("--strict", is_flag=True, help="Exit with 1 on warnings too.")
 @click.option("--against", metavar="DATABASE_URL", help="Also say which live instances there fit CHART.")
 @migration_option
 @click.option("--replay", is_flag=True, help="Also say where their journals would have gone another way.")
-@json_flag
-@target_options
-def command(
-    charts: tuple[str, ...], strict: bool, against: str | None, migration: str | None, replay: bool, wants_json: bool
+def check_command(
+    charts: tuple[str, ...], strict: bool, against: str | None, migration: str | None, replay: bool
 ) -> None:
     """Find the faults of each CHART, and print nothing if it has none. Exit with 1 on errors.
 
@@ -43,7 +41,7 @@ def command(
         findings, report = list(dict.fromkeys(_findings(charts))), None
     else:
         findings, report = _deploy_check(charts[0], against, migration, replay)
-    if wants_json:
+    if wants_json():
         output.as_json(findings if report is None else {"findings": plain(findings), **plain(report)})
     else:
         for each in findings:
@@ -57,7 +55,7 @@ def command(
 
 
 def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> tuple[list[Finding], Report]:
-    with application(given("app")) as app:
+    with application() as app:
         machine, plan = with_functions(app, chart), migration_named(migration)
         with opened(foreign_engine(app, url)) as engine, reports.progress("Checking") as progress:
             report = engine.migrate(machine, plan, dry_run=True, replay=replay, progress=progress)
@@ -66,7 +64,7 @@ def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> 
 
 def _findings(charts: tuple[str, ...]) -> Iterator[Finding]:
     try:
-        with application(given("app")) as app:
+        with application() as app:
             for chart in charts or app.machines:
                 yield from _of_chart(app, chart)
     except ChartError as error:

@@ -18,7 +18,7 @@ _STYLES = {"demo": "bold yellow", "chart": "cyan", "provider": "magenta", "resul
 @click.command()
 @click.option("--serve", is_flag=True, help="Open the inspector on a stream of orders instead. Needs the extra web.")
 @click.option("--port", type=click.IntRange(0, 65535), help="For --serve. By default a free one.")
-def command(serve: bool, port: int | None) -> None:
+def demo_command(serve: bool, port: int | None) -> None:
     """Run two orders on a temporary SQLite file, and kill the worker in the middle of a payment."""
     if serve:
         with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:

@@ -5,7 +5,7 @@ import click
 
 from perdure.analysis.diagram import Format, draw
 from perdure.cli.application import Application, application
-from perdure.cli.options import given, target_options
+from perdure.cli.options import subcommand
 from perdure.cli.target import existing_engine, machine_named
 from perdure.engine.backend import Backend
 from perdure.errors import UsageError
@@ -20,13 +20,12 @@ _ENDINGS: dict[str, Format] = {
 }
 
 
-@click.command()
+@subcommand(has_json=False)
 @click.argument("chart", required=False)
 @click.option("-o", "--output", "file", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.")
 @click.option("--format", type=click.Choice(get_args(Format)), help="By default that of the file's ending, or svg.")
 @click.option("--instance", metavar="ID", help="Mark its active states. Without CHART, draw the version that it runs.")
-@target_options
-def command(chart: str | None, file: Path | None, format: Format | None, instance: str | None) -> None:
+def diagram_command(chart: str | None, file: Path | None, format: Format | None, instance: str | None) -> None:
     """Draw CHART as SVG (.svg), Mermaid (.mmd) or DOT (.dot), or write it as XState JSON (.json).
 
     CHART is a file, or the id of one of --app's charts. Without --output, the result is printed.
@@ -39,7 +38,7 @@ def command(chart: str | None, file: Path | None, format: Format | None, instanc
     if instance is not None:
         drawing = _of_instance(instance, chart, format)
     elif chart is not None:
-        with application(given("app")) as app:
+        with application() as app:
             drawing = draw(machine_named(app, chart), format)
     else:
         raise click.UsageError("name a CHART, or an instance with --instance")

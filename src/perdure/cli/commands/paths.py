@@ -9,45 +9,39 @@ from perdure.chart.durations import instant
 from perdure.cli import output
 from perdure.cli.application import application
 from perdure.cli.inputs import parse_event
-from perdure.cli.options import checked, given, json_flag, json_option, target_options
+from perdure.cli.options import bad_parameter, checked, json_option, subcommand, wants_json
 from perdure.cli.target import with_functions
 from perdure.engine.backend import Backend
 from perdure.engine.plain import plain
-from perdure.errors import DataError, UsageError
+from perdure.errors import UsageError
 
 _MAX_PRINTED = 1_000_000
 
 
-@click.command()
+@subcommand()
 @click.argument("chart")
 @click.option("--event", "events", metavar="EVENT", multiple=True, help="""A sample, such as 'PAY {"amount": 5}'.""")
 @json_option("--outputs", """Samples by actor, such as '{"charge": [{"id": 7}]}'.""")
 @json_option("--input", "The chart's input.")
 @click.option("--now", metavar="TIME", callback=checked(instant), help="When it starts. By default 1970-01-01.")
 @click.option("--limit", type=click.IntRange(1), default=DEFAULT_LIMIT, show_default=True, help="Steps to try.")
-@json_flag
-@target_options
-def command(
-    chart: str, events: tuple[str, ...], outputs: Any, input: Any, now: int | None, limit: int, wants_json: bool
-) -> None:
+def paths_command(chart: str, events: tuple[str, ...], outputs: Any, input: Any, now: int | None, limit: int) -> None:
     """Print the shortest path to each state and transition of CHART, as steps for `perdure simulate`.
 
     CHART is a file, or the id of one of --app's charts. Guards are called; actions and actors are not.
     """
     if not isinstance(outputs, dict | None):
         raise click.BadParameter("write a JSON object with a list for each actor", param_hint="--outputs")
-    try:
+    with bad_parameter("--event"):
         samples = list(map(parse_event, events))
-    except DataError as error:
-        raise click.BadParameter(str(error), param_hint="--event") from None
-    with application(given("app")) as app:
+    with application() as app:
         deps = Backend(app.engine).settings.deps if app.engine else None
         machine = with_functions(app, chart)
         found = shortest_paths(
             machine, events=samples, outputs=outputs, input=input, now=now or 0, deps=deps, limit=limit
         )
     states, transitions = _written(found.states), _written(found.transitions)
-    if wants_json:
+    if wants_json():
         gaps = {"missed": plain(found.missed), "failures": found.failures, "hit_limit": found.hit_limit}
         return output.as_json({"states": states, "transitions": transitions, **gaps})
     rows = [(goal, shlex.join(steps) or "(at the start)") for goal, steps in (*states.items(), *transitions.items())]

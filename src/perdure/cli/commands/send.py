@@ -5,14 +5,13 @@ import click
 from perdure.chart.durations import instant
 from perdure.cli import output
 from perdure.cli.inputs import json_values, located, message_of, name_of, parse_event, read_text
-from perdure.cli.options import MAX_COUNT, checked, duration_option, json_flag, json_option, target_options
+from perdure.cli.options import MAX_COUNT, bad_parameter, checked, duration_option, json_option, subcommand, wants_json
 from perdure.cli.target import existing_engine
 from perdure.engine.plain import plain
 from perdure.engine.records import Message, Receipt
-from perdure.errors import DataError
 
 
-@click.command()
+@subcommand()
 @click.argument("id", required=False)
 @click.argument("event", required=False)
 @json_option("--data", "The event's fields.")
@@ -23,9 +22,7 @@ from perdure.errors import DataError
 @duration_option("--after", "Have a worker send it after this long.")
 @click.option("--at", metavar="TIME", callback=checked(instant), help="Or at this time, such as 2030-01-31T09:00Z.")
 @click.option("--name", metavar="NAME", help="With --after or --at: the name to replace or unschedule it by.")
-@json_flag
-@target_options
-def command(
+def send_command(
     id: str | None,
     event: str | None,
     data: Any,
@@ -36,7 +33,6 @@ def command(
     after: int | None,
     at: int | None,
     name: str | None,
-    wants_json: bool,
 ) -> None:
     """Send EVENT, a type or a JSON object, to the instance ID.
 
@@ -51,23 +47,19 @@ def command(
     if file is not None:
         if (event, data, event_id, sequence_id) != (None, None, None, None):
             raise click.UsageError("with --file, events and their ids and data come from the file")
-        _send_file(_messages(file, id), queue, wants_json)
+        _send_file(_messages(file, id), queue)
         return
     if id is None or event is None:
         raise click.UsageError("give an instance's ID and an EVENT, or --file")
-    try:
+    with bad_parameter("EVENT"):
         parsed = parse_event(event, data)
-    except DataError as error:
-        raise click.BadParameter(str(error), param_hint="EVENT") from None
     with existing_engine() as engine:
         if is_later:
             engine.get(id)  # a mistyped id must not come to light only when the event is due
-            output.scheduled(
-                engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id), wants_json
-            )
+            output.scheduled(engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id))
             return
         receipt = (engine.enqueue if queue else engine.send)(id, parsed, event_id, sequence_id)
-    if wants_json:
+    if wants_json():
         output.as_json({"instance_id": id, **plain(receipt)})
     else:
         output.table([_row(Message(id, parsed), receipt)])
@@ -82,11 +74,11 @@ def _messages(file: BinaryIO, id: str | None) -> list[Message]:
     return messages
 
 
-def _send_file(messages: list[Message], queue: bool, wants_json: bool) -> None:
+def _send_file(messages: list[Message], queue: bool) -> None:
     with existing_engine() as engine:
         receipts = engine.send_many(messages, queued=queue)
     pairs = list(zip(messages, receipts, strict=True))
-    if wants_json:
+    if wants_json():
         output.as_json([{"instance_id": message.instance_id, **plain(receipt)} for message, receipt in pairs])
     elif pairs:
         output.table(_row(*pair) for pair in pairs)
@@ -99,4 +91,4 @@ def _send_file(messages: list[Message], queue: bool, wants_json: bool) -> None:
 def _row(message: Message, receipt: Receipt) -> list[output.Cell]:
     type = message.event if isinstance(message.event, str) else message.event["type"]
     result = f"{receipt.snapshot.state} (version {receipt.version})" if receipt.snapshot else str(receipt.error)
-    return [(str(message.instance_id), "bold"), type, output.verdict(receipt.outcome), result]
+    return [(str(message.instance_id), "bold"), type, output.styled(receipt.outcome), result]

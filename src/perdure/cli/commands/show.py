@@ -4,8 +4,9 @@ from collections.abc import Iterator
 import click
 
 from perdure.chart.durations import MAX_INSTANT, instant, iso
-from perdure.cli import output, serving, text
-from perdure.cli.options import MAX_COUNT, checked, json_flag, target_options
+from perdure.cli import output, text
+from perdure.cli.options import MAX_COUNT, checked, subcommand, wants_json
+from perdure.cli.overdue import overdue
 from perdure.cli.target import existing_engine
 from perdure.core.snapshot import Snapshot
 from perdure.engine.records import Incident, Instance, PendingEffect
@@ -20,22 +21,18 @@ def _point(value: str) -> tuple[int | None, int | None]:
     return (int(value), None) if int(value) <= MAX_COUNT else (None, int(value))
 
 
-@click.command()
+@subcommand()
 @click.argument("id")
 @click.option("--at", metavar="VERSION|TIME", callback=checked(_point), help="Show the snapshot as it was then.")
-@json_flag
-@target_options
-def command(id: str, at: tuple[int | None, int | None] | None, wants_json: bool) -> None:
+def show_command(id: str, at: tuple[int | None, int | None] | None) -> None:
     """Show an instance's state and context, the events it accepts now, its timers and effects, and any incident."""
     with existing_engine() as engine:
         found = engine.get(id) if at is None else engine.snapshot_at(id, at[0], time=at[1])
-        if wants_json:
+        if wants_json():
             output.as_json(found)
             return
         now = time.time_ns() // 1_000_000
-        facts = (
-            _past(id, found, now) if isinstance(found, Snapshot) else _facts(found, serving.overdue(engine, found), now)
-        )
+        facts = _past(id, found, now) if isinstance(found, Snapshot) else _facts(found, overdue(engine, found), now)
     output.table(
         [("" if position else label, "dim"), cell] for label, cells in facts for position, cell in enumerate(cells)
     )
@@ -43,19 +40,19 @@ def command(id: str, at: tuple[int | None, int | None] | None, wants_json: bool)
 
 def _past(id: str, snapshot: Snapshot, now: int) -> Facts:
     yield "Instance", [(id, "bold")]
-    yield "Status", [output.verdict(snapshot.status)]
+    yield "Status", [output.styled(snapshot.status)]
     yield "State", [(snapshot.state, "bold")]
     yield from _contents(snapshot)
     yield "Timers", [f"{key}  {_moment(timer['due'], now)}" for key, timer in snapshot.ledger.timers.items()]
 
 
-def _facts(instance: Instance, overdue: list[str], now: int) -> Facts:
+def _facts(instance: Instance, delays: list[str], now: int) -> Facts:
     yield "Instance", [(instance.id, "bold")]
     yield "Chart", [instance.chart + (f", version {instance.chart_version}" if instance.chart_version else "")]
     yield "Parent", [instance.parent] if instance.parent else []
-    yield "Status", [output.verdict(instance.status)]
+    yield "Status", [output.styled(instance.status)]
     yield "Paused", [("events, timers and effects wait for perdure resume", "yellow")] if instance.paused else []
-    yield "Overdue", [(line, "yellow") for line in overdue]
+    yield "Overdue", [(line, "yellow") for line in delays]
     yield "State", [(instance.state, "bold")]
     yield "Since", [_moment(instance.entered_at, now)]
     yield "Version", [str(instance.version)]

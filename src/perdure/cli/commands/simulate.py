@@ -7,9 +7,8 @@ from perdure.chart.durations import instant
 from perdure.chart.problems import choices
 from perdure.cli import output, text
 from perdure.cli.application import application
-from perdure.cli.inputs import located
 from perdure.cli.log import log_to_stderr
-from perdure.cli.options import checked, given, json_flag, json_option, target_options
+from perdure.cli.options import checked, json_option, subcommand, wants_json
 from perdure.cli.steps import Step, parse_step, read_steps
 from perdure.cli.target import machine_named
 from perdure.core.machine import Machine
@@ -19,23 +18,15 @@ from perdure.errors import DataError, PerdureError
 from perdure.testing import Simulator
 
 
-@click.command()
+@subcommand()
 @click.argument("chart")
 @click.argument("steps", nargs=-1)
 @click.option("--file", type=click.File("rb"), help="Read the steps, one on each line; - is standard input.")
 @json_option("--input", "The chart's input.")
 @click.option("--now", metavar="TIME", callback=checked(instant), help="When it starts. By default 1970-01-01.")
 @click.option("--guard", "guards", metavar="NAME=true|false", multiple=True, help="Fix a named guard's answer.")
-@json_flag
-@target_options
-def command(
-    chart: str,
-    steps: tuple[str, ...],
-    file: BinaryIO | None,
-    input: Any,
-    now: int | None,
-    guards: tuple[str, ...],
-    wants_json: bool,
+def simulate_command(
+    chart: str, steps: tuple[str, ...], file: BinaryIO | None, input: Any, now: int | None, guards: tuple[str, ...]
 ) -> None:
     """Run CHART in memory, on virtual time. No database is used.
 
@@ -52,13 +43,13 @@ def command(
     if steps and file:
         raise click.UsageError("give steps as arguments or with --file, not both")
     script = read_steps(file) if file else list(_arguments(steps))
-    with application(given("app")) as app:
+    with application() as app:
         log_to_stderr()
         machine = _with_answers(machine_named(app, chart), guards)
         settings = Backend(app.engine).settings if app.engine else None
         options = (settings.deps, settings.retry) if settings else (None, None)
         reports = _run(lambda: Simulator(machine, input, now, *options), script)
-        if wants_json:
+        if wants_json():
             output.as_json(list(reports))
         else:
             _print(reports)
@@ -67,10 +58,9 @@ def command(
 def _arguments(steps: tuple[str, ...]) -> Iterator[Step]:
     for number, step in enumerate(steps, 1):
         try:
-            with located(f"step {number}"):
-                yield parse_step(step)
+            yield parse_step(step)
         except DataError as error:
-            raise click.UsageError(str(error)) from None
+            raise click.UsageError(f"step {number}: {error}") from None
 
 
 def _with_answers(machine: Machine, guards: tuple[str, ...]) -> Machine:

@@ -1,23 +1,28 @@
+"""Moving a database to and from JSON Lines."""
+
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO, cast
+from typing import BinaryIO, TextIO, cast
 
 import click
 
 from perdure.cli import output
-from perdure.cli.options import target_options
-from perdure.cli.target import existing_engine
+from perdure.cli.application import application
+from perdure.cli.inputs import located, name_of
+from perdure.cli.options import subcommand
+from perdure.cli.reports import counted
+from perdure.cli.target import engine_of, existing_engine
 from perdure.engine.backend import Backend
+from perdure.errors import DataError
 
 
-@click.command()
+@subcommand(has_json=False)
 @click.argument("file", type=click.Path(dir_okay=False, allow_dash=True))
-@target_options
-def command(file: str) -> None:
+def export_command(file: str) -> None:
     """Write the whole database, as of one moment, to FILE as JSON Lines; - is standard output."""
     with existing_engine() as engine:
         if file == "-":
@@ -49,3 +54,20 @@ def _replacing(path: Path) -> Iterator[TextIO]:
         os.replace(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
+
+
+@subcommand()
+@click.argument("file", type=click.File("rb"))
+def import_command(file: BinaryIO) -> None:
+    """Add all of an export or, if an id is taken or FILE is damaged, none of it; - is standard input."""
+    with application() as app, engine_of(app) as engine, located(name_of(file)):
+        count = engine.import_from(_lines(file))
+    output.result({"imported": count}, f"Imported {counted(count)}")
+
+
+def _lines(file: BinaryIO) -> Iterator[str]:
+    for number, line in enumerate(file, 1):
+        try:
+            yield line.decode()
+        except UnicodeDecodeError:
+            raise DataError(f"line {number} is not UTF-8, so nothing was imported") from None

@@ -6,7 +6,8 @@ from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
 
-_PATIENCE = 30_000
+# In milliseconds: how late work may be before it counts as overdue.
+_TOLERANCE = 30_000
 
 
 def overdue(engine: Engine, instance: Instance) -> list[str]:
@@ -15,7 +16,7 @@ def overdue(engine: Engine, instance: Instance) -> list[str]:
     if instance.due_at is None or (delay := backend.now() - instance.due_at) < 0:
         return []
     obstacles = _obstacles(backend, instance) if has_app else []
-    if delay < _PATIENCE and not obstacles:
+    if delay < _TOLERANCE and not obstacles:
         return []
     version = f"version {instance.chart_version}" if instance.chart_version else "this version"
     advice = "--app can serve it, so its workers are stopped or behind" if has_app else "add --app for the reason"

@@ -1,0 +1,73 @@
+"""An operator's changes to a live instance."""
+
+from typing import Any
+
+import click
+
+from perdure.cli import bulk, output, reports
+from perdure.cli.options import MAX_COUNT, json_option, subcommand
+from perdure.cli.target import existing_engine
+
+
+@subcommand()
+@click.argument("id", required=False)
+@click.option("--chart", metavar="ID", help="Only instances of this chart.")
+@bulk.filter_options
+@bulk.yes_flag
+def cancel_command(id: str | None, yes: bool, **options: Any) -> None:
+    """Stop the instance ID, or all active ones that the filters find, and their children.
+
+    Effects that an incident holds are discarded; others still run.
+    """
+    filters = bulk.chosen(options)
+    if (id is None) != bool(filters):
+        raise click.UsageError("give either an instance's ID or filters, such as --chart")
+    with existing_engine() as engine:
+        if id is not None:
+            instance = engine.cancel(id)
+            output.changed("Cancelled" if instance.status == "stopped" else "Already ended", instance)
+            return
+        if not yes:
+            bulk.confirm(engine, "Cancel", {**filters, "status": "active"})
+        reports.conclude(engine.cancel_many(**filters), "Cancelled", "Not cancelled")
+
+
+@subcommand()
+@click.argument("id")
+def pause_command(id: str) -> None:
+    """Hold an instance's events, timers and effects. What is running goes on, and so do its children."""
+    with existing_engine() as engine:
+        output.changed("Paused", engine.pause(id))
+
+
+@subcommand()
+@click.argument("id")
+def resume_command(id: str) -> None:
+    """Let a paused instance go on. Timers that fell due meanwhile fire now."""
+    with existing_engine() as engine:
+        output.changed("Resumed", engine.resume(id))
+
+
+@subcommand()
+@click.argument("id")
+@json_option("--set", 'The fields to set: {"cents": 500}.')
+@click.option("--drop", metavar="FIELD", multiple=True, help="A field to remove.")
+@click.option("--reason", required=True, help="Why, for the journal.")
+@click.option("--expected-version", type=click.IntRange(1, MAX_COUNT), metavar="N", help="Refuse at any other version.")
+def edit_command(id: str, set: Any, drop: tuple[str, ...], reason: str, expected_version: int | None) -> None:
+    """Change an instance's context. The journal keeps the reason, and the values before and after."""
+    if not (set or drop) or not isinstance(set, dict | None):
+        raise click.UsageError("give --set with a JSON object of fields, or --drop")
+    with existing_engine() as engine:
+        instance = engine.edit(id, set or {}, reason=reason, drop=drop, expected_version=expected_version)
+    output.changed("Edited", instance)
+
+
+@subcommand()
+@click.argument("id")
+@click.option("--to", type=click.IntRange(1, MAX_COUNT), metavar="VERSION", required=True, help="As in its history.")
+@click.option("--restart-actors", is_flag=True, help="Allow actors that ran then to run again, under new keys.")
+def rollback_command(id: str, to: int, restart_actors: bool) -> None:
+    """Make an earlier snapshot the next version. Nothing is undone, and its timers keep their deadlines."""
+    with existing_engine() as engine:
+        output.changed("Rolled back", engine.rollback(id, to, restart_actors=restart_actors))

@@ -1,0 +1,67 @@
+"""Starting instances, listing them, and reading their journals."""
+
+import time
+from functools import partial
+from typing import Any, get_args
+
+import click
+
+from perdure.chart.durations import iso
+from perdure.cli import bulk, output, text
+from perdure.cli.application import application
+from perdure.cli.log import log_to_stderr
+from perdure.cli.options import MAX_COUNT, json_option, limit_option, subcommand, wants_json
+from perdure.cli.target import engine_of, existing_engine, machine_named
+from perdure.core.snapshot import Status
+from perdure.engine.records import Instance
+
+
+@subcommand()
+@click.argument("chart")
+@click.option("--id", metavar="ID", help="The instance's id. By default a new UUID.")
+@json_option("--input", "The chart's input.")
+def start_command(chart: str, id: str | None, input: Any) -> None:
+    """Start an instance. If the id is taken, that instance is reported and nothing changes.
+
+    CHART is the id of one of --app's charts, or a chart file that needs no Python functions.
+    """
+    with application() as app:
+        log_to_stderr()
+        machine = machine_named(app, chart)
+        with engine_of(app, [machine]) as engine:
+            instance = engine.start(machine, id, input)
+    output.changed("Started" if instance.created else "Already started", instance)
+
+
+@subcommand()
+@click.option("--chart", metavar="ID", help="Only instances of this chart.")
+@click.option("--status", type=click.Choice(get_args(Status)), help="Only those with this status.")
+@bulk.filter_options
+@click.option("--after", metavar="CURSOR", help="Go on from where an earlier page ended.")
+@limit_option(100)
+def list_command(limit: int, **filters: Any) -> None:
+    """List instances, from the one that entered its state last."""
+    with existing_engine() as engine:
+        found = engine.list(limit=limit + 1, **filters)
+    header = ["ID", "CHART", "STATUS", "AGE", "STATE"]
+    row = partial(_instance_row, now=time.time_ns() // 1_000_000)
+    output.page(found, limit, "instances", header, row, lambda instance: instance.cursor)
+
+
+def _instance_row(it: Instance, now: int) -> list[output.Cell]:
+    return [it.id, it.chart, output.status_of(it), text.span(now - it.entered_at), it.state]
+
+
+@subcommand()
+@click.argument("id")
+@click.option("--after", type=click.IntRange(0, MAX_COUNT), metavar="VERSION", default=0, help="Start after this.")
+@limit_option(None)
+def history_command(id: str, after: int, limit: int | None) -> None:
+    """Show an instance's journal: each event, what became of it, and the state it led to."""
+    with existing_engine() as engine:
+        entries = engine.history(id, after=after, limit=limit)
+    if wants_json():
+        output.as_json(entries)
+        return
+    rows = ([str(it.version), iso(it.at), output.styled(it.outcome), it.state, text.event(it.event)] for it in entries)
+    output.table(rows, ["VERSION", "TIME", "OUTCOME", "STATE", "EVENT"])

@@ -1,0 +1,62 @@
+"""Work on all the instances of a database."""
+
+import click
+
+from perdure.chart.durations import Duration, milliseconds
+from perdure.cli import output, reports, text
+from perdure.cli.application import application
+from perdure.cli.bulk import yes_flag
+from perdure.cli.migrations import migration_named, migration_option
+from perdure.cli.options import duration_option, subcommand
+from perdure.cli.target import engine_of, existing_engine, opened, with_functions
+
+
+@subcommand()
+@click.argument("chart")
+@migration_option
+@click.option("--dry-run", is_flag=True, help="Only say which instances fit.")
+def migrate_command(chart: str, migration: str | None, dry_run: bool) -> None:
+    """Move live instances to CHART, which is one of --app's charts or a file. Exit with 1 if any does not fit.
+
+    Those that do not fit stay as they are. It is safe beside workers, and can be run again.
+    """
+    with application() as app:
+        machine, plan = with_functions(app, chart), migration_named(migration)
+        with opened(engine_of(app, [] if dry_run else [machine])) as engine, reports.progress("Migrating") as progress:
+            report = engine.migrate(machine, plan, dry_run=dry_run, progress=progress)
+    reports.conclude(report, "Fit" if dry_run else "Migrated", "Do not fit")
+
+
+@subcommand()
+@click.argument("id", required=False)
+def verify_command(id: str | None) -> None:
+    """Replay the journal of the instance ID, or of all, and exit with 1 if a stored state differs."""
+    with existing_engine() as engine, reports.progress("Verifying") as progress:
+        report = engine.verify(id, progress=progress)
+    reports.conclude(report, "Match their journals", "Do not match")
+
+
+@subcommand()
+@click.argument("id", required=False)
+def rebuild_command(id: str | None) -> None:
+    """Restore the stored state of the instance ID, or of all, from the journal. No effect runs again."""
+    with existing_engine() as engine, reports.progress("Rebuilding") as progress:
+        report = engine.rebuild(id, progress=progress)
+    reports.conclude(report, "Match their journals now", "Not rebuilt")
+
+
+@subcommand()
+@duration_option("--older-than", "How long ago they must have finished. Required.")
+@click.option("--chart", metavar="ID", help="Only instances of this chart.")
+@yes_flag
+def purge_command(older_than: Duration | None, chart: str | None, yes: bool) -> None:
+    """Delete finished instances with their journals. Those with unfinished work or a dead letter are kept."""
+    if older_than is None:
+        raise click.UsageError("give --older-than, such as '30 days'")
+    with existing_engine() as engine:
+        if not yes:
+            which = "every instance" + ("" if chart is None else f" of {chart!r}")
+            question = f"Delete for good {which} that finished over {text.span(milliseconds(older_than))} ago?"
+            click.confirm(text.safe(question), abort=True, err=True)
+        count = engine.purge(older_than, chart=chart)
+    output.result({"purged": count}, f"Purged {reports.counted(count)}")

@@ -9,9 +9,10 @@ import pytest
 
 import perdure
 from perdure.analysis import draw
-from perdure.analysis.diagram import graphviz, svg
+from perdure.analysis.diagram import graphviz
 from perdure.analysis.diagram.captions import arrows, printable
 from perdure.analysis.diagram.layout import label_size, layout
+from perdure.analysis.diagram.picture import svg
 from perdure.analysis.diagram.tidy import polyline
 from perdure.errors import DataError, MissingExtraError, UsageError
 from tests.diagram.charts import HOSTILE, LOAN, MACHINES, chain, tangle
@@ -82,10 +83,10 @@ def test_it_shows_every_kind_of_thing():
 
 def test_marks_badges_and_links_reuse_the_layout():
     machine = MACHINES["loan"]
-    svg(machine, badges={})
+    svg(machine.chart, badges={})
     misses = layout.cache_info().misses
     drawing = svg(
-        machine,
+        machine.chart,
         active=["loan.lent"],
         badges={"loan.held": "12 · 3h"},
         link=lambda state: "?a=1&state=late" if state.key == "late" else None,
@@ -98,7 +99,7 @@ def test_marks_badges_and_links_reuse_the_layout():
 
 
 def test_names_stay_text():
-    drawing = svg(MACHINES["hostile"], badges={"n0": "<b>"}, link=lambda state: '?"><script>')
+    drawing = svg(MACHINES["hostile"].chart, badges={"n0": "<b>"}, link=lambda state: '?"><script>')
     assert {*map(printable, HOSTILE), "<b>"} <= words(drawing)
     tags = {each.tag.partition("}")[2] for each in elements(drawing)}
     assert tags == {"svg", "g", "a", "title", "rect", "text", "path", "circle"}

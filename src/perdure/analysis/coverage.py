@@ -5,8 +5,8 @@ from typing import Self
 from weakref import WeakKeyDictionary
 
 from perdure.analysis.findings import Finding, finding
+from perdure.analysis.tracing import listening
 from perdure.analysis.tree import family, labels
-from perdure.analysis.watching import listening
 from perdure.chart import data
 from perdure.chart.model import Chart, Transition
 from perdure.core.machine import Machine
@@ -35,7 +35,7 @@ class Coverage:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        self._stack.enter_context(listening(self._note))
+        self._stack.enter_context(listening(self._record))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -51,7 +51,7 @@ class Coverage:
             if _key(transition) not in self._taken[identity]
         ]
 
-    def _note(self, chart: Chart, plans: list[Plan]) -> None:
+    def _record(self, chart: Chart, plans: list[Plan]) -> None:
         for plan in plans:
             # A chart takes no weak reference, but its cache of configurations does.
             owner = plan.target.owner

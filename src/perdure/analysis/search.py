@@ -9,8 +9,8 @@ from typing import Any
 from perdure.analysis.findings import Finding, finding
 from perdure.analysis.moves import Moves, Path, Start, Step, extended, first_path
 from perdure.analysis.reach import Reach
+from perdure.analysis.tracing import listening_alone
 from perdure.analysis.tree import labels, name
-from perdure.analysis.watching import listening_alone
 from perdure.chart import data
 from perdure.chart.data import Event
 from perdure.chart.durations import instant
@@ -95,7 +95,7 @@ class _Search:
 
     def run(self, first: Path, limit: int) -> bool:
         """Say whether the limit ended the search."""
-        self.credit(first)
+        self.record_goals(first)
         queue, seen = deque([first]), {_search_key(first)}
         while queue:
             path = queue.popleft()
@@ -119,10 +119,10 @@ class _Search:
             if len(self.failures) < _MAX_FAILURES:
                 self.failures[str(error)] = None
             return None
-        self.credit(longer)
+        self.record_goals(longer)
         return longer
 
-    def credit(self, path: Path) -> None:
+    def record_goals(self, path: Path) -> None:
         for plan in self.plans:
             for goal in self.wanted.intersection((*plan.target.active, *plan.transitions)):
                 self.wanted.remove(goal)
@@ -152,13 +152,5 @@ def _search_key(path: Path) -> object:
     """What decides a snapshot's future. Tokens and the time are left out, so that equal states compare equal."""
     snapshot, ledger = path.snapshot, path.snapshot.ledger
     timers = [(key, timer["due"] - path._now, timer.get("event")) for key, timer in ledger.timers.items()]
-    rest = [
-        ledger.status,
-        snapshot.context,
-        ledger.history,
-        timers,
-        sorted(ledger.actors),
-        ledger.fans,
-        ledger.deferred,
-    ]
-    return snapshot.configuration.active, data.dumps(rest)
+    work = [timers, sorted(ledger.actors), ledger.fans, ledger.deferred]
+    return snapshot.configuration.active, ledger.status, data.dumps([snapshot.context, ledger.history, work])

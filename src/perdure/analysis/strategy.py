@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from perdure.analysis.moves import Choice, Moves, Path, Start, Step, extended, failing, first_path
-from perdure.analysis.watching import listening_alone
+from perdure.analysis.tracing import listening_alone
 from perdure.chart.durations import instant
 from perdure.core.machine import Machine
 from perdure.errors import DataError, TransitionError, extra

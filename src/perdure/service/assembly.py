@@ -80,8 +80,8 @@ def serve(
             parts.append(Part("worker", lambda: worker.run(until_idle), worker.stop, may_end=until_idle))
         charts = ", ".join(map(repr, Backend(engine).charts)) or "no charts"
         logger.info("Process %d (%s) is serving %s", os.getpid(), ", ".join(each.name for each in parts), charts)
-        is_sound = supervise(parts, config.grace / 1000)
+        ended_well = supervise(parts, config.grace / 1000)
     if "worker" in names and worker.has_cut_off:
-        exit_soon(int(not is_sound))
+        exit_soon(int(not ended_well))
     logger.info("Process %d has stopped", os.getpid())
-    return is_sound
+    return ended_well

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.errors import UsageError
 from perdure.sources.address import Address
 
-# No more than one commit takes, so that a failure cannot let the end of a batch overtake its beginning.
+# A batch must fit in one commit, so that a failure cannot let its end overtake its beginning.
 BATCH = 100
 # A batch ends with the message that takes its bodies past this size.
 BATCH_BYTES = 4 << 20
@@ -83,7 +83,7 @@ def broker_at(address: Address) -> Broker:
 
 
 def take_batch(deliveries: Iterable[Delivery], most: int) -> list[Delivery]:
-    """It takes no more from `deliveries` than it returns, which is at least one if there is any."""
+    """Take a batch, of at least one if there is any. Nothing beyond it is consumed from `deliveries`."""
     batch, size = list[Delivery](), 0
     for delivery in deliveries:
         batch.append(delivery)

@@ -31,7 +31,7 @@ _LONGEST_PAUSE = 5.0
 # In seconds: the least and the most time between two tries of the held messages.
 _SOONEST_RETRY, _LATEST_RETRY = 0.1, 2.0
 # A fault of the store that is not the database's own may be one instance's, which must not block the others for good.
-_TRIES_BEFORE_BLAME = 3
+_TRIES_BEFORE_DEAD_LETTER = 3
 _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
@@ -70,8 +70,8 @@ class Consumer:
             self._broker.replay(replay_from)
         self._backend.set_decoder(self._decoder, str(self._address))
         self._is_connected = self._is_stopping = False
-        # A signal handler may ring this, which rules out locks.
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        # `stop` ends a pause through this queue. An `Event` takes a lock, which a signal handler must not do.
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def __repr__(self) -> str:
         return f"Consumer({str(self._address)!r})"
@@ -84,7 +84,7 @@ class Consumer:
     def stop(self) -> None:
         """End `run` for good, after the batch in hand. It does not wait, and a signal handler may call it."""
         self._is_stopping = True
-        self._bell.put(None)
+        self._wakeups.put(None)
 
     def run(self) -> None:
         """Consume until `stop`, waiting out any outage of the broker or the database."""
@@ -113,7 +113,7 @@ class Consumer:
     def _pause(self, failures: int) -> None:
         if not self._is_stopping:
             with suppress(queue.Empty):
-                self._bell.get(timeout=min(0.05 * (1 << min(failures, 10)), _LONGEST_PAUSE) * random.uniform(0.5, 1))
+                self._wakeups.get(timeout=min(0.05 * (1 << min(failures, 10)), _LONGEST_PAUSE) * random.uniform(0.5, 1))
 
     def _receive(self, held: Held) -> None:
         self._broker.hold()
@@ -159,8 +159,8 @@ class Consumer:
             locked.update(each.instance for each, error in failed.items() if isinstance(error, LockedError))
             waiting.update(each for each in failed if each.instance in locked)
             pending = [each for each in failed if each not in waiting]
-            passing = StoreError if attempt < _TRIES_BEFORE_BLAME else DatabaseError
-            outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], passing)), None)
+            transient = StoreError if attempt < _TRIES_BEFORE_DEAD_LETTER else DatabaseError
+            outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], transient)), None)
             if outage is None:
                 refused = [self._undeliverable(each.delivery, failed[each], each.message) for each in pending]
                 outage = self._add_dead_letters([*malformed.values(), *refused])

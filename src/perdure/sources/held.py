@@ -21,7 +21,7 @@ class Decoded:
 
 
 class Held:
-    """It keeps the order in which they came."""
+    """The held messages, in the order in which they came."""
 
     def __init__(self, most: int) -> None:
         self._most = most

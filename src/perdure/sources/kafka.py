@@ -69,7 +69,7 @@ class Kafka(Broker):
         settings |= {_NAMED.get(name, name): value for name, value in options.items() if name != "tls"}
         self._settings = {**settings, "logger": logging.getLogger("perdure.kafka")}
         self._topic = address.path[0]
-        # By partition, where `None` stands for all. Once one has been acknowledged, its replay has begun.
+        # The offsets to replay from, by partition or `None` for all. A partition is `_replayed` at its first commit.
         self._replays: dict[int | None, int] = {}
         self._replayed: set[int] = set()
         self._fault: KafkaError | None = None
@@ -86,7 +86,7 @@ class Kafka(Broker):
 
     def open_to_receive(self) -> None:
         self._fault, self._progress, self._is_paused = None, {}, False
-        self._consumer = Consumer({**_CONSUMER_DEFAULTS, **self._settings, **_CONSUMER_RULES, "error_cb": self._note})
+        self._consumer = Consumer(_CONSUMER_DEFAULTS | self._settings | _CONSUMER_RULES | {"error_cb": self._on_error})
         try:
             self._consumer.list_topics(self._topic, timeout=5)
         except KafkaException:
@@ -96,7 +96,7 @@ class Kafka(Broker):
             [self._topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
         )
 
-    def _note(self, error: KafkaError) -> None:
+    def _on_error(self, error: KafkaError) -> None:
         if error.fatal() or error.code() == KafkaError._ALL_BROKERS_DOWN:
             self._fault = error
 

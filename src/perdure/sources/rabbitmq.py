@@ -18,7 +18,7 @@ with extra("rabbitmq"):
     from aiormq.abc import AbstractChannel, AbstractConnection, DeliveredMessage
 
 # In seconds. Closing a connection that is dead already may never return.
-_GOODBYE = 2
+_CLOSE_TIMEOUT = 2
 _TLS_OPTIONS = ("cafile", "certfile", "keyfile")
 _NEW_QUEUE: dict[str, Any] = {
     "x-queue-type": "quorum",
@@ -148,10 +148,10 @@ class RabbitMQ(Broker):
                 self._call(self._disconnect(connection))
         finally:
             self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join(_GOODBYE)
+            self._thread.join(_CLOSE_TIMEOUT)
 
     async def _disconnect(self, connection: AbstractConnection) -> None:
         # The broker answers this only after it has dealt with the last acknowledgement.
         with suppress(Exception):
-            await asyncio.wait_for(self._channel.close(), _GOODBYE)
-        await asyncio.wait_for(connection.close(), _GOODBYE)
+            await asyncio.wait_for(self._channel.close(), _CLOSE_TIMEOUT)
+        await asyncio.wait_for(connection.close(), _CLOSE_TIMEOUT)

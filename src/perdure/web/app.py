@@ -45,7 +45,8 @@ def create_app(
     )
     app.state.engine = Backend(engine).engine
     app.state.guard = guard
-    app.state.probes = health.probes(app.state.engine, checks or {})
+    named_checks = [("database", Backend(engine).ping), *(checks or {}).items()]
+    app.state.probes = [health.Probe(name, check) for name, check in named_checks]
     # A server waits for open responses before it exits. Setting this ends the streams and the waits for a result.
     app.state.closing = threading.Event()
     for module in (instances, waiting, dead_letters, schedules, charts, health):

@@ -25,7 +25,7 @@ def list_dead_letters(
 
 
 @contextmanager
-def _finding() -> Iterator[None]:
+def _as_not_found() -> Iterator[None]:
     try:
         yield
     except DeadLetterNotFoundError as error:
@@ -35,7 +35,7 @@ def _finding() -> Iterator[None]:
 @router.post("/dead-letters/{id}/retry", status_code=204)
 def retry_dead_letter(engine: Served, id: Segment, body: models.Correction | None = None) -> Response:
     """Queue it again, or queue the message in the body in its place."""
-    with _finding():
+    with _as_not_found():
         engine.retry_dead_letter(id, None if body is None else Message(**dict(body)))
     return Response(status_code=204)
 
@@ -43,6 +43,6 @@ def retry_dead_letter(engine: Served, id: Segment, body: models.Correction | Non
 @router.post("/dead-letters/{id}/skip", status_code=204)
 def skip_dead_letter(engine: Served, id: Segment) -> Response:
     """Discard it."""
-    with _finding():
+    with _as_not_found():
         engine.skip_dead_letter(id)
     return Response(status_code=204)

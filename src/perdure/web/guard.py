@@ -126,7 +126,7 @@ def _digest(token: str) -> bytes:
 
 
 def _is_address(name: str) -> bool:
-    """An address is not looked up, so it cannot be rebound."""
+    """Whether a host is an IP address. That needs no DNS, so it cannot be pointed at us by rebinding."""
     try:
         ipaddress.ip_address(name)
     except ValueError:

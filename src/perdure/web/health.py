@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import REGISTRY
@@ -11,14 +11,13 @@ from prometheus_client.exposition import choose_encoder
 from starlette.responses import PlainTextResponse
 
 from perdure.engine.backend import Backend
-from perdure.engine.engine import Engine
 from perdure.logs import logger
 from perdure.web import models
 from perdure.web.responses import HEADERS, Json, problem
 
 router = APIRouter(tags=["operations"])
 
-PATIENCE_SECONDS = 2.0
+_TIMEOUT_SECONDS = 2.0
 
 
 class Probe:
@@ -44,15 +43,10 @@ class Probe:
                 self.thread.start()
             except RuntimeError:  # the process has no thread to spare
                 return False
-        thread, deadline = self.thread, time.monotonic() + PATIENCE_SECONDS
+        thread, deadline = self.thread, time.monotonic() + _TIMEOUT_SECONDS
         while thread.is_alive() and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         return self.has_passed and not thread.is_alive()
-
-
-def probes(engine: Engine, checks: Mapping[str, Callable[[], bool]]) -> list[Probe]:
-    database = Probe("database", Backend(engine).ping)
-    return [database, *(Probe(name, check) for name, check in checks.items())]
 
 
 @router.get("/healthz", response_model=models.Health)

@@ -141,8 +141,8 @@ def cancel_instance(engine: Served, id: Segment) -> Response:
 
 
 @contextmanager
-def _remedy() -> Iterator[None]:
-    """A remedy is refused for the state that the instance is in, and not for the form of the request."""
+def _as_conflict() -> Iterator[None]:
+    """An operator's call that the instance's state rules out is a conflict, and not a malformed request."""
     try:
         yield
     except UsageError as error:
@@ -152,14 +152,14 @@ def _remedy() -> Iterator[None]:
 @router.post("/instances/{id}/retry", response_model=models.Instance)
 def retry_incident(engine: Served, id: Segment) -> Response:
     """End an incident by trying again."""
-    with _remedy():
+    with _as_conflict():
         return Json(engine.retry(id))
 
 
 @router.post("/instances/{id}/skip", response_model=models.Instance)
 def skip_incident(engine: Served, id: Segment, body: models.Skip | None = None) -> Response:
     """End an incident by going on without what failed."""
-    with _remedy():
+    with _as_conflict():
         return Json(engine.skip(id, body.output if body else None))
 
 
@@ -177,7 +177,7 @@ def resume_instance(engine: Served, id: Segment) -> Response:
 @router.post("/instances/{id}/rollback", response_model=models.Instance)
 def roll_back_instance(engine: Served, id: Segment, body: models.Rollback) -> Response:
     """Make an earlier snapshot the next version. No effect is undone."""
-    with _remedy():
+    with _as_conflict():
         return Json(engine.rollback(id, **dict(body)))
 
 

@@ -80,7 +80,7 @@ def status_of(error: errors.PerdureError) -> int:
 
 
 def _allowed(request: Request) -> str:
-    """The router names only the methods of the first route that has the path."""
+    """All the methods that a path takes. The router itself names only those of the first route that has it."""
     methods = ("DELETE", "GET", "POST", "PUT")
     tried = (
         (each, route.matches({**request.scope, "method": each})) for each in methods for route in request.app.routes

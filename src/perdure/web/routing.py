@@ -55,7 +55,7 @@ class _StrictRoute(APIRoute):
 
 
 def _check_query(request: Request, names: list[str]) -> None:
-    """A misspelt `expected_version` must not go unnoticed."""
+    """Refuse unknown and repeated parameters, so that a misspelt `expected_version` does not go unnoticed."""
     for name in request.query_params:
         if name not in names:
             fix = suggest(name[:100], names) or f"this route takes {', '.join(names) or 'none'}"

@@ -32,7 +32,7 @@ _EVENT_STREAM = "text/event-stream"
 
 
 async def _pause(request: Request, idle: float) -> bool:
-    """Wait, the longer the longer nothing has happened, and say whether to look again."""
+    """Sleep for a time that grows with the `idle` seconds, and say whether the client still waits."""
     await asyncio.sleep(min(_SHORTEST_PAUSE + idle / 4, _LONGEST_PAUSE))
     return not (request.app.state.closing.is_set() or await request.is_disconnected())
 

@@ -14,14 +14,13 @@ Presentation attributes give it a light look, and any CSS rule on these classes 
     g.label         a `rect`, and `text.event` and `text.detail`
 """
 
-from collections.abc import Callable, Collection, Mapping
 from typing import Literal, get_args
 
 from perdure.analysis.diagram.dot import dot
 from perdure.analysis.diagram.mermaid import mermaid
-from perdure.analysis.diagram.picture import picture
+from perdure.analysis.diagram.picture import svg
 from perdure.analysis.diagram.xstate import xstate
-from perdure.chart.model import Chart, State
+from perdure.chart.model import Chart
 from perdure.chart.problems import choices
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
@@ -55,24 +54,13 @@ def draw(machine: Machine, format: Format = "svg", *, snapshot: Snapshot | None 
     active = _active(snapshot)
     if unknown := active - {state.id for state in machine.chart.states}:
         raise UsageError(f"the snapshot is not of this chart, which has no state {min(unknown)!r}")
-    return {"svg": svg, "mermaid": mermaid, "dot": dot}[format](machine, active=active)
-
-
-def svg(
-    machine: Machine,
-    *,
-    active: Collection[str] = (),
-    badges: Mapping[str, str] | None = None,
-    link: Callable[[State], str | None] | None = None,
-) -> str:
-    """`active` and `badges` name states by id. With `badges`, even an empty one, every state has room for one."""
-    return picture(machine.chart, active, badges, link)
+    return {"svg": svg, "mermaid": mermaid, "dot": dot}[format](machine.chart, active)
 
 
 def for_notebook(chart: Chart, snapshot: Snapshot | None = None) -> str | None:
     """`None` has the notebook show the plain `repr`."""
     try:
-        return picture(chart, _active(snapshot))
+        return svg(chart, _active(snapshot))
     except (DataError, MissingExtraError):
         return None
 

@@ -121,16 +121,16 @@ def _triggers(state: State) -> dict[str | None, tuple[str, ArrowKind]]:
 
 def _transitions(state: State) -> Iterator[tuple[Transition, ArrowKind, list[Line]]]:
     triggers = _triggers(state)
-    for rivals in (*state.on.values(), state.always):
-        for position, transition in enumerate(rivals):
+    for candidates in (*state.on.values(), state.always):
+        for position, transition in enumerate(candidates):
             event = transition.event
             trigger, kind = triggers.get(event, ((event or "").removeprefix("xstate."), "event"))
             if transition.defers:
                 yield transition, kind, [Line(f"defer / {trigger}")]
                 continue
             guard = wording(transition.guard) if transition.guard else "else" if position else ""
-            deeds = _action_labels(transition.actions)
-            lines = [Line(trigger, "event"), Line(guard and f"[{guard}]"), Line(deeds and f"/ {deeds}")]
+            actions = _action_labels(transition.actions)
+            lines = [Line(trigger, "event"), Line(guard and f"[{guard}]"), Line(actions and f"/ {actions}")]
             yield transition, kind, [line for line in lines if line.text]
 
 

@@ -5,13 +5,11 @@ from collections.abc import Collection, Iterator
 from perdure.analysis.diagram.captions import Arrow, Line, arrows, caption, inside, is_region
 from perdure.analysis.diagram.picture import ACCENT, ACCENT_FILL, BORDER, EDGE_COLOURS
 from perdure.chart.model import Chart, State
-from perdure.core.machine import Machine
 
 _SHAPES = {"final": " peripheries=2", "history": " shape=circle", "choice": " shape=hexagon"}
 
 
-def dot(machine: Machine, *, active: Collection[str] = ()) -> str:
-    chart = machine.chart
+def dot(chart: Chart, active: Collection[str] = ()) -> str:
     lines = [
         "graph [compound=true fontname=Helvetica labeljust=l]",
         f'node [shape=box style="rounded,filled" fillcolor=white color="{BORDER}" fontname=Helvetica]',

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator
 from perdure.analysis.diagram.captions import Arrow, Line, arrows, caption, inside
 from perdure.analysis.diagram.picture import ACCENT, ACCENT_FILL, INK
 from perdure.chart.model import Chart, State
-from perdure.core.machine import Machine
 
 # All that Mermaid, Markdown or HTML could read as syntax. Mermaid finds "direction LR" anywhere in a line.
 _SYNTAX = re.compile(r"[^\w ./,]|(?<![^\W_])_|_(?![^\W_])|(?<=direction) |(?<=\d)\.(?= )|(?<=www)\.", re.IGNORECASE)
@@ -16,14 +15,13 @@ _MARKS = re.compile(r"(?<=\$)(?=\$)|(?<=:)(?=fa-)")
 _BREAK = "<br>"
 
 
-def mermaid(machine: Machine, *, active: Collection[str] = ()) -> str:
-    chart, root = machine.chart, machine.chart.states[0]
+def mermaid(chart: Chart, active: Collection[str] = ()) -> str:
     # Mermaid moves a state into any block that mentions it, so an arrow that crosses a border is written outside all.
     within: dict[int | None, list[Arrow]] = defaultdict(list)
     for arrow in arrows(chart):
         home = arrow.source if arrow.kind == "initial" else chart.states[arrow.source].parent
         within[home if arrow.kind == "initial" or home == chart.states[arrow.target].parent else None].append(arrow)
-    lines = [*_state(chart, root, within), *map(_arrow, within[None])]
+    lines = [*_state(chart, chart.states[0], within), *map(_arrow, within[None])]
     if marked := [f"s{state.index}" for state in chart.states if state.id in active and not state.children]:
         lines.append(f"classDef active fill:{ACCENT_FILL},stroke:{ACCENT},stroke-width:2px,color:{INK}")
         lines.append(f"class {','.join(marked)} active")

@@ -19,12 +19,13 @@ _ACTIVE_FILLS = ("#f8faff", "#edf3ff")
 _MARGIN = 4 + 4j
 
 
-def picture(
+def svg(
     chart: Chart,
     active: Collection[str] = (),
     badges: Mapping[str, str] | None = None,
     link: Callable[[State], str | None] | None = None,
 ) -> str:
+    """`active` and `badges` name states by id. With `badges`, even an empty one, every state has room for one."""
     placed = layout(chart, badges is not None)
     size = placed.boxes[0].size + 2 * _MARGIN
     parts = [_rect(-_MARGIN, size, 14, class_="canvas", fill=PAPER)]
@@ -168,9 +169,8 @@ def _edge(route: Route, curves: list[Curve]) -> str:
         if curve.tip is not None:
             base = curve.points[0 if route.upward else -1]
             across = (curve.tip - base) * 0.42j
-            parts.append(
-                _tag("path", class_="head", d=f"M{_xy(curve.tip, base + across, base - across)}Z", fill=colour)
-            )
+            corners = _xy(curve.tip, base + across, base - across)
+            parts.append(_tag("path", class_="head", d=f"M{corners}Z", fill=colour))
     return _tag("g", "".join(parts), class_="edge" if kind == "event" else f"edge {kind}", stroke_width=1.25)
 
 

@@ -30,7 +30,8 @@ def _present(**config: Any) -> Config:
     return {key: value for key, value in config.items() if value is not None and value not in ([], {}, ())}
 
 
-def _one_or_all(items: list[Any]) -> Any:
+def _one_or_all(members: Iterable[Any]) -> Any:
+    items = list(members)
     return items[0] if len(items) == 1 else items
 
 
@@ -69,10 +70,14 @@ class _Writer:
         return written
 
     def state(self, state: State) -> Config:
-        on = {event: [each for each in rivals if not each.defers] for event, rivals in state.on.items()}
+        on = {event: [each for each in group if not each.defers] for event, group in state.on.items()}
 
         def take(event: str) -> Any:
-            return _one_or_all(list(map(self.transition, on.pop(event, ()))))
+            return _one_or_all(map(self.transition, on.pop(event, ())))
+
+        def invoke(each: Invoke) -> Config:
+            done, error = f"xstate.done.actor.{each.id}", f"xstate.error.actor.{each.id}"
+            return {"id": each.id, **self.actor(each)} | _present(onDone=take(done), onError=take(error))
 
         after: dict[str, list[Any]] = {}
         for timer in state.after:
@@ -84,20 +89,12 @@ class _Writer:
             tags=sorted(state.tags),
             entry=self.actions(state.entry),
             exit=self.actions(state.exit),
-            invoke=_one_or_all(
-                [
-                    {"id": each.id, **self.actor(each)}
-                    | _present(
-                        onDone=take(f"xstate.done.actor.{each.id}"), onError=take(f"xstate.error.actor.{each.id}")
-                    )
-                    for each in state.invokes
-                ]
-            ),
+            invoke=_one_or_all(map(invoke, state.invokes)),
             onDone=take(f"xstate.done.state.{state.id}") if state.children and state.parent is not None else None,
             on={event: take(event) for event in list(on) if on[event]},
-            after={delay: _one_or_all(rivals) for delay, rivals in after.items()},
+            after={delay: _one_or_all(group) for delay, group in after.items()},
             always=list(map(self.transition, state.always)),
-            defer=[event for event, rivals in state.on.items() if any(each.defers for each in rivals)],
+            defer=[event for event, group in state.on.items() if any(each.defers for each in group)],
             output=self.term(state.output),
         )
         if state.kind == "history":
@@ -130,10 +127,8 @@ class _Writer:
         parent = self.chart.states[transition.source].parent
         states = (self.chart.states[index] for index in transition.targets)
         return _one_or_all(
-            [
-                each.key if each.path and each.parent == parent and each.key.isidentifier() else self.reference(each)
-                for each in states
-            ]
+            each.key if each.path and each.parent == parent and each.key.isidentifier() else self.reference(each)
+            for each in states
         )
 
     def transition(self, transition: Transition) -> Config:
@@ -149,11 +144,8 @@ class _Writer:
             case model.Constant():
                 return term.value
             case Expression() if self.is_table:
-                return {
-                    "@expr": ast.unparse(
-                        _Qualifier().visit(ast.parse(" ".join(term.text.strip().splitlines()), mode="eval"))
-                    )
-                }
+                tree = ast.parse(" ".join(term.text.strip().splitlines()), mode="eval")
+                return {"@expr": ast.unparse(_Qualifier().visit(tree))}
             case Expression():
                 return {"@expr": term.text}
             case model.Function():
@@ -177,9 +169,8 @@ class _Writer:
 
     def declare(self, kind: str, words: str, meaning: Any) -> str:
         name = printable(words)[:200]
-        name = (
-            f"({name})" if not name[:1].isalpha() or name.isidentifier() or name.startswith(("xstate.", "P")) else name
-        )
+        if not name[:1].isalpha() or name.isidentifier() or name.startswith(("xstate.", "P")):
+            name = f"({name})"  # or it could be read as a function's name, a built-in or a duration
         if self.declared[kind].get(name) != meaning:
             name = _unused(name, self.declared[kind])
             self.declared[kind][name] = meaning

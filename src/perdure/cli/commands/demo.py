@@ -9,8 +9,8 @@ from pathlib import Path
 import click
 
 from perdure.cli import output
-from perdure.demo.story import tell
-from perdure.demo.trade import trade
+from perdure.demo.scenario import run_scenario
+from perdure.demo.traffic import serve_traffic
 
 _STYLES = {"demo": "bold yellow", "chart": "cyan", "provider": "magenta", "result": "bold green"}
 
@@ -20,22 +20,25 @@ _STYLES = {"demo": "bold yellow", "chart": "cyan", "provider": "magenta", "resul
 @click.option("--port", type=click.IntRange(0, 65535), help="For --serve. By default a free one.")
 def demo_command(serve: bool, port: int | None) -> None:
     """Run two orders on a temporary SQLite file, and kill the worker in the middle of a payment."""
-    if serve:
-        with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
-            raise click.exceptions.Exit(0 if trade(Path(folder), port or 0, _open) else 1)
-    if port is not None:
+    if port is not None and not serve:
         raise click.UsageError("--port goes with --serve")
+    with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder:
+        if serve:
+            raise click.exceptions.Exit(0 if serve_traffic(Path(folder), port or 0, _open) else 1)
+        _print_scenario(Path(folder))
+
+
+def _print_scenario(folder: Path) -> None:
     began = time.time()
-    with tempfile.TemporaryDirectory(prefix="perdure-demo-") as folder, closing(tell(Path(folder))) as story:
-        for line in story:
+    with closing(run_scenario(folder)) as lines:
+        for line in lines:
             if line.source == "heading":
                 output.line()
                 output.line((line.text, "bold underline"))
             else:
-                clock, style = f"{line.at - began:5.1f}s  ", _STYLES[line.source]
-                output.line(
-                    (clock, "dim"), (f"{line.source:<9} ", style), (line.text, style if "bold" in style else "")
-                )
+                style = _STYLES[line.source]
+                clock, source = (f"{line.at - began:5.1f}s  ", "dim"), (f"{line.source:<9} ", style)
+                output.line(clock, source, (line.text, style if "bold" in style else ""))
     output.line()
 
 

@@ -41,7 +41,7 @@ def _send(engine: Engine, id: str, form: dict[str, str]) -> str:
 
 
 def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> str:
-    """Returns the key of a notice."""
+    """Carry out a confirmed form, and return the key of the notice to show."""
     match verb:
         case "send":
             return _send(engine, id, form)
@@ -67,7 +67,7 @@ def _confirmation(
         instance=instance,
         verb=verb,
         form=form,
-        # The event's id, so that a form that is sent twice applies once.
+        # The key becomes the event's id, so that a form that is sent twice applies once.
         key=form["key"] if refusal and "key" in form else f"inspector {secrets.token_hex(12)}",
         step=step_of(engine, instance, _number(form, "to")) if verb == "rollback" else None,
         problem=refusal and refusal.detail,

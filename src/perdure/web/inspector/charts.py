@@ -8,8 +8,8 @@ from perdure.chart.data import brief
 from perdure.chart.model import State
 from perdure.core.machine import Machine, version_numbers
 from perdure.engine.backend import Backend, PlaceCount, Tally, is_in, total
-from perdure.web.inspector import words
 from perdure.web.inspector.drawing import draw
+from perdure.web.inspector.formatting import amount, span
 from perdure.web.inspector.pages import Name, page, page_router, url
 from perdure.web.responses import Refusal
 from perdure.web.routing import Served
@@ -80,5 +80,5 @@ def show_chart(request: Request, engine: Served, id: Name, version: str = "") ->
 
 def _badge(row: _StateRow, now: int) -> str:
     if row.state.kind == "final" or row.tally.oldest is None:
-        return words.amount(row.tally)
-    return f"{words.amount(row.tally)} · {words.span(now - row.tally.oldest, 1)}"
+        return amount(row.tally)
+    return f"{amount(row.tally)} · {span(now - row.tally.oldest, 1)}"

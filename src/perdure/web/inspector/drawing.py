@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from perdure.analysis import diagram
+from perdure.analysis.diagram.picture import svg
 from perdure.core.machine import Machine
 from perdure.errors import DataError, MissingExtraError
 
@@ -25,7 +25,6 @@ def draw(
     links: Mapping[str, str] | None = None,
 ) -> Drawing:
     try:
-        svg = diagram.svg(machine, active=active, badges=badges, link=lambda state: (links or {}).get(state.id))
+        return Drawing(Markup(svg(machine.chart, active, badges, link=lambda state: (links or {}).get(state.id))))
     except (DataError, MissingExtraError) as error:
         return Drawing(None, str(error))
-    return Drawing(Markup(svg))

@@ -9,9 +9,9 @@ from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
 from perdure.errors import DataError, UsageError
-from perdure.web.inspector import words
 from perdure.web.inspector.charts import STATUSES
 from perdure.web.inspector.drawing import draw
+from perdure.web.inspector.formatting import Difference, differences, version_of
 from perdure.web.inspector.pages import Name, page, page_router
 from perdure.web.responses import Refusal
 from perdure.web.routing import Served
@@ -27,7 +27,7 @@ Version = Annotated[int | None, Query(ge=1)]
 
 class Step(NamedTuple):
     moment: Moment
-    differences: list[words.Difference]
+    differences: list[Difference]
     has_more: bool
 
 
@@ -38,7 +38,7 @@ def _choices(backend: Backend, chart: str | None) -> dict[str, Any]:
     machines = [backend.machine(hash) for hash in hashes]
     return {
         "charts": {id: id for id in sorted({*backend.charts, *(each.chart for each in places)})},
-        "versions": {each.hash: f"{'' if chart else each.id} {words.version_of(each)}".strip() for each in machines},
+        "versions": {each.hash: f"{'' if chart else each.id} {version_of(each)}".strip() for each in machines},
         "states": {path: path for each in machines for path in each.paths if path},
     }
 
@@ -69,7 +69,7 @@ def step_of(engine: Engine, instance: Instance, version: int) -> Step:
     if version > instance.version:
         raise Refusal(404, f"instance {instance.id!r} has the steps 1 to {instance.version}")
     earlier, moment = Backend(engine).step(instance.id, version)
-    changes = words.differences(earlier.snapshot.context if earlier else {}, moment.snapshot.context)
+    changes = differences(earlier.snapshot.context if earlier else {}, moment.snapshot.context)
     return Step(moment, list(islice(changes, _MAX_DIFFERENCES)), next(changes, None) is not None)
 
 

@@ -14,11 +14,10 @@ from pydantic import AfterValidator
 from starlette.requests import HTTPConnection
 from starlette.responses import HTMLResponse, RedirectResponse
 
-from perdure.chart.durations import iso
 from perdure.engine.backend import Backend
 from perdure.errors import PerdureError
 from perdure.web.bodies import read_body
-from perdure.web.inspector import words
+from perdure.web.inspector import formatting
 from perdure.web.paths import Segment, route_path
 from perdure.web.responses import HEADERS, Refusal, status_of
 
@@ -48,10 +47,7 @@ _NOTICES = {
 _templates = Environment(
     loader=PackageLoader(__package__), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
 )
-_FILTERS = (words.span, words.amount, words.clipped, words.pretty, words.compact, words.sentence, iso)
-_templates.filters.update(
-    {each.__name__: each for each in (*_FILTERS, words.timer_name, words.title_of, words.version_of)}
-)
+_templates.filters.update({each.__name__: each for each in formatting.FILTERS})
 
 # A browser resolves the segments `.` and `..` however they are escaped, so an id of only dots gets two more.
 Name = Annotated[Segment, AfterValidator(lambda name: name if name.strip(".") else name[2:])]
@@ -80,7 +76,7 @@ def bare_page(request: HTTPConnection, template: str, code: int = 200, /, **valu
         "read_only": guard.read_only,
         "has_session": guard.has_session(request),
         "notice": _NOTICES.get(request.query_params.get("done", "")),
-        **dict.fromkeys(("now", "troubles", "problem")),
+        **dict.fromkeys(("now", "counts", "problem")),
     }
     text = _templates.get_template(f"{template}.html").render({**common, **values})
     return HTMLResponse(text.encode(errors="backslashreplace"), code, _HEADERS)
@@ -89,8 +85,8 @@ def bare_page(request: HTTPConnection, template: str, code: int = 200, /, **valu
 def page(request: Request, template: str, code: int = 200, /, **values: Any) -> Response:
     backend = Backend(request.app.state.engine)
     incidents, letters = backend.count_troubles()
-    troubles = {"incidents": incidents, "dead-letters": letters}
-    return bare_page(request, template, code, now=backend.now(), troubles=troubles, **values)
+    counts = {"incidents": incidents, "dead-letters": letters}
+    return bare_page(request, template, code, now=backend.now(), counts=counts, **values)
 
 
 def refusal_page(request: HTTPConnection, refusal: Refusal) -> Response:
@@ -123,7 +119,7 @@ class _PageRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_for_people(request: Request) -> Response:
+        async def handle_with_error_pages(request: Request) -> Response:
             try:
                 return await handle(request)
             except RequestValidationError as error:
@@ -132,7 +128,7 @@ class _PageRoute(APIRoute):
             except (PerdureError, Refusal) as error:
                 return refusal_page(request, as_refusal(error))
 
-        return handle_for_people
+        return handle_with_error_pages
 
 
 def page_router() -> APIRouter:

@@ -26,7 +26,7 @@ def log_in(request: Request, form: Form, next: str = "") -> Response:
     if not guard.is_token(form.get("token", "").strip()):
         return bare_page(request, "login", 403, next=next, problem="that is not this service's token")
     response = redirect(root_of(request) + next if next.startswith("/ui/") else url(request))
-    # The browser's own word, since a proxy may have ended TLS before us.
+    # The scheme is taken from the browser's `Origin`, since a proxy may have ended TLS before us.
     is_secure = request.headers.get("origin", str(request.url)).startswith("https:")
     response.set_cookie(
         cookie_name(request), guard.session(), SESSION_SECONDS, path=url(request), secure=is_secure, httponly=True

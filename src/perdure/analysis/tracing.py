@@ -19,7 +19,7 @@ Listener = Callable[[Chart, list[Plan]], None]
 
 _lock = threading.Lock()
 _listeners: list[Listener] = []
-_originals: dict[str, Any] = {}
+_originals = {name: getattr(Program, name) for name in ("begin", "advance", "advance_fast", "take")}
 _plans: ContextVar[list[Plan] | None] = ContextVar("plans", default=None)
 _only: ContextVar[Listener | None] = ContextVar("only", default=None)
 
@@ -29,7 +29,7 @@ def listening(listener: Listener) -> Iterator[None]:
     """Tell `listener` the plans of each macrostep that succeeds, on any thread. A journal's replay is not told."""
     with _lock:
         if not _listeners:
-            _install()
+            _install(_replacements)
         _listeners.append(listener)
     try:
         yield
@@ -37,8 +37,7 @@ def listening(listener: Listener) -> Iterator[None]:
         with _lock:
             _listeners.remove(listener)
             if not _listeners:
-                for name, method in _originals.items():
-                    setattr(Program, name, method)
+                _install(_originals)
 
 
 @contextmanager
@@ -52,23 +51,15 @@ def listening_alone(listener: Listener = lambda chart, plans: None) -> Iterator[
         _only.reset(token)
 
 
-def _install() -> None:
-    _originals.update({name: getattr(Program, name) for name in ("begin", "advance", "advance_fast", "take")})
-    original_take, advance = _originals["take"], _reporting(_originals["advance"])
-
-    def take(program: Program, step: Step, plan: Plan) -> None:
-        original_take(program, step, plan)
-        if (plans := _plans.get()) is not None:
-            plans.append(plan)
-
-    replacements: dict[str, Any] = {
-        "begin": _reporting(_originals["begin"]),
-        "advance": advance,
-        "advance_fast": lambda program, step, type: advance(program, step),
-        "take": take,
-    }
-    for name, method in replacements.items():
+def _install(methods: dict[str, Any]) -> None:
+    for name, method in methods.items():
         setattr(Program, name, method)
+
+
+def _take(program: Program, step: Step, plan: Plan) -> None:
+    _originals["take"](program, step, plan)
+    if (plans := _plans.get()) is not None:
+        plans.append(plan)
 
 
 def _reporting(macrostep: Callable[..., None]) -> Callable[..., None]:
@@ -85,3 +76,12 @@ def _reporting(macrostep: Callable[..., None]) -> Callable[..., None]:
                 listener(program.chart, plans)
 
     return run
+
+
+_replacements = {
+    "begin": _reporting(Program.begin),
+    "advance": _reporting(Program.advance),
+    # The fast path does not call `take`.
+    "advance_fast": lambda program, step, type: program.advance(step),
+    "take": _take,
+}

@@ -1,4 +1,4 @@
-"""The demo's plot. What it reports is read from the engine's journal, the provider's records and the worker's exit."""
+"""The demo's two orders. Its lines come from the engine's journal, the provider's records and the worker's exit."""
 
 import subprocess
 import sys
@@ -15,7 +15,7 @@ from perdure.engine.engine import Engine
 from perdure.engine.records import JournalEntry
 from perdure.errors import PerdureError
 
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 _ANSWERS = {
     "unavailable": "fails, the provider is unavailable",
     "declined": "declined",
@@ -33,7 +33,7 @@ class Line:
 
 def _provider(folder: Path) -> Provider:
     # The reply to the flaky card is slow enough that the kill always lands between the charge and its record.
-    return Provider(folder / "provider.db", lag=_PATIENCE_SECONDS)
+    return Provider(folder / "provider.db", lag=_TIMEOUT_SECONDS)
 
 
 def shop(folder: Path = Path()) -> Engine:
@@ -41,37 +41,37 @@ def shop(folder: Path = Path()) -> Engine:
     return Engine(f"sqlite:///{folder / 'orders.db'}", [order_machine()], deps=_provider(folder), lease="1s")
 
 
-def tell(folder: Path) -> Generator[Line, None, None]:
+def run_scenario(folder: Path) -> Generator[Line, None, None]:
     with shop(folder) as engine, ExitStack() as workers:
-        stage = _Stage(folder, engine, workers)
-        yield from _crash(stage, "order-1")
-        yield from _deadline(stage, "order-2")
+        harness = _Harness(folder, engine, workers)
+        yield from _crash(harness, "order-1")
+        yield from _deadline(harness, "order-2")
 
 
-def _crash(stage: "_Stage", order: str) -> Iterator[Line]:
-    engine = stage.engine
+def _crash(harness: "_Harness", order: str) -> Iterator[Line]:
+    engine = harness.engine
     yield Line("heading", "An order whose worker is killed in the middle of the payment")
-    yield stage.start_worker()
+    yield harness.start_worker()
     engine.start("order", order, {"order": order, "cents": 4200, "card": "flaky"})
-    yield from stage.watch(order, until=lambda: bool(stage.provider.ledger(order)))
-    yield stage.kill_worker()
+    yield from harness.watch(order, until=lambda: bool(harness.provider.ledger(order)))
+    yield harness.kill_worker()
     yield Line("demo", f"the card is charged, but the database still says {engine.get(order).state!r}")
-    yield stage.start_worker()
-    yield from stage.watch(order, until=lambda: engine.get(order).context["invoice"] is not None)
+    yield harness.start_worker()
+    yield from harness.watch(order, until=lambda: engine.get(order).context["invoice"] is not None)
     for occasion in ("reports PACKED", "reports it again"):
         moment, receipt = time.time(), engine.send(order, "PACKED", event_id=f"packed-{order}")
         yield Line("demo", f"the warehouse {occasion}: {receipt.outcome}", moment)
-        yield from stage.news(order)
-    yield from stage.finish(order, "shipped", ["charge"])
+        yield from harness.new_lines(order)
+    yield from harness.finish(order, "shipped", ["charge"])
 
 
-def _deadline(stage: "_Stage", order: str) -> Iterator[Line]:
+def _deadline(harness: "_Harness", order: str) -> Iterator[Line]:
     yield Line("heading", "An order that is not packed by its deadline")
-    stage.engine.start("order", order, {"order": order, "cents": 1850, "ship_within": "1s"})
-    yield from stage.finish(order, "refunded", ["charge", "refund"])
+    harness.engine.start("order", order, {"order": order, "cents": 1850, "ship_within": "1s"})
+    yield from harness.finish(order, "refunded", ["charge", "refund"])
 
 
-class _Stage:
+class _Harness:
     worker: "subprocess.Popen[bytes]"
 
     def __init__(self, folder: Path, engine: Engine, workers: ExitStack) -> None:
@@ -80,8 +80,8 @@ class _Stage:
         self.workers = workers
         self.provider = _provider(folder)
         self.log = folder / "worker.log"
-        self.versions_told: dict[str, int] = {}
-        self.requests_told = 0
+        self.versions_printed: dict[str, int] = {}
+        self.requests_printed = 0
 
     def start_worker(self) -> Line:
         command = [sys.executable, "-m", "perdure", "worker", "--app", f"{__name__}:shop"]
@@ -95,22 +95,22 @@ class _Stage:
         return Line("demo", f"SIGKILL: process {self.worker.pid} ended with status {self.worker.wait()}")
 
     def watch(self, order: str, until: Callable[[], bool]) -> Iterator[Line]:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not until():
-            yield from self.news(order)
+            yield from self.new_lines(order)
             if self.worker.poll() is not None or time.monotonic() > deadline:
                 log = self.log.read_text(errors="replace")[-2000:]
                 raise PerdureError(f"{order} is stuck in {self.engine.get(order).state!r}; the worker logged: {log}")
             time.sleep(0.03)
-        yield from self.news(order)
+        yield from self.new_lines(order)
 
-    def news(self, order: str) -> list[Line]:
-        # The journal is read first, so that a result is never told before the request that led to it.
-        entries = self.engine.history(order, after=self.versions_told.get(order, 0))
-        requests = self.provider.requests()[self.requests_told :]
-        self.requests_told += len(requests)
+    def new_lines(self, order: str) -> list[Line]:
+        # The journal is read first, so that a result is never printed before the request that led to it.
+        entries = self.engine.history(order, after=self.versions_printed.get(order, 0))
+        requests = self.provider.requests()[self.requests_printed :]
+        self.requests_printed += len(requests)
         if entries:
-            self.versions_told[order] = entries[-1].version
+            self.versions_printed[order] = entries[-1].version
         return sorted([*map(_transition, entries), *map(_request, requests)], key=lambda line: line.at)
 
     def finish(self, order: str, state: str, bookings: list[str]) -> Iterator[Line]:

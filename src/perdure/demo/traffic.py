@@ -15,15 +15,15 @@ from perdure.service.config import Config
 from perdure.service.supervisor import Part, supervise
 
 _CARDS = ["good", "flaky", "good", "good", "declined", "flaky", "good", "flaky"]
-_OPENING_RUSH = 16
+_INITIAL_ORDERS = 16
 _ORDERS = 2000
 
 
-def trade(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
+def serve_traffic(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
     """Serve until a signal, and say whether all went well."""
     config, closed = Config(), threading.Event()
     engine = Engine(f"sqlite:///{folder / 'orders.db'}", [order_machine()], deps=Provider(folder / "provider.db", 4))
-    # Orders that fail are part of the show, and are read about in the inspector. A part that fails is not.
+    # Orders fail on purpose, and the inspector shows them. So only the supervisor's own failures are logged.
     logger.logger.addFilter(lambda record: record.module == "supervisor")
 
     def customers() -> None:
@@ -31,9 +31,9 @@ def trade(folder: Path, port: int, announce: Callable[[str], object]) -> bool:
         engine.send_later("order-999", "PACKED", after=0)
         for number in range(_ORDERS):
             _order(engine, number, chance)
-            if number == _OPENING_RUSH:
+            if number == _INITIAL_ORDERS:
                 announce(f"{listeners.url_of(listener)}/ui/charts/order")
-            if closed.wait(0 if number < _OPENING_RUSH else 2):
+            if closed.wait(0 if number < _INITIAL_ORDERS else 2):
                 return
         closed.wait()
 
@@ -48,5 +48,5 @@ def _order(engine: Engine, number: int, chance: random.Random) -> None:
     cents = chance.randrange(500, 20_000, 50)
     engine.start("order", id, {"order": id, "cents": cents, "card": card, "ship_within": "90s"})
     # The rest are never packed, and are refunded at their deadline.
-    if card in ("good", "flaky") and (fate := chance.random()) < 0.85:
-        engine.send_later(id, "PACKED" if fate < 0.75 else "CANCEL", after=chance.randrange(7_000, 45_000))
+    if card in ("good", "flaky") and (roll := chance.random()) < 0.85:
+        engine.send_later(id, "PACKED" if roll < 0.75 else "CANCEL", after=chance.randrange(7_000, 45_000))

@@ -7,7 +7,7 @@ from itertools import dropwhile
 from typing import Any, NamedTuple
 
 from perdure.chart.data import dumps, path_text
-from perdure.chart.durations import in_units
+from perdure.chart.durations import in_units, iso
 from perdure.core.machine import Machine
 from perdure.engine.backend import Tally
 
@@ -74,6 +74,10 @@ def version_of(machine: Machine) -> str:
     return machine.version or machine.hash[:8]
 
 
+# What the templates may apply to a value.
+FILTERS = (amount, clipped, compact, iso, pretty, sentence, span, timer_name, title_of, version_of)
+
+
 class Difference(NamedTuple):
     """A side on which the field is missing is None."""
 
@@ -86,7 +90,7 @@ def differences(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator
     if isinstance(before, dict) and isinstance(after, dict):
         for key in before | after:
             yield from differences(before.get(key, _ABSENT), after.get(key, _ABSENT), (*path, key))
-    # As text, since Python takes 1, 1.0 and true for equal.
+    # The values are compared as JSON text, since Python takes 1, 1.0 and true for equal.
     elif before is _ABSENT or after is _ABSENT or dumps(before) != dumps(after):
         old, new = (None if each is _ABSENT else compact(each) for each in (before, after))
         yield Difference(path_text(path), old, new)

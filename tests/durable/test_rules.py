@@ -89,6 +89,17 @@ def test_a_child_whose_last_action_fails_reports_that_in_place_of_its_output():
     assert report.effect.event["type"] == "xstate.error.actor.kid"
 
 
+@pytest.mark.parametrize(("ending", "results"), [(Ending("stopped"), 0), (Ending("done", 1), 1)])
+def test_a_stopped_child_has_a_late_result_only_if_it_ended_by_itself(ending, results):
+    instance = Instance({"invoke": {"id": "kid", "src": "child"}})
+    instance.policy = rules.Policy(perdure.Retry(), keeps_late_results=True)
+    instance.attempt(instance.turn(("attempt", "child")), SUCCEEDED)
+    instance.send("GO")
+    instance.attempt(stop := instance.turn(("attempt", "child")), SUCCEEDED)
+    rules.child_reported(instance, ending.as_event("kid", stop.effect.token), 0)
+    assert (len(instance.agenda.inbox), instance.agenda.children) == (results, {})
+
+
 def test_abandoning_forgets_the_actor_that_failed_and_stops_the_others():
     instance = Instance({"invoke": [{"src": "make"}, {"src": "child"}]})
     make = instance.turn(("start", "make"))

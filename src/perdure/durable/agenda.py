@@ -7,7 +7,6 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 from perdure.chart.data import Event
 from perdure.core.effects import Action, Emit, Send, StartActor, StopActor, done_event, error_event
-from perdure.core.snapshot import Snapshot
 from perdure.durable.attempts import CHILD_STOPPED
 
 # Every host has `report`, a child's result for its parent. The other verbs are for a host that has incidents.
@@ -108,11 +107,6 @@ class Ending(NamedTuple):
     status: Literal["done", "error", "stopped"]
     output: Any = None
     error: dict[str, Any] | None = None
-
-    @staticmethod
-    def of(snapshot: Snapshot) -> "Ending | None":
-        ledger = snapshot.ledger
-        return None if ledger.status == "active" else Ending(ledger.status, ledger.output, ledger.error)
 
     def as_event(self, actor: str, token: int) -> Event:
         """The result that a parent gets."""

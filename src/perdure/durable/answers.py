@@ -21,7 +21,7 @@ def _step(machine: Machine, snapshot: Snapshot | None, given: Any, now: int | No
 
 def unaided(machine: Machine, snapshot: Snapshot | None, given: Any, now: int | None) -> Step | None:
     """The step, unless it needs a function or a model, or fails. `given` is an event, or with no snapshot the input."""
-    if machine.input_model if snapshot is None else machine.event_models:
+    if machine.chart.input_model if snapshot is None else machine.chart.event_models:
         return None
     try:
         return _step(machine, snapshot, given, now, None, ())

@@ -51,6 +51,9 @@ class AttemptOutcome(NamedTuple):
         return AttemptOutcome("unfit", fault=Fault(failure_data(error)))
 
 
+SUCCEEDED = AttemptOutcome("succeeded")
+
+
 def retry_delay(
     policy: Retry, overrides: Mapping[str, Any] | None, failures: int, chance: Callable[[], float]
 ) -> int | None:

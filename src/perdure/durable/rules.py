@@ -8,7 +8,7 @@ tells them what has happened, asks them what to do, carries that out, and stores
     `record`            a transition was taken        `next_transition`  apply this event, at this time
     `attempt_began`     an attempt was started        `next_effect`      attempt this, or cancel that
     `attempt_ended`     an attempt has ended          `next_wake`        come back at this time
-    `child_ended`       a child has reported          `is_wanted`        whether a running actor is still needed
+    `child_reported`    a child has ended             `is_wanted`        whether a running actor is still needed
     `transition_failed` a guard or assignment raised
 
 Effects take their turns in order. An action, a message, or a child's start or stop keeps the turn until it has
@@ -31,7 +31,7 @@ from perdure.core.effects import Action, CancelTimer, ScheduleTimer, Send, Start
 from perdure.core.snapshot import Snapshot, next_timer
 from perdure.core.step import Step
 from perdure.durable.agenda import Agenda, AnyTask, Arrival, Child, Command, Ending, Parent, Task, Work
-from perdure.durable.attempts import AttemptOutcome, Fault, retry_delay
+from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome, Fault, retry_delay
 from perdure.durable.ids import child_id
 
 _TIMERS = (ScheduleTimer, CancelTimer)
@@ -151,7 +151,10 @@ def inherit_settle(parent: Parent, effect: Work) -> None:
 
 
 def ending_of(instance: Instance[AnyTask]) -> Ending | None:
-    return instance.agenda.ending or (Ending.of(instance.snapshot) if instance.snapshot else None)
+    ledger = instance.snapshot.ledger if instance.snapshot else None
+    if instance.agenda.ending or ledger is None or ledger.status == "active":
+        return instance.agenda.ending
+    return Ending(ledger.status, ledger.output, ledger.error)
 
 
 def queue_report(instance: Instance[AnyTask], id: str) -> None:
@@ -176,16 +179,17 @@ def abandon(
     if keeps_first:
         agenda.queue.append(dropped.pop(0))
     agenda.ending = ending
-    for failed in [task.effect for task in agenda.actors.values() if task.stage == "failed"]:
-        assert isinstance(failed, StartActor)
-        del agenda.actors[failed.token]
-    stops = [
-        StopActor(start.id, start.token, start.src)
-        for task in agenda.actors.values()
-        if isinstance(start := task.effect, StartActor) and not task.has_ended
-        if policy.stops_detached or not start.detached
-    ]
-    stops += [StopActor(it.actor, token, "") for token, it in agenda.children.items() if _is_attached(it)]
+    stops = []
+    for task in list(agenda.actors.values()):
+        start = task.effect
+        assert isinstance(start, StartActor)
+        if task.stage == "failed":
+            del agenda.actors[start.token]
+        elif not task.has_ended and (policy.stops_detached or not start.detached):
+            stops.append(StopActor(start.id, start.token, start.src))
+    for token, child in agenda.children.items():
+        if not (child.is_detached or child.is_stopped):
+            stops.append(StopActor(child.actor, token, ""))
     for stop in stops:
         stop.settle = stop.token in settles or (parent is not None and parent.settles)
         agenda.queue.append(instance.new_task(f"stop:{stop.token}", stop))
@@ -193,20 +197,11 @@ def abandon(
         queue_report(instance, "report")
 
 
-def _is_attached(child: Child) -> bool:
-    return not (child.is_detached or child.is_stopped)
-
-
-def child_ended(instance: Instance[AnyTask], token: int, ending: Ending, now: int) -> None:
-    """A child's report has come, or the host has found that the child is gone."""
-    if child := instance.agenda.children.get(token):
-        child_reported(instance, ending.as_event(child.actor, token), now)
-
-
 def child_reported(instance: Instance[AnyTask], event: Event, now: int) -> None:
-    """The same as `child_ended`, for a host that delivers the event of the child's `report` as it is."""
+    """A child's result has come, or the host has found that the child is gone. The answer to a stop is no result."""
     child = instance.agenda.children.pop(event["token"], None)
-    if child is not None and (not child.is_stopped or instance.policy.keeps_late_results):
+    is_kept_if_late = instance.policy.keeps_late_results and event.get("error") != CHILD_STOPPED
+    if child is not None and (not child.is_stopped or is_kept_if_late):
         instance.agenda.inbox.append(Arrival(event, now, attempt=0))
 
 

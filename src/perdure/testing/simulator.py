@@ -21,7 +21,7 @@ from perdure.core.snapshot import STOP, Ledger, Snapshot
 from perdure.core.step import Step
 from perdure.durable import rules
 from perdure.durable.agenda import Agenda, Arrival, Command, Ending, Parent, Task
-from perdure.durable.attempts import AttemptOutcome
+from perdure.durable.attempts import SUCCEEDED, AttemptOutcome
 from perdure.errors import DataError, LoopError, UsageError
 from perdure.logs import logger
 from perdure.loops import is_running_on, shared_loop
@@ -298,6 +298,7 @@ class Simulator:
                 self._wake(instance, self.now + effect.delay)
 
     def _adopt(self, instance: _Instance, snapshot: Snapshot) -> None:
+        """The root's snapshot is kept apart, so that giving up a timer in `_take_events` does not show in it."""
         instance.snapshot, self._ready[instance] = snapshot, None
         if instance.id == self._id:
             self._snapshot = snapshot
@@ -320,67 +321,72 @@ class Simulator:
                 self._attempt(instance, task)
 
     def _attempt(self, instance: _Instance, task: Task) -> None:
-        effect, failure = task.effect, None
         rules.attempt_began(task)
-        if isinstance(effect, StartActor):
+        effect = task.effect
+        if isinstance(effect, Action):
+            if effect.type != LOG and task.attempts == 1:
+                self.actions.append(effect)
+            self._run_function(instance, task, effect)
+        elif isinstance(effect, StartActor):
             self._actors[instance.prefix + effect.id] = instance, effect
-            if not (instance.is_child(effect.src) or (self._run_actors and effect.callee)):
-                return  # The attempt lasts until `resolve` or `reject`.
-        function_token = effect.token if isinstance(effect, StartActor) and not instance.is_child(effect.src) else 0
+            # An actor that is not run here has an attempt that lasts until `resolve` or `reject`.
+            if self._run_actors and (machine := instance.machine.child(effect.src)):
+                self._start_child(instance, task, effect, machine)
+            elif self._run_actors and effect.callee:
+                self._run_function(instance, task, effect)
+        else:
+            self._deliver(instance, effect)
+            rules.attempt_ended(instance, task, SUCCEEDED, self.now)
+
+    def _run_function(self, instance: _Instance, task: Task, work: Action | StartActor) -> None:
+        is_cancelled = isinstance(work, StartActor) and not rules.is_wanted(instance, task)
+        work.deps = self._deps
+        work.effect = EffectInfo(task.id, f"{instance.id}:{task.id}", task.attempts, instance.id, is_cancelled)
         try:
-            outcome = AttemptOutcome("succeeded", self._execute(instance, task))
+            output = _call(work) if work.callee else None
+        except Exception as error:
+            return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable(error)), error)
+        try:
+            output = check(output, f"the output of {work.src!r}") if isinstance(work, StartActor) else None
+        except DataError as error:
+            return self._fail(instance, task, AttemptOutcome.unfit(error), error)
+        rules.attempt_ended(instance, task, AttemptOutcome("succeeded", output), self.now)
+
+    def _start_child(self, instance: _Instance, task: Task, start: StartActor, machine: Machine) -> None:
+        parent = Parent(instance.id, start.id, start.token, start.detached, start.settle)
+        id, prefix = instance.agenda.children[start.token].id, f"{instance.prefix}{start.id}/"
+        try:
+            self._begin(id, prefix, machine, start.input, parent)
         except Exception as error:
             # A child that cannot start has a fault in its chart or input, which no retry would mend.
-            may_retry = is_retryable(error) and (function_token > 0 or isinstance(effect, Action))
-            outcome, failure = AttemptOutcome.of_error(error, may_retry), error
-        if function_token:
-            try:
-                outcome = outcome._replace(output=check(outcome.output, f"the output of {task.name!r}"))
-            except DataError as error:
-                outcome, failure = AttemptOutcome.unfit(error), error
-        verdict = rules.attempt_ended(instance, task, outcome, self.now)
+            return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable=False), error)
+        rules.attempt_ended(instance, task, SUCCEEDED, self.now)
+
+    def _fail(self, instance: _Instance, task: Task, outcome: AttemptOutcome, error: Exception) -> None:
+        effect, verdict = task.effect, rules.attempt_ended(instance, task, outcome, self.now)
         if verdict == "retried":
-            self._wake(instance, task.due, function_token)
+            self._wake(instance, task.due, effect.token if isinstance(effect, StartActor) else 0)
         elif verdict == "failed_for_good":
-            before, self._fatal = instance.snapshot, self._fatal or failure
+            before, self._fatal = instance.snapshot, self._fatal or error
             rules.abandon(instance, Ending("error", error=task.error))
             ledger = Ledger("error", error=task.error, input=before.ledger.input)
             self._adopt(instance, Snapshot(before.configuration, before.context, ledger))
             if isinstance(effect, StartActor):
                 self._forget(instance, effect.id, effect.token)
 
-    def _execute(self, instance: _Instance, task: Task) -> Any:
-        match effect := task.effect:
-            case StartActor() if child := instance.machine.child(effect.src):
-                parent = Parent(instance.id, effect.id, effect.token, effect.detached, effect.settle)
-                id, prefix = instance.agenda.children[effect.token].id, f"{instance.prefix}{effect.id}/"
-                self._begin(id, prefix, child, effect.input, parent)
-            case Action() | StartActor():
-                if isinstance(effect, Action) and effect.type != LOG and task.attempts == 1:
-                    self.actions.append(effect)
-                effect.deps = self._deps
-                effect.effect = EffectInfo(task.id, f"{instance.id}:{task.id}", task.attempts, instance.id)
-                effect.effect.cancelled = isinstance(effect, StartActor) and not rules.is_wanted(instance, task)
-                return _call(effect) if effect.callee else None
-            case Send() | StopActor():
-                receiver = self._instances.get(rules.receiver_of(instance, effect) or "")
-                if isinstance(effect, Send) and (receiver is None or effect.to == "instance"):
-                    self.sent.append(effect)
-                elif receiver:
-                    self._post(receiver, effect.event if isinstance(effect, Send) else {"type": STOP})
-            case Emit():
-                self.emitted.append(effect.event)
-            case Command():
-                self._report(instance, self._instances[effect.target])
-
-    def _report(self, child: _Instance, parent: _Instance) -> None:
-        link, ending = child.agenda.parent, rules.ending_of(child)
-        assert link and ending
-        known = parent.agenda.children.get(link.token)
-        if known and known.is_stopped and ending.status == "stopped":
-            del parent.agenda.children[link.token]  # As on the engine, the answer to a stop is no event.
-        rules.child_ended(parent, link.token, ending, self.now)
-        self._ready[parent] = None
+    def _deliver(self, instance: _Instance, effect: Send | StopActor | Emit | Command) -> None:
+        if isinstance(effect, Emit):
+            self.emitted.append(effect.event)
+        elif isinstance(effect, Command):
+            assert effect.event
+            rules.child_reported(parent := self._instances[effect.target], effect.event, self.now)
+            self._ready[parent] = None
+        else:
+            receiver = self._instances.get(rules.receiver_of(instance, effect) or "")
+            if isinstance(effect, Send) and (receiver is None or effect.to == "instance"):
+                self.sent.append(effect)
+            elif receiver:
+                self._post(receiver, effect.event if isinstance(effect, Send) else {"type": STOP})
 
 
 def _call(work: Action | StartActor) -> Any:

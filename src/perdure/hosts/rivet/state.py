@@ -8,7 +8,7 @@ from perdure.core.calling import EffectInfo
 from perdure.core.effects import Action, StartActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
-from perdure.durable.agenda import Agenda, Task, Work
+from perdure.durable.agenda import Agenda, Task
 from perdure.durable.attempts import AttemptOutcome, time_limit
 from perdure.durable.rules import Policy
 from perdure.errors import UsageError
@@ -65,6 +65,7 @@ class State:
     tick: int = 0
     # The error of a function's output that could not be kept, if a saved inbox held one.
     unfit: Data | None = None
+    new_task = staticmethod(Task)
 
     @property
     def machine(self) -> Machine:
@@ -76,6 +77,3 @@ class State:
 
     def is_child(self, src: str) -> bool:
         return self.machine.child(src) is not None
-
-    def new_task(self, id: str, effect: Work) -> Task:
-        return Task(id, effect)

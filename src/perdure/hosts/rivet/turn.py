@@ -15,15 +15,13 @@ from perdure.core.snapshot import STOP
 from perdure.core.step import Step
 from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Command, Ending, Task
-from perdure.durable.attempts import AttemptOutcome, Fault
+from perdure.durable.attempts import SUCCEEDED, AttemptOutcome, Fault
 from perdure.durable.ids import digest
 from perdure.errors import DataError, InstanceNotFoundError, UsageError
 from perdure.hosts.common import in_thread
 from perdure.hosts.rivet import wire
 from perdure.hosts.rivet.state import Data, State
 from perdure.logs import logger, one_line
-
-_SUCCEEDED = AttemptOutcome("succeeded")
 
 
 class Turn:
@@ -111,15 +109,15 @@ class Turn:
 
     def _commit(self, due: rules.Due | None, step: Step) -> None:
         """The step is applied to a copy, since the result may be too large to keep."""
+        if step.outcome == "late":
+            return rules.take_event(self.state, due)
         old = self.state.agenda
         agenda = replace(old, queue=deque(), inbox=copy(old.inbox), actors=copy(old.actors), parent=copy(old.parent))
-        state = replace(self.state, agenda=agenda)
+        state = replace(self.state, agenda=agenda, snapshot=step.snapshot, shown=step.snapshot.to_json())
         rules.take_event(state, due)
-        if step.outcome != "late":
-            state.snapshot, state.shown = step.snapshot, step.snapshot.to_json()
-            rules.record(state, step, state.index)
-            state.index += 1
-        if step.outcome != "late" and step.event["type"] != STOP:
+        rules.record(state, step, state.index)
+        state.index += 1
+        if step.event["type"] != STOP:
             if (size := wire.encode(state).size) > wire.MAX_STATE:
                 limit = wire.MAX_STATE
                 raise DataError(f"the state and its effects would take {size:,} bytes, but Rivet keeps {limit:,}")
@@ -193,7 +191,7 @@ class Turn:
                 self.orders["emit"] = dumps(effect.event)
             case Command(target, _, event) if event:
                 self._post("end", target, {"child": str(event["token"]), "event": event}, "the output", "results")
-        return _SUCCEEDED
+        return SUCCEEDED
 
     def _start_child(self, id: str, start: StartActor) -> AttemptOutcome:
         state = self.state
@@ -205,7 +203,7 @@ class Turn:
         parent = {"id": state.id, "actor": start.id, "token": start.token, "settle": start.settle}
         fields = {"id": child, "chart": machine.id, "execution": digest(f"{state.execution}:{id}"), "parent": parent}
         self._post(id, child, {"start": fields, "input": start.input}, "the child's input")
-        return _SUCCEEDED
+        return SUCCEEDED
 
     def _send(self, id: str, effect: Send | StopActor) -> AttemptOutcome:
         state, receiver = self.state, rules.receiver_of(self.state, effect)
@@ -219,7 +217,7 @@ class Turn:
             state.agenda.inbox.append(Arrival(event, self.now))
         else:
             self._post(id, receiver, {"event": event}, "the event")
-        return _SUCCEEDED
+        return SUCCEEDED
 
     def _post(self, id: str, receiver: str, body: Data, name: str, queue: str = "inbox") -> None:
         message = {"id": f"effect:{self.state.execution}:{id}", "text": wire.message_text(body, name)}

@@ -6,7 +6,6 @@ loop can continue as new between any two turns. Children report by signal, since
 This code is replayed. A change to what it asks of its port, or to the order, breaks instances that are running.
 """
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -22,7 +21,8 @@ from perdure.core.step import Step
 from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Command, Ending, Parent
 from perdure.durable.answers import answered, unaided
-from perdure.durable.attempts import AttemptOutcome
+from perdure.durable.attempts import SUCCEEDED, AttemptOutcome
+from perdure.durable.ids import digest
 from perdure.errors import DataError, Failure
 from perdure.hosts.common import LARGEST_DEAD_LETTER, MAX_DEAD_LETTERS
 from perdure.hosts.temporal import wire
@@ -184,8 +184,7 @@ class Execution:
         state, machine, snapshot = self.state, self.state.machine, self.state.snapshot
         given = due.event if due else state.input
         now = state.time = max(state.time, self.port.now())
-        has_model = machine.chart.event_models if snapshot else machine.chart.input_model
-        if not has_model and (step := unaided(machine, snapshot, given, now)):
+        if step := unaided(machine, snapshot, given, now):
             return step
         request = {"do": "ask", "snapshot": snapshot and snapshot.to_json(), "given": given, "now": now}
         answer = await self._decide(request, due.arrival if due else None)
@@ -232,11 +231,11 @@ class Execution:
         """A child that cannot start is treated as one that has failed, so the effect itself always succeeds."""
         state = self.state
         assert state.setup
-        self._attempt_ended(job, AttemptOutcome("succeeded"))
+        self._attempt_ended(job, SUCCEEDED)
         # A detached sub-machine is a part of this definition. Any other child starts on today's.
         part = state.machine.parts.get(start.src)
         child = State(state.setup.children[start.src], start.input, part.definition if part else None)
-        child.agenda.parent = Parent(state.id, start.id, start.token, settles=start.settle and not start.detached)
+        child.agenda.parent = Parent(state.id, start.id, start.token, settles=job.settles and not start.detached)
         child.parent_execution, id = state.execution, self.agenda.children[start.token].id
         try:
             await self.port.start_child(id, wire.pack(child), partial(self._child_lost, start.token))
@@ -273,7 +272,8 @@ class Execution:
 
     def _child_ended(self, token: int, ending: Ending) -> None:
         self.has_news = True
-        rules.child_ended(self.state, token, ending, self.port.now())
+        if child := self.agenda.children.get(token):
+            rules.child_reported(self.state, ending.as_event(child.actor, token), self.port.now())
 
     def _child_lost(self, token: int, reason: str) -> None:
         self._child_ended(token, Ending("error", error=failure_data(Failure(reason, "ChildLostError"))))
@@ -288,4 +288,4 @@ class Execution:
 
 
 def _digest(event_id: str) -> str:
-    return hashlib.sha256(event_id.encode()).hexdigest()[:24]
+    return digest(event_id)[:24]

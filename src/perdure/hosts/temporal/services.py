@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from perdure.chart.data import Event, loads
+from perdure.chart.data import loads
 from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.retry import Retry
@@ -39,7 +39,7 @@ class Services:
         self.signal, self.deps, self.lease = signal, deps, milliseconds(lease)
         if self.lease < 1000:
             raise UsageError("lease must be at least a second")
-        self.on_emit = Callee(on_emit or _ignore)
+        self.on_emit = Callee(on_emit or (lambda event: None))
         self.retry = asdict(retry)
         for name in ("base_delay", "max_delay", "timeout"):
             if self.retry[name] is not None:
@@ -111,7 +111,3 @@ class Services:
             return {"output": await self.signal(job["to"], job["message"])}
         except InstanceNotFoundError as error:
             return {"error": failure_data(error), "retry": True} if job.get("must_exist") else {"output": False}
-
-
-def _ignore(event: Event) -> None:
-    """Stands in for `on_emit` when none was given."""

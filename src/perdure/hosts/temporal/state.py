@@ -1,5 +1,6 @@
 """An instance on Temporal as the rules see it. `wire` carries it from one run of its workflow to the next."""
 
+from copy import copy
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -35,8 +36,7 @@ class Job(Task):
     delivery: Delivery | None = None
     # How often no worker had the function.
     waits: int = 0
-    # Of an actor: the `settle` that its chart gives it, and whether that or its instance's makes it settle.
-    declares_settle: bool = False
+    # Of an actor: whether its chart or its instance's parent makes it settle.
     settles: bool = False
 
 
@@ -90,5 +90,8 @@ class State:
         return self.setup is not None and src in self.setup.children
 
     def new_task(self, id: str, effect: Work) -> Job:
-        declares, parent = isinstance(effect, StartActor) and effect.settle, self.agenda.parent
-        return Job(id, effect, declares_settle=declares, settles=declares or bool(parent and parent.settles))
+        if not isinstance(effect, StartActor):
+            return Job(id, effect)
+        # The rules pass a parent's `settle` on by changing the effect, but a request has it as its chart gave it.
+        parent = self.agenda.parent
+        return Job(id, copy(effect), settles=effect.settle or bool(parent and parent.settles))

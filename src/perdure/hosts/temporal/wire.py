@@ -4,7 +4,6 @@ import base64
 import json
 import zlib
 from contextlib import suppress
-from copy import copy
 from typing import Any
 
 from perdure.chart.data import dumps, loads
@@ -130,9 +129,7 @@ def encode_job(job: Job) -> Data:
         stops = isinstance(effect, StopActor) and str(effect.token)
         work = {**job.delivery._asdict(), **_present(must_exist=must_exist, stops=stops)}
     elif isinstance(effect, StartActor):
-        declared = copy(effect)
-        declared.settle = job.declares_settle
-        work = {"effect": declared.to_json(), "settle": job.settles}
+        work = {"effect": effect.to_json(), "settle": job.settles}
     else:
         assert not isinstance(effect, Command)
         work = {"effect": effect.to_json()}
@@ -141,13 +138,13 @@ def encode_job(job: Job) -> Data:
 
 
 def _decode_job(state: State, saved: Data) -> Job:
-    job = state.new_task(saved["id"], _decode_work(state, saved))
-    job.due, job.waits, job.settles = saved.get("due", 0), saved.get("waits", 0), saved.get("settle", job.settles)
+    job = state.new_task(saved["id"], work := _decode_work(state, saved))
+    job.due, job.waits = saved.get("due", 0), saved.get("waits", 0)
     job.attempts = job.failures = saved.get("failures", 0)
     job.was_tried, job.is_stopped = saved.get("tried", False), saved.get("stopped", False)
     job.delivery = Delivery(saved["to"], saved["message"]) if "to" in saved else None
     if state.agenda.parent:
-        rules.inherit_settle(state.agenda.parent, job.effect)
+        rules.inherit_settle(state.agenda.parent, work)
     return job
 
 

@@ -38,6 +38,10 @@ def requests_in(history):
     return [value_of(each.input) for each in scheduled if each.activity_id]
 
 
+def key_and_length(request):
+    return json.loads(request)["key"], len(request)
+
+
 def ending_in(history):
     """The result, the type of the failure, or the length of the history at which it continued as new."""
     last = history.events[-1]
@@ -59,7 +63,7 @@ class Watcher(Interceptor):
 
         class Outbound(WorkflowOutboundInterceptor):
             def start_activity(self, input):
-                watcher.requests.setdefault(workflow.info().run_id, []).append(str(input.args))
+                watcher.requests.setdefault(workflow.info().run_id, []).append(input.args[0])
                 return super().start_activity(input)
 
             def continue_as_new(self, input):
@@ -92,15 +96,15 @@ async def replay(runs):
 
 
 @pytest.mark.parametrize("name", RECORDINGS)
-def test_a_history_replays_with_the_same_keys_and_ending(name):
+def test_a_history_replays_with_the_same_requests_and_ending(name):
+    """The lengths of requests decide how many activities start at once, so a replay has to give the same lengths."""
     for part in {"runs", "unfinished"} & RECORDINGS[name].keys():
         watcher = asyncio.run(replay(runs := histories(RECORDINGS[name][part])))
         for history in runs:
             assert watcher.endings.get(history.run_id) == ending_in(history)
-            keys = [json.loads(text)["key"] for text in requests_in(history)]
             # An activity that is cancelled in the task that starts it never reaches the history.
-            requests = iter(watcher.requests.get(history.run_id, []))
-            assert [key for key in keys if not any(f'"{key}"' in request for request in requests)] == []
+            requests = iter(map(key_and_length, watcher.requests.get(history.run_id, [])))
+            assert [each for each in map(key_and_length, requests_in(history)) if each not in requests] == []
 
 
 @workflow.defn(sandboxed=False)

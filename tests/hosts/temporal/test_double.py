@@ -1,4 +1,5 @@
 import asyncio
+import json
 import random
 from contextlib import contextmanager
 from functools import partial
@@ -125,6 +126,25 @@ def test_an_instance_waits_for_a_function_that_a_deploy_took_away(open_host, kin
         host.restart()
         assert host.result("a") == {"n": 0}
     assert calls == [1]
+
+
+def test_a_retry_that_is_asked_again_with_its_definition_is_otherwise_as_long_as_it_was(open_host, monkeypatch):
+    """The lengths of requests decide how many start at once, and no kept history has a retry that met a new deploy."""
+    answers = iter([{"error": {"type": "Down", "message": "", "data": None}, "retry": True}, {"unknown": True}])
+    requests = []
+
+    async def perform(request):
+        requests.append(json.loads(request))
+        return next(answers, {"output": None})
+
+    entry = {"type": "charge", "retry": {"base_delay": 1}}
+    with open_host([machine({"work": {"entry": entry, "always": "end"}}, actions={"charge": lambda: None})]) as host:
+        monkeypatch.setattr(host.services, "perform", perform)
+        host.start("subject", "a")
+        host.result("a")
+    first, retry, again = requests
+    assert retry.keys() - first.keys() == {"failures", "due", "tried"}
+    assert again == {**retry, "definition": again["definition"]}
 
 
 def test_work_that_lost_all_its_workers_fails_the_instance_and_never_reaches_on_error(open_host, monkeypatch):

@@ -1,6 +1,6 @@
 """Random charts whose outcome does not depend on how a host interleaves its work, and the functions that they call.
 
-Each state runs at most one invoke, and delays are random to the millisecond, so no two instances race. A transition
+Each state starts at most one actor, and delays are random to the millisecond, so no two instances race. A transition
 adds its cause to the context's `trail`, which makes the transitions visible on every host.
 """
 
@@ -13,7 +13,8 @@ import perdure
 from perdure.durable.attempts import TIMED_OUT
 
 HOUR = 3_600_000
-EVENTS = ("NEXT", "NEXT", "AGAIN", "POKE", "UNKNOWN")
+# Some events come in a row, or a parallel state would seldom last long enough to release one and end.
+EVENTS = ("NEXT", "NEXT", "AGAIN", "POKE", "UNKNOWN", "FLIP", "LATER", "LATER FLIP FLIP", "LATER FLIP FLIP")
 
 
 @dataclass(frozen=True)
@@ -74,16 +75,26 @@ class Generator:
 
         state = {"entry": self.actions(chart, name, fatal=0.03)}
         events = {"NEXT": go("'next'"), "AGAIN": go("'again'", name, reenter=True)}
-        kinds = ["idle", "function", "function", "fan", "overdue"]
+        kinds = ["idle", "parallel", "parallel", "function", "function", "fan", "overdue"]
+        kinds += ["spawn", "spawn"] * self.features.stops
         kinds += ["endless", "endless", "doomed fan"] * self.features.stops
         kinds += ["child", "child", "child", "children"] * (self.features.children and depth < 2)
         kind = self.random.choice(kinds)
-        if kind == "idle" or self.features.stops:
+        if kind in ("idle", "parallel") or self.features.stops:
             state["on"] = events
         if self.features.timers and self.chance(0.8 if depth else 0.4):
             state["after"] = {self.delay(HOUR, 40 * HOUR // (depth + 1)): go("'after'")}
         if kind == "idle":
             return state
+        if kind == "parallel":
+            regions = {side: self.region(chart, f"{name}.{side}") for side in ("left", "right")}
+            return {**state, "type": "parallel", "states": regions, "onDone": go("'regions'")}
+        if kind == "spawn":
+            spawned = self.random.choice([each for each in kinds if each in ("function", "endless", "child")])
+            actor = self.invoke(spawned, depth, waiters)
+            state["entry"].append({"type": "@perdure.spawn", "id": "job", **actor})
+            events.update({"xstate.done.actor.job": go("event.output"), "xstate.error.actor.job": go("event.error")})
+            return {**state, "exit": {"type": "@perdure.stop", "id": "job"}}
         settles = self.chance(0.5)
         invoke = self.invoke(kind, depth, [*waiters, chart] if settles or waiters else [])
         state["invoke"] = invoke = {"id": "job", "settle": settles, "onDone": go("event.output"), **invoke}
@@ -97,6 +108,20 @@ class Generator:
         if kind == "child":
             events["POKE"] = {"actions": {"type": "@perdure.send", "to": {"child": "job"}, "event": "NEXT"}}
         return state
+
+    def region(self, chart, name):
+        """It defers an event until it has flipped. No effect here is retried, since a release would wait for that."""
+
+        def note(cause, **more):
+            return {"context": {"trail": expr(f"context.trail + [[{name!r}, {cause!r}]]")}, **more}
+
+        closed = {"defer": "LATER", "on": {"FLIP": note("flip", target="open")}}
+        if self.features.timers and self.chance(0.5):
+            closed["after"] = {self.delay(HOUR, 10 * HOUR): note("after", target="open")}
+        params = {"chart": chart, "name": name, "failures": 0, "final": False}
+        later = note("later", actions={"type": "act", "params": params})
+        opened = {"on": {"LATER": later, "FLIP": note("flop", target=self.random.choice(["closed", "over", "over"]))}}
+        return {"initial": "closed", "states": {"closed": closed, "open": opened, "over": {"type": "final"}}}
 
     def invoke(self, kind, depth, waiters):
         pick = self.random.choice
@@ -125,7 +150,8 @@ class Generator:
     def script(self):
         """The events to send, and `None` for a wait until the next thing is due."""
         moves = [*EVENTS, *[None] * (7 if self.features.timers else 0)]
-        return [*(self.random.choice(moves) for _ in range(self.random.randint(4, 14))), "xstate.stop"]
+        chosen = [self.random.choice(moves) for _ in range(self.random.randint(4, 18))]
+        return [*(event for move in chosen for event in (move.split() if move else [None])), "xstate.stop"]
 
 
 class Functions:

@@ -22,12 +22,16 @@ class Actor:
         self.queue.append({"queue": queue, "at": self.host.now(), "id": None, **message})
         self.arrived.set()
 
+    async def wait(self, due):
+        """This may return early. The time is the host's clock, from which the loop's can differ."""
+        self.arrived.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None if due is None else (due - self.host.now()) / 1000):
+                await self.arrived.wait()
+
     async def receive(self, queues, due):
         while not (found := next((each for each in self.queue if each["queue"] in queues), None)):
-            self.arrived.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(None if due is None else (due - self.host.now()) / 1000):
-                    await self.arrived.wait()
+            await self.wait(due)
             if due is not None and due <= self.host.now():
                 self.enqueue("results", {"text": "{}"})
         self.queue.remove(found)
@@ -38,7 +42,8 @@ class Actor:
         while True:
             message = await self.receive(answer["queues"], answer["due"]) if answer["queues"] else None
             if not message:
-                await asyncio.sleep(((answer["due"] or 0) - self.host.now()) / 1000)
+                while (answer["due"] or 0) > self.host.now():
+                    await self.wait(answer["due"])
             elif message["id"] in self.taken:
                 message = None
             elif message["id"]:

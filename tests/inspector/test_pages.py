@@ -6,7 +6,8 @@ import re
 import pytest
 
 import perdure
-from perdure.engine.queries import counts, listing
+from perdure.engine.queries import listing
+from perdure.engine.store import counts
 from perdure.web import create_app, guard
 from tests.inspector.shop import CHART, SHOP, charge, fail
 

@@ -22,15 +22,15 @@ from perdure.engine.instance.journal import Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import not_found, row_of
 from perdure.engine.instance.views import is_in
-from perdure.engine.queries import counts, listing
-from perdure.engine.queries.counts import PlaceCount, Tally, total
+from perdure.engine.queries import listing
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
-from perdure.engine.store import open_store
+from perdure.engine.store import counts, lists, open_store
 from perdure.engine.store.base import Session
+from perdure.engine.store.counts import PlaceCount, Tally, total
 from perdure.engine.store.errors import DatabaseError, LockedError
-from perdure.engine.store.rows import Place
+from perdure.engine.store.rows import Place, Row
 from perdure.engine.store.sqlite import SqliteStore
 from perdure.engine.worker.worker import Worker
 from perdure.errors import ConflictError
@@ -104,7 +104,7 @@ class Backend:
         return store.path if isinstance(store, SqliteStore) else None
 
     def now(self) -> int:
-        return self._runtime.read(self._runtime.now)
+        return self._runtime.now()
 
     def ping(self) -> bool:
         """Raises `StoreError` if the database does not answer."""
@@ -126,7 +126,7 @@ class Backend:
 
     def obstacles(self, instance: Instance) -> views.Obstacles | None:
         """Why this engine cannot run an instance's definition, if it cannot."""
-        return self._runtime.read(lambda session: views.obstacles(session, self._runtime.catalog, instance))
+        return self._runtime.read(views.obstacles, self._runtime.catalog, instance)
 
     def instances(self, after: str | None, limit: int, **filters: Unpack[Filters]) -> Scan[Instance]:
         return Scan(self._runtime, listing.select(self._runtime, **filters, after=after, limit=limit))
@@ -149,20 +149,24 @@ class Backend:
         return self._runtime.read(lambda session: session.places())
 
     def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
-        return self._runtime.read(lambda session: counts.by_place(session, chart))
+        return self._runtime.read(counts.by_place, chart)
 
     def count_troubles(self) -> tuple[Tally, Tally]:
         """The incidents, and the dead letters."""
-        return self._runtime.read(lambda session: (counts.count_incidents(session), counts.count_dead_letters(session)))
+        return self._runtime.read(counts.troubles)
 
     def latest_incidents(self, limit: int) -> list[Instance]:
-        return self._runtime.read(lambda session: counts.latest_incidents(session, self._runtime.catalog, limit))
+        return self._outlines_of(lambda session: lists.latest_incidents(session, limit))
 
     def latest_dead_letters(self, limit: int) -> list[DeadLetter]:
-        return self._runtime.read(lambda session: counts.latest_dead_letters(session, limit))
+        return [views.dead_letter_of(*each) for each in self._runtime.read(lists.latest_dead_letters, limit)]
 
     def some_children(self, parent: str, limit: int) -> list[Instance]:
-        return self._runtime.read(lambda session: counts.some_children(session, self._runtime.catalog, parent, limit))
+        return self._outlines_of(lambda session: lists.some_children(session, parent, limit))
+
+    def _outlines_of(self, find: Callable[[Session], Iterable[Row]]) -> list[Instance]:
+        catalog = self._runtime.catalog
+        return self._runtime.read(lambda session: [views.outline(session, catalog, row) for row in find(session)])
 
     def dead_letter(self, id: str) -> tuple[DeadLetter, str | None] | None:
         """A dead letter, and the instance that holds it, if one does."""

@@ -234,8 +234,7 @@ class Engine:
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        key = instance_key(id)
-        return self._runtime.read(lambda session: self._runtime.get(session, key), connection)
+        return self._runtime.get(instance_key(id), connection)
 
     def list(
         self,
@@ -540,7 +539,7 @@ class Engine:
         Returns:
             A report with the differences among its `problems`.
         """
-        return verify.verify(self._runtime, None if id is None else instance_key(id), progress)
+        return verify.verify(self._runtime, id, progress)
 
     def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
         """Restore stored state from the journal. The arguments are those of `verify`.
@@ -548,7 +547,7 @@ class Engine:
         Returns:
             A report that names the instances that were `repaired`, and the problems of those that could not be.
         """
-        return verify.rebuild(self._runtime, None if id is None else instance_key(id), progress)
+        return verify.rebuild(self._runtime, id, progress)
 
     def purge(self, older_than: Duration, *, chart: str | None = None) -> int:
         """Delete finished instances that have nothing pending, with their journals and children.

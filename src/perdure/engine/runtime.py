@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
 from perdure.chart.durations import Duration, milliseconds
 from perdure.core.machine import Machine
@@ -30,6 +29,7 @@ from perdure.engine.worker.worker import Worker
 from perdure.errors import ConflictError, PerdureError, UsageError
 from perdure.processes import PerProcess
 
+Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 _MAX_CALLER_CONFLICTS = 10
@@ -53,20 +53,16 @@ class _ProcessState:
     polled: set[str] = field(default_factory=set)
 
 
-def _new_process_state(store: Store, catalog: Catalog, settings: Settings) -> _ProcessState:
-    return _ProcessState(Committer(store, catalog, settings))
-
-
 class Runtime:
     def __init__(self, store: Store, machines: Iterable[Machine], settings: Settings) -> None:
         self.store = store
-        self.catalog = Catalog([machines] if isinstance(machines, Machine) else machines)
+        self.catalog = catalog = Catalog([machines] if isinstance(machines, Machine) else machines)
         self.settings = settings
         self.requests = RequestFactory(self.catalog, settings)
         self.stopped: tuple[float, set[threading.Thread]] = (0.0, set())
         # By queue, what reads the body of a malformed dead letter again. The one under "" is for any other queue.
         self.decoders: dict[str, Callable[[str], Message]] = {}
-        self._process = PerProcess(partial(_new_process_state, store, self.catalog, settings))
+        self._process = PerProcess(lambda: _ProcessState(Committer(store, catalog, settings)))
 
     @property
     def committer(self) -> Committer:
@@ -76,8 +72,8 @@ class Runtime:
     def worker(self) -> Worker | None:
         return self._process.get().worker
 
-    def now(self, session: Session) -> int:
-        return self.settings.now(session)
+    def now(self) -> int:
+        return self.read(self.settings.now)
 
     def submit(self, requests: Sequence[Request], connection: Any = None) -> None:
         committer = self.committer
@@ -119,7 +115,7 @@ class Runtime:
             # Stored in the caller's transaction, a definition would block everyone else who starts that chart.
             for machine in {each.creation.machine for each in requests if each.creation}:
                 if machine.hash not in self.catalog.stored:
-                    self.read(partial(self.catalog.store, machine=machine))
+                    self.read(self.catalog.store, machine)
         conflicts = 0
         while requests:
             with self.store.session(connection) as session:
@@ -135,17 +131,21 @@ class Runtime:
         self.submit([request], connection)
         return request.outcome()
 
-    def read(self, query: Callable[[Session], Result], connection: Any = None) -> Result:
-        if connection is None:
-            return self.committer.read(query)
-        with self.store.session(connection) as session:
-            return query(session)
+    def read(self, query: Callable[[Session, *Arguments], Result], *arguments: *Arguments) -> Result:
+        """Call `query` with a session and the arguments, and again if the database was unavailable."""
+        return self.committer.read(lambda session: query(session, *arguments))
 
     def read_all(self, query: Callable[[Session], Iterable[Result]]) -> list[Result]:
         return self.read(lambda session: list(query(session)))
 
-    def get(self, session: Session, id: str) -> Instance:
-        return views.described(session, self.catalog, row_of(session, id))
+    def get(self, id: str, connection: Any = None) -> Instance:
+        def describe(session: Session) -> Instance:
+            return views.described(session, self.catalog, row_of(session, id))
+
+        if connection is None:
+            return self.read(describe)
+        with self.store.session(connection) as session:
+            return describe(session)
 
     def create_worker(self, loop: asyncio.AbstractEventLoop | None, fire: Fire) -> Worker:
         process = self._process.get()

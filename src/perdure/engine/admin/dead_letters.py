@@ -54,7 +54,7 @@ def _data(message: Message | None) -> dict[str, Any] | None:
 
 def add(runtime: Runtime, given: Sequence[Undeliverable]) -> None:
     """Keep messages as dead letters, unless they are there already."""
-    now, letters = runtime.read(runtime.now) if given else 0, dict[str, tuple[Undeliverable, StoredLetter]]()
+    now, letters = runtime.now() if given else 0, dict[str, tuple[Undeliverable, StoredLetter]]()
     for it in given:
         message = _data(it.message)
         body = it.body if it.body is not None or message else repr(it.message)
@@ -90,7 +90,7 @@ def _find(session: Session, id: str) -> tuple[str, StoredLetter]:
 def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = None) -> None:
     """Take a dead letter away, and with `again` queue its event anew, or `corrected` in its place."""
     key = identifier(id, "a dead letter's id")
-    instance, letter = runtime.read(partial(_find, id=key))
+    instance, letter = runtime.read(_find, key)
     if instance and corrected is None:
         runtime.one(Operation(instance, partial(_resolve_held, key, again)))
         return

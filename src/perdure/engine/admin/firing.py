@@ -23,6 +23,7 @@ from perdure.engine.instance.leases import MAX_LOST_LEASES
 from perdure.engine.instance.transition_leases import may_kill
 from perdure.engine.records import Message
 from perdure.engine.runtime import Runtime
+from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, ScheduleMove
 from perdure.engine.worker.slots import Slots
@@ -87,13 +88,10 @@ class _Due:
 
 def fire(runtime: Runtime, charts: list[str], slots: Slots) -> bool:
     """Go once through the schedules that are due. The result says whether none had to be left for later."""
-    now, is_complete = runtime.read(runtime.now), True
+    now, is_complete = runtime.now(), True
     for chart in charts:
         after, is_safe = (-MAX_NUMBER, ""), not (chart and may_kill(runtime.catalog.named(chart)))
-        while not slots.is_stopping:
-            found = runtime.read(partial(Session.due_schedules, chart=chart, now=now, after=after, limit=_AT_ONCE))
-            if not found:
-                break
+        while not slots.is_stopping and (found := runtime.read(Session.due_schedules, chart, now, after, _AT_ONCE)):
             is_complete &= (_fire_page if is_safe else _fire_leased)(runtime, slots, found, now)
             after = (found[-1][1], found[-1][0])
     return is_complete
@@ -103,7 +101,7 @@ def _fire_leased(runtime: Runtime, slots: Slots, found: list[Found], now: int) -
     """Those that have lost a lease are fired one at a time, so that the culprit is found alone."""
 
     def fire_all(group: list[Found]) -> int:
-        leased = runtime.read(partial(_lease, runtime, group))
+        leased = runtime.read(_lease, runtime.settings, group)
         return len(leased) if _fire_page(runtime, slots, leased, now) else 0
 
     rules = {each: Rule.parse(each[2]) for each in found}
@@ -116,8 +114,8 @@ def _fire_leased(runtime: Runtime, slots: Slots, found: list[Found], now: int) -
     return fired == len(found)
 
 
-def _lease(runtime: Runtime, group: list[Found], session: Session) -> list[Found]:
-    moves, until = [], runtime.now(session) + runtime.settings.lease
+def _lease(session: Session, settings: Settings, group: list[Found]) -> list[Found]:
+    moves, until = [], settings.now(session) + settings.lease
     for name, due, body in group:
         rule = Rule.parse(body)
         leased = replace(rule, leased_until=until, losses=0 if rule.leased_until is None else rule.losses + 1)

@@ -11,7 +11,7 @@ from perdure.core.machine import Machine, version_numbers
 from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
-from perdure.engine.admin.sweeps import Progress, findings_of, pages_of, tally
+from perdure.engine.admin.sweeps import Progress, examine_all, pages_of, reasons_of
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, journal
 from perdure.engine.instance.journal import Moment
@@ -36,14 +36,14 @@ def _live(runtime: Runtime, machine: Machine, migration: Migration, progress: Pr
     if charts and machine.id not in charts:
         logger.warning("The database has no instance of chart %r; %s", machine.id, choices(machine.id, charts))
     for rows in pages_of(runtime, Scan(chart=machine.id, outdated_by=machine.hash), progress):
-        yield rows if migration.from_version is None else runtime.read(partial(wanted, rows=rows))
+        yield rows if migration.from_version is None else runtime.read(wanted, rows)
 
 
 def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool, progress: Progress | None) -> Report:
     """It writes nothing, and the machine's names need not be bound."""
-    report, now = Report(), runtime.read(runtime.now)
+    now = runtime.now()
 
-    def examine(session: Session, row: Row) -> list[str]:
+    def examine(session: Session, report: Report, row: Row) -> list[str]:
         definition = runtime.catalog.get(session, row.definition)
         edits.fitted(LoadedInstance(Pages(session, row), definition, runtime.settings, now), machine, migration)
         moments = journal.replay(session, runtime.catalog, row.id, 1, row.version) if replay else ()
@@ -51,9 +51,7 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
             report.divergences[row.id] = difference
         return []
 
-    for rows in _live(runtime, machine, migration, progress):
-        tally(report, findings_of(runtime, rows, examine))
-    return report
+    return examine_all(runtime, _live(runtime, machine, migration, progress), examine)
 
 
 def _divergence(moments: Iterator[Moment], definition: str, machine: Machine, migration: Migration) -> str | None:
@@ -86,9 +84,8 @@ def _divergence(moments: Iterator[Moment], definition: str, machine: Machine, mi
 
 
 def _calls(effects: Any) -> list[str]:
-    return [
-        each.type if isinstance(each, Action) else each.src for each in effects if isinstance(each, Action | StartActor)
-    ]
+    calls = [each for each in effects if isinstance(each, Action | StartActor)]
+    return [each.type if isinstance(each, Action) else each.src for each in calls]
 
 
 def _again(
@@ -117,15 +114,13 @@ def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: 
         return former if instance.row.execution == execution and edits.migrate(instance, machine, migration) else None
 
     report, left = Report(), set[str | None]()
-    runtime.read(partial(runtime.catalog.store, machine=machine))
+    runtime.read(runtime.catalog.store, machine)
     for rows in _live(runtime, machine, migration, progress):
         requests = [Operation(row.id, partial(move, row.execution), False) for row in rows]
         runtime.submit(requests)
         for request in requests:
-            if isinstance(request.error, MigrationError):
-                report.problems[request.instance] = list(request.error.reasons)
-            elif isinstance(request.error, PerdureError) and not isinstance(request.error, DatabaseError):
-                report.problems[request.instance] = [str(request.error)]
+            if isinstance(request.error, PerdureError) and not isinstance(request.error, DatabaseError):
+                report.problems[request.instance] = reasons_of(request.error)
             elif (former := request.outcome()) is not None:
                 report.passed += 1
                 if former.version not in left:

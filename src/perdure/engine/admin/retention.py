@@ -1,7 +1,6 @@
 """Purging finished instances."""
 
 from dataclasses import replace
-from functools import partial
 
 from perdure.engine.admin.sweeps import pages_of
 from perdure.engine.instance import codec
@@ -26,18 +25,17 @@ def _idle(session: Session, rows: list[Row]) -> list[Row]:
 
 def purge(runtime: Runtime, age: int, chart: str | None) -> int:
     """A parent goes only after its children. If its id were started again, it would take them for its own."""
-    finished = Scan(finished_by=runtime.read(runtime.now) - age)
+    finished = Scan(finished_by=runtime.now() - age)
 
     def sweep(scan: Scan) -> int:
-        return sum(remove(runtime.read(partial(_idle, rows=rows))) for rows in pages_of(runtime, scan))
+        return sum(remove(runtime.read(_idle, rows)) for rows in pages_of(runtime, scan))
 
     def remove(rows: list[Row]) -> int:
         if not rows:
             return 0
         ids = tuple(row.id for row in rows)
-        find_parents = partial(scans.having_children, ids=ids)
-        children = sweep(replace(finished, parents=ids)) if runtime.read(find_parents) else 0
-        kept = runtime.read(find_parents)
+        children = sweep(replace(finished, parents=ids)) if runtime.read(scans.having_children, ids) else 0
+        kept = runtime.read(scans.having_children, ids)
         return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
 
     return sweep(replace(finished, chart=chart))

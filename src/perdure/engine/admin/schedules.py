@@ -103,7 +103,7 @@ def delay(
     post = runtime.requests.post(True, id, event, event_id)
 
     def put(session: Session) -> Schedule:
-        now = runtime.now(session)
+        now = runtime.settings.now(session)
         due = instant(at) if after is None else now + milliseconds(after)
         return _put(session, key, now, due, Rule(to=post.instance, event=post.event, event_id=post.event_id))
 
@@ -120,7 +120,7 @@ def repeat(runtime: Runtime, name: str, rule: Rule, event: str | Event | None) -
     else:
         raise UsageError("a schedule has either start, with or without input, or else to and event")
     key = identifier(name, "a schedule's name")
-    return _set(runtime, lambda session: _put(session, key, runtime.now(session), None, rule))
+    return _set(runtime, lambda session: _put(session, key, runtime.settings.now(session), None, rule))
 
 
 def _set(runtime: Runtime, put: Callable[[Session], Schedule]) -> Schedule:

@@ -1,6 +1,6 @@
 """Going through many instances a page at a time, and collecting what is found."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 from perdure.engine.instance.snapshots import consistently
@@ -14,6 +14,8 @@ from perdure.engine.store.scans import Scan
 from perdure.errors import InstanceNotFoundError, MigrationError, PerdureError
 
 Progress = Callable[[int, int], object]
+# Gives the problems of one instance, and may note more about it in the report.
+Examine = Callable[[Session, Report, Row], list[str]]
 _PAGE = 200
 _STRETCH = 20_000
 
@@ -21,7 +23,7 @@ _STRETCH = 20_000
 def _stretches(runtime: Runtime) -> Iterator[tuple[str, str]]:
     """Bounds on ids that together cover them all. A statement on one stretch ends within `store_timeout`."""
     after = ""
-    while last := runtime.read(partial(scans.id_after, id=after, distance=_STRETCH)):
+    while last := runtime.read(scans.id_after, after, _STRETCH):
         yield after, last
         after = last
     yield after, scans.LAST_ID
@@ -30,33 +32,39 @@ def _stretches(runtime: Runtime) -> Iterator[tuple[str, str]]:
 def pages_of(runtime: Runtime, scan: Scan, progress: Progress | None = None) -> Iterator[list[Row]]:
     done = total = 0
     if progress:
-        total = sum(runtime.read(partial(scans.count, scan=scan, after=a, last=b)) for a, b in _stretches(runtime))
+        total = sum(runtime.read(scans.count, scan, after, last) for after, last in _stretches(runtime))
         progress(0, total)
     # Children are found by an index, so they need no stretches.
     for after, last in _stretches(runtime) if scan.parents is None else [("", scans.LAST_ID)]:
-        while rows := runtime.read(partial(scans.rows, scan=scan, after=after, last=last, limit=_PAGE)):
+        while rows := runtime.read(scans.rows, scan, after, last, _PAGE):
             yield rows
             done, after = done + len(rows), rows[-1].id
             if progress:
                 progress(done, max(total, done))
 
 
-def findings_of(
-    runtime: Runtime, rows: list[Row], examine: Callable[[Session, Row], list[str]]
-) -> dict[str, list[str]]:
-    def examined(session: Session, row: Row) -> list[str]:
+def examine_all(runtime: Runtime, pages: Iterable[list[Row]], examine: Examine) -> Report:
+    report = Report()
+
+    def problems_of(session: Session, row: Row) -> list[str]:
         try:
-            return consistently(session, row, partial(examine, session))
+            return consistently(session, row, partial(examine, session, report))
         except InstanceNotFoundError:
             return []  # it was purged meanwhile
         except DatabaseError:
             raise
-        except MigrationError as error:
-            return list(error.reasons)
         except Exception as error:
-            return [str(error) if isinstance(error, PerdureError) else f"it is unreadable: {error!r}"]
+            return reasons_of(error)
 
-    return runtime.read(lambda session: {row.id: examined(session, row) for row in rows})
+    for page in pages:
+        tally(report, runtime.read(lambda session, rows: {row.id: problems_of(session, row) for row in rows}, page))
+    return report
+
+
+def reasons_of(error: Exception) -> list[str]:
+    if isinstance(error, MigrationError):
+        return list(error.reasons)
+    return [str(error) if isinstance(error, PerdureError) else f"it is unreadable: {error!r}"]
 
 
 def tally(report: Report, findings: dict[str, list[str]]) -> None:

@@ -18,7 +18,7 @@ from perdure.errors import DataError
 
 def dump(runtime: Runtime) -> Iterator[str]:
     """The database as it was at one moment. The last line counts the rows, so that a cut file is noticed."""
-    runtime.read(runtime.now)
+    runtime.now()  # this waits for a database that is unavailable
     with runtime.store.session() as session:
         session.freeze()
         yield dumps({"perdure": "export", "schema": len(MIGRATIONS)}) + "\n"
@@ -98,7 +98,7 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
     if header.get("schema") not in range(1, len(MIGRATIONS) + 1):
         known = f"this perdure reads those up to {len(MIGRATIONS)}"
         raise DataError(f"the export has schema {header.get('schema')!r:.20}, and {known}")
-    runtime.read(runtime.now)
+    runtime.now()  # this waits for a database that is unavailable
     with runtime.store.session() as session:
         session.lock_name("import")
         table, rows, size, count, instances = "", list[tuple[Any, ...]](), 0, 0, 0

@@ -1,10 +1,11 @@
 """Checking stored states against their journals, and restoring them from those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from perdure.chart.data import dumps
 from perdure.core.snapshot import Snapshot, frame
-from perdure.engine.admin.sweeps import Progress, findings_of, pages_of, tally
+from perdure.engine.admin.sweeps import Progress, examine_all, pages_of
+from perdure.engine.arguments import instance_key
 from perdure.engine.instance import journal, snapshots, views
 from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
 from perdure.engine.instance.rows import place_of
@@ -24,18 +25,14 @@ def _text(snapshot: Snapshot) -> str:
     return dumps([frame(snapshot), snapshot.context])
 
 
-def _stored_text(runtime: Runtime, session: Session, row: Row) -> str:
-    return _text(views.snapshot_of(session, row, runtime.catalog.get(session, row.definition).machine))
-
-
-def _chosen(runtime: Runtime, id: str | None, progress: Progress | None) -> Iterator[list[Row]]:
-    return pages_of(runtime, Scan(), progress) if id is None else iter([[runtime.read(lambda it: row_of(it, id))]])
+def _chosen(runtime: Runtime, id: str | None, progress: Progress | None) -> Iterable[list[Row]]:
+    return pages_of(runtime, Scan(), progress) if id is None else [[runtime.read(row_of, instance_key(id))]]
 
 
 def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Report:
-    def examine(session: Session, row: Row) -> list[str]:
+    def examine(session: Session, report: Report, row: Row) -> list[str]:
         # The pages are read first, since a commit may remove them at any time.
-        stored = _stored_text(runtime, session, row)
+        stored = _text(views.snapshot_of(session, runtime.catalog, row))
         for moment in journal.replay(session, runtime.catalog, row.id, 1, row.version):
             checkpoint = moment.detail.checkpoint
             if moment.snapshot.state != moment.entry.state or (
@@ -48,15 +45,12 @@ def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Repor
         is_behind = session.journal(row.id, row.version, 1) and row_of(session, row.id).version == row.version
         return [f"the journal goes past the stored version {row.version}"] if is_behind else []
 
-    report = Report()
-    for rows in _chosen(runtime, id, progress):
-        tally(report, findings_of(runtime, rows, examine))
-    return report
+    return examine_all(runtime, _chosen(runtime, id, progress), examine)
 
 
 def _has_snapshot(runtime: Runtime, session: Session, row: Row, snapshot: Snapshot) -> bool:
     try:
-        return _stored_text(runtime, session, row) == _text(snapshot)
+        return _text(views.snapshot_of(session, runtime.catalog, row)) == _text(snapshot)
     except (DatabaseError, OvertakenError):
         raise
     except Exception:
@@ -79,7 +73,7 @@ def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
 def rebuild(runtime: Runtime, id: str | None, progress: Progress | None) -> Report:
     """Unfinished effects and waiting events stay as they are, so nothing runs again."""
 
-    def examine(session: Session, row: Row) -> list[str]:
+    def examine(session: Session, report: Report, row: Row) -> list[str]:
         for _ in range(_MAX_CONFLICTS):
             version = session.last_version(row.id)
             if version < row.version:
@@ -91,13 +85,10 @@ def rebuild(runtime: Runtime, id: str | None, progress: Progress | None) -> Repo
             rebuilt = row._replace(**facts, place=place_of(definition, it.status, it.state))  # type: ignore[arg-type]
             if rebuilt == row and _has_snapshot(runtime, session, row, it):
                 return []
-            if not session.write([_rewritten(session, rebuilt._replace(wake_at=runtime.now(session)), it)]):
+            if not session.write([_rewritten(session, rebuilt._replace(wake_at=runtime.settings.now(session)), it)]):
                 report.repaired.append(row.id)
                 return []
             row = row_of(session, row.id)
         raise ConflictError("it keeps changing; pause it, and rebuild it again")
 
-    report = Report()
-    for rows in _chosen(runtime, id, progress):
-        tally(report, findings_of(runtime, rows, examine))
-    return report
+    return examine_all(runtime, _chosen(runtime, id, progress), examine)

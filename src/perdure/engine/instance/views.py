@@ -75,15 +75,14 @@ def instance_of(
     )
 
 
-def snapshot_of(session: Session, row: Row, machine: Machine) -> Snapshot:
+def snapshot_of(session: Session, catalog: Catalog, row: Row) -> Snapshot:
     """Raises `OvertakenError` if the row is out of date and its pages have gone."""
-    return snapshots.read(Pages(session, row), machine).snapshot
+    return snapshots.read(Pages(session, row), catalog.get(session, row.definition).machine).snapshot
 
 
 def described(session: Session, catalog: Catalog, row: Row) -> Instance:
     def describe(row: Row) -> Instance:
-        machine = catalog.get(session, row.definition).machine
-        snapshot = snapshot_of(session, row, machine)
+        machine, snapshot = catalog.get(session, row.definition).machine, snapshot_of(session, catalog, row)
         return instance_of(row, machine, snapshot, list_actors=lambda actors: actors.peek(session, row.id))
 
     return consistently(session, row, describe)

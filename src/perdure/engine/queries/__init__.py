@@ -1,1 +1,1 @@
-"""Reading instances: lists, counts and results."""
+"""Reading instances: lists and results."""

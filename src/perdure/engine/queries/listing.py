@@ -53,7 +53,7 @@ def select(
     def query(session: Session) -> Iterator[Instance]:
         bound, places = before, None
         if older_than is not None:
-            bound = min(before, (runtime.now(session) - milliseconds(older_than) + 1, ""))
+            bound = min(before, (runtime.settings.now(session) - milliseconds(older_than) + 1, ""))
         if (chart, state, status, version) != (None, None, None, None):
             places = [
                 each.place

@@ -37,7 +37,7 @@ def look(runtime: Runtime, id: str, seconds: float) -> Any:
     def outcome(session: Session, row: Row) -> Any:
         if not views.is_settled(row):
             return UNSETTLED
-        snapshot = views.snapshot_of(session, row, runtime.catalog.get(session, row.definition).machine)
+        snapshot = views.snapshot_of(session, runtime.catalog, row)
         if snapshot.status == "stopped":
             raise InstanceCancelledError(f"instance {id!r} was cancelled")
         if snapshot.error is not None:

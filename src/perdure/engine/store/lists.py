@@ -1,11 +1,15 @@
-"""The queries behind lists and counts. Each reads a bounded stretch of an index, however many instances there are."""
+"""The queries behind lists. Each reads a bounded stretch of an index, however many instances there are."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from perdure.engine.store.base import Session
+from perdure.engine.store.rows import Row
 
 _KEYS = "SELECT entered_at, id, place FROM {p}instances WHERE "
 _STARTS_WITH = "id BETWEEN ? AND ?"
+_MAX_CHILDREN_SORTED = 10_000
+_MAX_LETTERS_SIZE = 32 << 20
 
 
 class Key(NamedTuple):
@@ -40,40 +44,18 @@ def has_more_with_prefix(session: Session, prefix: str, count: int) -> bool:
     return bool(session.query(sql, (*_ends_of(prefix), count)))
 
 
-def _count(session: Session, column: str, source: str, *values: int) -> int:
-    sql = f"SELECT count(*) FROM (SELECT {column} FROM {{p}}{source} ORDER BY {column} LIMIT ?) AS few"
-    return int(session.query(sql, values)[0][0])
-
-
-def count_in(session: Session, place: int, most: int) -> int:
-    return _count(session, "entered_at", "instances WHERE place = ?", place, most)
-
-
-def count_incidents(session: Session, most: int) -> int:
-    return _count(session, "incident_at", "instances WHERE incident_at IS NOT NULL", most)
-
-
-def count_dead_letters(session: Session, most: int) -> int:
-    return _count(session, "id", "dead_letters", most)
-
-
-def oldest_in(session: Session, place: int) -> int | None:
-    oldest: int | None = session.query("SELECT min(entered_at) FROM {p}instances WHERE place = ?", (place,))[0][0]
-    return oldest
-
-
-def latest_incidents(session: Session, limit: int) -> list[str]:
+def latest_incidents(session: Session, limit: int) -> Iterator[Row]:
     sql = "SELECT id FROM {p}instances WHERE incident_at IS NOT NULL ORDER BY incident_at DESC LIMIT ?"
-    return [id for (id,) in session.query(sql, (limit,))]
+    return session.load_all(id for (id,) in session.query(sql, (limit,)))
 
 
-def some_children(session: Session, parent: str, among: int, limit: int) -> list[str]:
-    """The active ones first, then the latest, chosen from `among` of them."""
+def some_children(session: Session, parent: str, limit: int) -> Iterator[Row]:
+    """The active ones first, then the latest. If there are very many, they are chosen from some of them."""
     sql = """SELECT id FROM (SELECT id, status, entered_at FROM {p}instances WHERE parent = ? LIMIT ?) AS few
         ORDER BY status <> 'active', entered_at DESC, id LIMIT ?"""
-    return [id for (id,) in session.query(sql, (parent, among, limit))]
+    return session.load_all(id for (id,) in session.query(sql, (parent, _MAX_CHILDREN_SORTED, limit)))
 
 
-def latest_dead_letters(session: Session, limit: int, size: int) -> list[tuple[str, str, int, str]]:
+def latest_dead_letters(session: Session, limit: int) -> list[tuple[str, str, int, str]]:
     sql = "SELECT instance, id, at, body FROM {p}dead_letters ORDER BY id DESC LIMIT ?"
-    return session.page(sql, (limit,), ["body"], size)
+    return session.page(sql, (limit,), ["body"], _MAX_LETTERS_SIZE)

@@ -1,0 +1,51 @@
+"""Overviews of a whole database. Counts stop at a bound, so that they cost the same at any size."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from perdure.engine.store.base import Session
+from perdure.engine.store.rows import Place
+
+MAX_COUNT = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """If it `is_capped`, there are more than `count`. `oldest` is the earliest of their times."""
+
+    count: int = 0
+    is_capped: bool = False
+    oldest: int | None = None
+
+
+class PlaceCount(NamedTuple):
+    place: Place
+    tally: Tally
+
+
+def total(by_place: Iterable[PlaceCount]) -> Tally:
+    tallies = [each.tally for each in by_place]
+    oldest = min((each.oldest for each in tallies if each.oldest is not None), default=None)
+    return Tally(sum(each.count for each in tallies), any(each.is_capped for each in tallies), oldest)
+
+
+def _tally(session: Session, column: str, source: str, *values: int, has_times: bool = False) -> Tally:
+    """Count along the index on `column`."""
+    sql = f"SELECT count(*), min({column}) FROM (SELECT {column} FROM {{p}}{source} ORDER BY {column} LIMIT ?) AS few"
+    [(count, first)] = session.query(sql, (*values, MAX_COUNT + 1))
+    return Tally(min(count, MAX_COUNT), count > MAX_COUNT, first if has_times else None)
+
+
+def by_place(session: Session, chart: str | None) -> list[PlaceCount]:
+    """How many instances share each definition, status and state, and since when the first of them has."""
+    return [
+        PlaceCount(it, _tally(session, "entered_at", "instances WHERE place = ?", it.place, has_times=True))
+        for it in session.places()
+        if chart in (None, it.chart)
+    ]
+
+
+def troubles(session: Session) -> tuple[Tally, Tally]:
+    incidents = _tally(session, "incident_at", "instances WHERE incident_at IS NOT NULL")
+    return incidents, _tally(session, "id", "dead_letters")

@@ -4,7 +4,10 @@ import os
 import threading
 from collections.abc import Callable
 from contextvars import Context
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 Value = TypeVar("Value")
 
@@ -36,6 +39,15 @@ def start_thread(name: str, target: Callable[..., object], *arguments: Any) -> b
     except RuntimeError:
         return False
     return True
+
+
+def fulfil(future: "Future[Value]", call: Callable[..., Value], *arguments: Any) -> None:
+    """Unless the future was cancelled, make the call, and give the future its result or whatever it raises."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(call(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
 
 
 def may_be_signal(error: BaseException) -> bool:

@@ -4,10 +4,9 @@ Those threads are the engine's own, because the application may fill the loop's 
 """
 
 import asyncio
-import builtins
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
@@ -19,13 +18,13 @@ from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
 from perdure.engine.engine import Engine
 from perdure.engine.queries import results
-from perdure.engine.records import Instance, Message, Receipt
+from perdure.engine.records import Instance, Receipt
 from perdure.engine.store.lent import with_async
 from perdure.engine.worker.event_loop import GuardedWait
 from perdure.engine.worker.jobs import awaiting_result
 from perdure.engine.worker.threads import Threads
 from perdure.errors import StoreError, UsageError
-from perdure.processes import PerProcess, start_thread
+from perdure.processes import PerProcess, fulfil, start_thread
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -35,17 +34,9 @@ Result = TypeVar("Result")
 _MAX_READERS = 16
 
 
-async def _run_in(threads: Threads, call: Callable[[], Result]) -> Result:
-    outcome, context = Future[Result](), copy_context()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(context.run(call))
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    if not threads.submit(run) and outcome.cancel():
+async def _run_in(threads: PerProcess[Threads], call: Callable[[], Result]) -> Result:
+    outcome = Future[Result]()
+    if not threads.get().submit(functools.partial(fulfil, outcome, copy_context().run, call)) and outcome.cancel():
         raise StoreError("the engine cannot start a thread for this call; this process has too many")
     return await asyncio.wrap_future(outcome)
 
@@ -55,14 +46,12 @@ def _in_thread(
 ) -> Callable[Concatenate["AsyncEngine", Arguments], Coroutine[Any, Any, Result]]:
     @functools.wraps(method)
     async def call(self: "AsyncEngine", /, *args: Arguments.args, **options: Arguments.kwargs) -> Result:
-        threads = self._readers if only_reads else self._threads
-        return await _run_in(threads.get(), lambda: method(self._engine, *args, **options))
+        run: Callable[..., Result] = functools.partial(method, self._engine, *args, **options)
+        if (connection := options.get("connection")) is not None:
+            return await with_async(connection, lambda lent: run(connection=lent))
+        return await _run_in(self._readers if only_reads else self._threads, run)
 
     return call
-
-
-async def _call(threads: PerProcess[Threads], connection: Any, call: Callable[[Any], Result]) -> Result:
-    return await (_run_in(threads.get(), lambda: call(None)) if connection is None else with_async(connection, call))
 
 
 def _like(
@@ -165,41 +154,21 @@ class AsyncEngine:
         receipt: Receipt = await self._one(request, connection)
         return receipt
 
-    async def send_many(
-        self, messages: Iterable[Message | tuple[str, str | Event]], *, queued: bool = False, connection: Any = None
-    ) -> builtins.list[Receipt]:
-        """As `Engine.send_many`."""
-        return await _call(self._threads, connection, lambda lent: self._runtime.send_many(messages, queued, lent))
-
-    async def get(self, id: str, *, connection: Any = None) -> Instance:
-        """As `Engine.get`."""
-        return await _call(self._readers, connection, lambda lent: self._engine.get(id, connection=lent))
-
     async def result(self, id: str, timeout: Duration | None = None) -> Any:
         """As `Engine.result`."""
         key = instance_key(id)
         with awaiting_result():
             for pause, patience in results.pauses(key, timeout):
                 await asyncio.sleep(pause)
-                output = await _run_in(
-                    self._readers.get(), functools.partial(results.look, self._runtime, key, patience)
-                )
+                output = await _run_in(self._readers, functools.partial(results.look, self._runtime, key, patience))
                 if output is not results.UNSETTLED:
                     return output
 
     async def work(self, until_idle: bool = False) -> None:
         """As `Engine.work`. Cancelling it stops the worker with no grace; its own functions cannot, and call `stop`."""
         worker, ended = self._engine._create_worker(asyncio.get_running_loop()), Future[None]()
-        # The worker exists now, so its thread has to run even if this call is cancelled at once.
-        ended.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                worker.run(until_idle)
-                ended.set_result(None)
-            except BaseException as error:
-                ended.set_exception(error)
-
+        # The worker exists now, so its thread has to run even if this call is cancelled. Nothing may cancel `ended`.
+        run = functools.partial(fulfil, ended, worker.run, until_idle)
         waiting = GuardedWait()
         ended.add_done_callback(lambda _: waiting.end())
         if not start_thread("worker", run):
@@ -218,13 +187,15 @@ class AsyncEngine:
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet
         worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_job():
-            await _run_in(self._threads.get(), worker.await_end)
+            await _run_in(self._threads, worker.await_end)
 
     async def close(self) -> None:
         """As `Engine.close`."""
         await self.stop()
-        await _run_in(self._threads.get(), self._runtime.store.close)
+        await _run_in(self._threads, self._runtime.store.close)
 
+    send_many = _in_thread(Engine.send_many)
+    get = _in_thread(Engine.get, only_reads=True)
     history = _in_thread(Engine.history, only_reads=True)
     snapshot_at = _in_thread(Engine.snapshot_at, only_reads=True)
     retry = _in_thread(Engine.retry)

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 from perdure.engine.store.errors import DatabaseError
 from perdure.errors import UsageError
+from perdure.processes import fulfil
 
 Result = TypeVar("Result")
 
@@ -116,20 +119,14 @@ async def with_async(connection: Any, call: Callable[[Lent], Result]) -> Result:
         if hasattr(connection, "exec_driver_sql"):
             await connection.exec_driver_sql("SELECT 1")
             connection = (await connection.get_raw_connection()).driver_connection
-    loop = asyncio.get_running_loop()
     if not hasattr(connection, "__aenter__"):
         raise UsageError("AsyncEngine takes an async connection; with a plain one, use perdure.Engine")
-    bridge, ended = _Bridge(connection, loop), loop.create_future()
-
-    def run() -> None:
-        try:
-            loop.call_soon_threadsafe(ended.set_result, call(bridge))
-        except BaseException as error:
-            loop.call_soon_threadsafe(ended.set_exception, error)
-
-    threading.Thread(target=copy_context().run, args=[run], name="perdure-connection", daemon=True).start()
+    bridge, outcome = _Bridge(connection, asyncio.get_running_loop()), Future[Result]()
+    run = partial(copy_context().run, fulfil, outcome, call, bridge)
+    threading.Thread(target=run, name="perdure-connection", daemon=True).start()
+    ended = asyncio.wrap_future(outcome)
     try:
-        result: Result = await asyncio.shield(ended)
+        return await asyncio.shield(ended)
     except asyncio.CancelledError:
         # Nothing may be written after the caller has gone on to roll back.
         bridge.is_abandoned = True
@@ -137,4 +134,3 @@ async def with_async(connection: Any, call: Callable[[Lent], Result]) -> Result:
             await connection.cancel_safe()
         await asyncio.gather(ended, return_exceptions=True)
         raise
-    return result

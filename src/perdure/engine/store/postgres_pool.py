@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 import psycopg
@@ -17,7 +18,7 @@ from psycopg.conninfo import conninfo_attempts
 from perdure.engine.store import postgres_sql
 from perdure.engine.store.errors import DatabaseError, UnavailableError, UnusableError
 from perdure.engine.store.urls import PostgresUrl
-from perdure.processes import start_thread
+from perdure.processes import fulfil, start_thread
 
 MAX_CONNECTIONS = 10
 _DEFAULTS = {"keepalives_idle": 15, "keepalives_interval": 5, "tcp_user_timeout": 30_000}
@@ -86,6 +87,10 @@ class Connection(psycopg.Connection[Any]):
     def is_broken(self) -> bool:
         return self.is_silent or self.closed
 
+    @property
+    def is_idle(self) -> bool:
+        return self.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
+
 
 class PostgresPool:
     """One process's connections. When one of them breaks the others usually have too, so all are replaced."""
@@ -126,12 +131,7 @@ class PostgresPool:
         if connection is not None and connection.is_broken:
             self.reset(connection.generation)
         with self.lock:
-            is_fit = connection is not None and connection.generation == self.generation
-            if (
-                connection is not None
-                and is_fit
-                and connection.pgconn.transaction_status == psycopg.pq.TransactionStatus.IDLE
-            ):
+            if connection is not None and connection.generation == self.generation and connection.is_idle:
                 if connection.is_writable:
                     connection.expires_at = time.monotonic() + _LONGEST_IDLE
                 self.idle.append(connection)
@@ -159,14 +159,8 @@ class PostgresPool:
 
     def connect(self, timeout: float, if_unused: Callable[[Connection | None], None]) -> Connection:
         """Connecting has a thread of its own, since looking up a name cannot be given a time limit."""
-        made, generation = Future[Connection](), self.generation
-
-        def run() -> None:
-            try:
-                made.set_result(self._connect_to_best(generation))
-            except BaseException as error:
-                made.set_exception(fault_of(error) if isinstance(error, psycopg.Error) else error)
-
+        made = Future[Connection]()
+        run = partial(fulfil, made, self._connect_to_best, self.generation)
         try:
             if not start_thread("connect", run):
                 run()
@@ -175,6 +169,8 @@ class PostgresPool:
             made.add_done_callback(lambda _: if_unused(None if made.exception() else made.result()))
             if isinstance(error, TimeoutError):
                 raise UnavailableError(f"PostgreSQL: no connection was made in {timeout:.1f} seconds") from None
+            if isinstance(error, psycopg.Error):
+                raise fault_of(error) from None
             raise
 
     def _connect_to_best(self, generation: int) -> Connection:
@@ -189,11 +185,10 @@ class PostgresPool:
             except psycopg.Error as error:
                 errors.append(error)
                 continue
+            discard(readable)
             if connection.is_writable:
                 self.last_writable = server
-                discard(readable)
                 return connection
-            discard(readable)
             readable = connection
         if readable is None:
             raise psycopg.OperationalError("; ".join(dict.fromkeys(map(str, errors))))

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from types import TracebackType
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from perdure.engine.store.rows import (
     COLUMNS,
@@ -48,7 +48,7 @@ _PLACES = f"""WITH RECURSIVE {_distinct("places", "place", "TRUE")}
         SELECT (SELECT id FROM {{p}}instances WHERE place = value ORDER BY entered_at LIMIT 1) FROM places))"""
 
 
-class Session(ABC):
+class Session(AbstractContextManager["Session", None]):
     """A few reads and at most one `write` or `commit`. Leaving it undoes what was not committed.
 
     It holds a connection only during a statement or a transaction.
@@ -56,14 +56,6 @@ class Session(ABC):
 
     # The seconds for which it may keep instances locked while it is silent, where the database can enforce that.
     lock_limit = 2.0
-
-    def __enter__(self) -> Self:
-        return self
-
-    @abstractmethod
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None: ...
 
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -255,9 +247,6 @@ class Session(ABC):
             moved.update(row[0] for row in self.query(change + condition, (*values, name, due, body)))
         self.commit()
         return moved
-
-    @abstractmethod
-    def schema_version(self) -> int: ...
 
     def create_schema(self) -> None:
         self.query("CREATE TABLE {p}migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)")

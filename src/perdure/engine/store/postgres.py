@@ -72,13 +72,6 @@ class _Reads(Session):
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return set(self.query(postgres_sql.SEEN, (dumps(list(keys)),)))
 
-    def schema_version(self) -> int:
-        # A look-up by name could come from a cache that is older than the lock.
-        sql = "SELECT FROM pg_tables WHERE schemaname = ? AND tablename = 'migrations'"
-        if not self.query(sql, (self.store.schema,)):
-            return 0
-        return int(self.query("SELECT coalesce(max(version), 0) FROM {p}migrations")[0][0])
-
     def statement(self, changes: Sequence[Change], ticket: tuple[str, int] | None) -> tuple[str, list[Any]]:
         added: dict[str, list[Any]] = {}
         removed: dict[str, list[Any]] = {}
@@ -103,11 +96,8 @@ class _Reads(Session):
         # In a fixed order, so that there are few statements to prepare.
         rows, added, removed = (dict(sorted(each.items())) for each in (rows, added, removed))
         notifies = soonest < _NOTIFY_WITHIN
-        parameters: list[Any] = [
-            *map(dumps, rows.values()),
-            len(changes),
-            *map(dumps, (*added.values(), *removed.values())),
-        ]
+        parameters: list[Any] = [*map(dumps, rows.values()), len(changes)]
+        parameters += map(dumps, (*added.values(), *removed.values()))
         parameters += ticket or ()
         if notifies:
             parameters += [self.store.schema, f"{max(soonest, 0)} {changes[0].row.id if len(changes) == 1 else ''}"]
@@ -299,7 +289,7 @@ class PostgresStore(Store):
         self.migrate = migrate
         self.schema = schema
         self.timeout = timeout / 1000
-        self.words = {**postgres_sql.WORDS, "schema": f'"{schema}"', "p": f'"{schema}".'}
+        self.words = postgres_sql.words(schema)
         self.spellings: dict[str, str] = {}
         self.is_checked = False
         self.pools = PerProcess(partial(PostgresPool, url))

@@ -5,26 +5,31 @@ from functools import lru_cache
 from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
 from perdure.engine.store.schema import CONTEXT, NUMBERS, ON_CONFLICT, TABLES
 
-WORDS = {
-    # Ids sort as in Python and in SQLite, and an upgrade of the system's locales cannot corrupt an index.
-    "key": 'TEXT COLLATE "C"',
-    "clustered": "",
-    "unless_locked": "FOR UPDATE SKIP LOCKED",
-    "among": "= ANY(ARRAY(",
-    "now": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
-}
+
+def words(schema: str) -> dict[str, str]:
+    """What fills the braces of a statement. The schema's name has been checked, and has no quotes in it."""
+    return {
+        "schema": f'"{schema}"',
+        "p": f'"{schema}".',
+        # Ids sort as in Python and in SQLite, and an upgrade of the system's locales cannot corrupt an index.
+        "key": 'TEXT COLLATE "C"',
+        "clustered": "",
+        "unless_locked": "FOR UPDATE SKIP LOCKED",
+        "among": "= ANY(ARRAY(",
+        "now": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
+        # A look-up by name could come from a cache that is older than the lock.
+        "find_migrations": f"SELECT FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'migrations'",
+    }
+
 
 EXTRA_MIGRATIONS = [
     [
         "ALTER TABLE {p}instances SET (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02)",
         # Each writer's last commit, from which it learns the outcome if the reply was lost.
         "CREATE TABLE {p}writers (name {key} PRIMARY KEY, serial BIGINT NOT NULL, lost TEXT[], at BIGINT NOT NULL)",
-        # One NUL would make every query on `data` fail. Escaped backslashes are put aside while it is replaced.
-        r"""CREATE VIEW {p}state AS SELECT id, state,
-            replace(replace(replace(context, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data, version,
-            to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {p}instances""",
     ],
     [
+        # One NUL would make every query on `data` fail. Escaped backslashes are put aside while it is replaced.
         rf"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state,
             replace(replace(replace({CONTEXT}, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data,
             version, to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {{p}}instances it""",

@@ -55,6 +55,5 @@ def id_after(session: Session, id: str, distance: int) -> str | None:
 
 
 def having_children(session: Session, ids: tuple[str, ...]) -> set[str]:
-    return {
-        id for (id,) in session.query(f"SELECT DISTINCT parent FROM {{p}}instances WHERE {_among_parents(ids)}", ids)
-    }
+    sql = f"SELECT DISTINCT parent FROM {{p}}instances WHERE {_among_parents(ids)}"
+    return {id for (id,) in session.query(sql, ids)}

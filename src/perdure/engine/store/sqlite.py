@@ -7,103 +7,23 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from functools import cache, partial
-from operator import itemgetter, methodcaller
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
+from perdure.engine.store import sqlite_sql
 from perdure.engine.store.base import Session, Store
-from perdure.engine.store.errors import (
-    CallerConflictError,
-    DatabaseError,
-    UnavailableError,
-    UnknownOutcomeError,
-    UnusableError,
-)
+from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
-from perdure.engine.store.rows import (
-    COLUMNS,
-    FIRST_MUTABLE,
-    FIRST_PLAN,
-    PAGE_BYTES,
-    Change,
-    Loaded,
-    Precondition,
-    Row,
-    size_of,
-)
-from perdure.engine.store.schema import CONTEXT, ON_CONFLICT, TABLES
-from perdure.engine.store.sqlite_pool import SqlitePool
+from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row, size_of
+from perdure.engine.store.schema import TABLES
+from perdure.engine.store.sqlite_pool import SqlitePool, fault_of, open_file
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import MEMORY, SqliteUrl
 from perdure.errors import StoreError, UsageError
 
-_WORDS = {
-    "p": "perdure_",
-    "key": "TEXT",
-    "among": "IN (SELECT * FROM (",
-    "clustered": "WITHOUT ROWID",
-    "unless_locked": "",
-    "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
-}
-_EXTRA_MIGRATIONS = [
-    [
-        """CREATE VIEW {p}state AS SELECT id, state, context AS data, version,
-            strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
-            FROM {p}instances"""
-    ],
-    [
-        "DROP VIEW IF EXISTS {p}state",
-        f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
-            strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
-            FROM {{p}}instances it""",
-    ],
-]
-_BUSY_SECONDS = 0.5
-# RETURNING came with this version.
-_LEAST_VERSION = (3, 35)
 _IDS_A_QUERY = 50
 _ENTRIES_A_STATEMENT = 25
-
-_NOW = f"SELECT {_WORDS['now']}"
-_INSERT = f"INSERT INTO perdure_instances VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT DO NOTHING"
-_HOLDS = {
-    "lease": "SELECT 1 FROM perdure_instances WHERE id = ? AND instr(agenda, ?)",
-    "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
-}
-_ADD = {
-    table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))}) {ON_CONFLICT.get(table, '')}"
-    for table, (columns, _) in TABLES.items()
-}
-_REMOVE = {
-    table: f"DELETE FROM perdure_{table} WHERE {' AND '.join(f'{name} = ?' for name in columns[:key])}"
-    for table, (columns, key) in TABLES.items()
-}
-
-
-@cache
-def _spelled(sql: str) -> str:
-    return sql.format_map(_WORDS)
-
-
-@cache
-def _update(first: int, *is_null: bool) -> tuple[str, Callable[[Row], tuple[Any, ...]]]:
-    """A statement and what picks its parameters. Binding `None` is slow, so the statement has the NULLs."""
-    nulls = {name for name, null in zip(Row._fields[FIRST_PLAN + 1 :], is_null, strict=True) if null}
-    names = [name for name in Row._fields[first:] if name not in nulls]
-    assignments = [f"{name} = ?" for name in names] + [f"{name} = NULL" for name in nulls]
-    pick = itemgetter(*map(Row._fields.index, (*names, "id", "revision")))
-    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE id = ? AND revision = ? - 1", pick
-
-
-@cache
-def _journal(count: int) -> str:
-    head, _, values = _ADD["journal"].partition(" VALUES ")
-    return f"{head} VALUES {', '.join([values] * count)}"
-
-
-@cache
-def _load(count: int) -> str:
-    return f"SELECT {COLUMNS} FROM perdure_instances WHERE id IN ({','.join('?' * count)})"
 
 
 def _take_page(cursor: Any, texts: Sequence[str], size: int) -> list[Any]:
@@ -154,10 +74,10 @@ class SqliteSession(Session):
                 self.store.pool.give_back(connection)
 
     def fault(self, error: sqlite3.Error) -> StoreError:
-        return self.store.fault(error)
+        return fault_of(self.store.path, error)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        return self.run(_spelled(sql), parameters)
+        return self.run(sqlite_sql.spelled(sql), parameters)
 
     def in_transaction(self) -> bool:
         return self.connection is not None and bool(self.connection.in_transaction)
@@ -165,7 +85,7 @@ class SqliteSession(Session):
     def page(
         self, sql: str, parameters: Sequence[Any], texts: Sequence[str], size: int = PAGE_BYTES, lock: bool = False
     ) -> list[Any]:
-        return self.run(_spelled(sql), parameters, partial(_take_page, texts=texts, size=size))
+        return self.run(sqlite_sql.spelled(sql), parameters, partial(_take_page, texts=texts, size=size))
 
     def load(self, ids: Collection[str]) -> Loaded:
         wanted, rows, size = list(ids), list[Row](), 0
@@ -176,20 +96,19 @@ class SqliteSession(Session):
                 rows.append(row := tuple.__new__(Row, each))
                 size += size_of(row)
                 if size >= PAGE_BYTES:
-                    cursor.close()
                     break
             return rows
 
         for start in range(0, len(wanted), _IDS_A_QUERY):
             some = wanted[start : start + _IDS_A_QUERY]
-            self.run(_load(len(some)), some, read)
+            self.run(sqlite_sql.load(len(some)), some, read)
             if size >= PAGE_BYTES:
                 found = {row.id for row in rows}
-                return Loaded(self.run(_NOW)[0][0], rows, [id for id in wanted if id not in found])
-        return Loaded(self.run(_NOW)[0][0], rows, [])
+                return Loaded(self.run(sqlite_sql.NOW)[0][0], rows, [id for id in wanted if id not in found])
+        return Loaded(self.run(sqlite_sql.NOW)[0][0], rows, [])
 
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
-        return {each for each in preconditions if not self.run(_HOLDS[each.kind], (each.key, each.mark))}
+        return {each for each in preconditions if not self.run(sqlite_sql.HOLDS[each.kind], (each.key, each.mark))}
 
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return {key for key in keys if self.run("SELECT 1 FROM perdure_seen WHERE instance = ? AND event_id = ?", key)}
@@ -229,33 +148,28 @@ class SqliteSession(Session):
             row = change.row
             if change.is_new:
                 is_obsolete = change.precondition is not None and self.unmet([change.precondition])
-                written = 0 if is_obsolete else execute(_INSERT, row).rowcount
+                written = 0 if is_obsolete else execute(sqlite_sql.INSERT, row).rowcount
             else:
                 wake, lane, ready, until, incident, agenda = row[FIRST_PLAN + 1 :]
                 first = FIRST_PLAN if change.is_light else FIRST_MUTABLE
                 nulls = (wake is None, lane is None, ready is None, until is None, incident is None, agenda is None)
-                sql, pick = _update(first, *nulls)
+                sql, pick = sqlite_sql.update(first, *nulls)
                 written = execute(sql, pick(row)).rowcount
             if not written:
                 lost.add(row.id)
                 continue
             for table, key in change.removed:
-                execute(_REMOVE[table], key)
+                execute(sqlite_sql.REMOVE[table], key)
             for table, values in change.added:
                 if table == "journal":
                     entries += values
                 else:
-                    execute(_ADD[table], values)
+                    execute(sqlite_sql.ADD[table], values)
         size = len(TABLES["journal"][0])
         for start in range(0, len(entries), size * _ENTRIES_A_STATEMENT):
             some = entries[start : start + size * _ENTRIES_A_STATEMENT]
-            execute(_journal(len(some) // size), some)
+            execute(sqlite_sql.journal(len(some) // size), some)
         return lost
-
-    def schema_version(self) -> int:
-        if not self.run("SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'"):
-            return 0
-        return int(self.run("SELECT coalesce(max(version), 0) FROM perdure_migrations")[0][0])
 
 
 class JoinedSqliteSession(SqliteSession):
@@ -273,7 +187,7 @@ class JoinedSqliteSession(SqliteSession):
                 self.run(statement)
 
     def fault(self, error: sqlite3.Error) -> StoreError:
-        fault = self.store.fault(error)
+        fault = fault_of(self.store.path, error)
         is_busy = isinstance(fault, UnavailableError)
         return CallerConflictError(f"{fault}; run your transaction again") if is_busy else fault
 
@@ -335,21 +249,11 @@ class SqliteStore(Store):
             except UnavailableError:
                 # The caller may hold the lock that a connection of our own needs, so the tables are made in theirs.
                 with session:
-                    upgrade(session, self.migrate, _EXTRA_MIGRATIONS)
+                    upgrade(session, self.migrate, sqlite_sql.EXTRA_MIGRATIONS)
         return session
 
     def connect(self) -> sqlite3.Connection:
-        if sqlite3.sqlite_version_info < _LEAST_VERSION:
-            least = ".".join(map(str, _LEAST_VERSION))
-            raise UnusableError(f"perdure needs SQLite {least} or newer, and this Python has {sqlite3.sqlite_version}")
-        if self.must_exist and not os.path.exists(self.path):
-            raise UnusableError(f"there is no database at {self.path}, and the URL's mode=rw forbids making one")
-        try:
-            connection = sqlite3.connect(
-                self.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
-            )
-        except sqlite3.Error as error:
-            raise self.fault(error) from error
+        connection = open_file(self.path, self.must_exist)
         session = SqliteSession(self, connection)
         try:
             if session.run("PRAGMA journal_mode = WAL") != [("wal",)]:
@@ -358,19 +262,12 @@ class SqliteStore(Store):
             session.run("PRAGMA fullfsync = ON")
             session.run("PRAGMA cache_size = -8000")
             if not self.is_checked:
-                upgrade(session, self.migrate, _EXTRA_MIGRATIONS)
+                upgrade(session, self.migrate, sqlite_sql.EXTRA_MIGRATIONS)
                 self.is_checked = True
         except BaseException:
             connection.close()
             raise
         return connection
-
-    def fault(self, error: sqlite3.Error) -> StoreError:
-        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
-        passes = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_FULL)
-        is_unusable = code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
-        kind = UnavailableError if passes else UnusableError if is_unusable else DatabaseError
-        return kind(f"{self.path}: {error}")
 
     def close(self) -> None:
         self.pool.close()

@@ -10,10 +10,36 @@ import threading
 import weakref
 from collections.abc import Callable
 
+from perdure.engine.store.errors import DatabaseError, UnavailableError, UnusableError
 from perdure.errors import StoreError
 
 _MAX_IDLE_CONNECTIONS = 4
 _FORK_WAIT_SECONDS = 5.0
+_BUSY_SECONDS = 0.5
+# RETURNING came with this version.
+_LEAST_VERSION = (3, 35)
+
+
+def fault_of(path: str, error: sqlite3.Error) -> DatabaseError:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    passes = code in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL, sqlite3.SQLITE_FULL)
+    is_unusable = code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_READONLY)
+    kind = UnavailableError if passes else UnusableError if is_unusable else DatabaseError
+    return kind(f"{path}: {error}")
+
+
+def open_file(path: str, must_exist: bool) -> sqlite3.Connection:
+    if sqlite3.sqlite_version_info < _LEAST_VERSION:
+        least = ".".join(map(str, _LEAST_VERSION))
+        raise UnusableError(f"perdure needs SQLite {least} or newer, and this Python has {sqlite3.sqlite_version}")
+    if must_exist and not os.path.exists(path):
+        raise UnusableError(f"there is no database at {path}, and the URL's mode=rw forbids making one")
+    try:
+        return sqlite3.connect(
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
+        )
+    except sqlite3.Error as error:
+        raise fault_of(path, error) from error
 
 
 class _Pools:
@@ -70,11 +96,8 @@ class SqlitePool:
 
     def close(self) -> None:
         with _pools.lock:
-            self.close_idle()
-
-    def close_idle(self) -> None:
-        while self.idle:
-            self.idle.pop().close()
+            while self.idle:
+                self.idle.pop().close()
 
 
 def _before_fork() -> None:
@@ -82,7 +105,7 @@ def _before_fork() -> None:
     _pools.forks += 1
     _pools.changed.wait_for(lambda: not any(pool.borrowed for pool in _pools.members), _FORK_WAIT_SECONDS)
     for pool in _pools.members:
-        pool.close_idle()
+        pool.close()
 
 
 def _after_fork_in_parent() -> None:

@@ -7,12 +7,18 @@ from perdure.engine.store.schema import MIGRATIONS
 from perdure.errors import StoreError
 
 
+def _version(session: Session) -> int:
+    if not session.query("{find_migrations}"):
+        return 0
+    return int(session.query("SELECT coalesce(max(version), 0) FROM {p}migrations")[0][0])
+
+
 def upgrade(session: Session, migrate: bool, extra: Sequence[Sequence[str]]) -> None:
     """Bring the schema up to date. `extra` has, for each migration, the statements of this store alone."""
-    version = session.schema_version()
+    version = _version(session)
     if version < len(MIGRATIONS) and migrate:
         session.lock_name("schema")
-        version = session.schema_version()
+        version = _version(session)
         if version == 0:
             session.create_schema()
         for number in range(version, len(MIGRATIONS)):

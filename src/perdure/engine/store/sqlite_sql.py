@@ -1,0 +1,69 @@
+"""The statements that are SQLite's own."""
+
+from collections.abc import Callable
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from perdure.engine.store.rows import COLUMNS, FIRST_PLAN, Row
+from perdure.engine.store.schema import CONTEXT, ON_CONFLICT, TABLES
+
+_WORDS = {
+    "p": "perdure_",
+    "key": "TEXT",
+    "among": "IN (SELECT * FROM (",
+    "clustered": "WITHOUT ROWID",
+    "unless_locked": "",
+    "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
+    "find_migrations": "SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'",
+}
+EXTRA_MIGRATIONS = [
+    [],
+    [
+        "DROP VIEW IF EXISTS {p}state",
+        f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
+            strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
+            FROM {{p}}instances it""",
+    ],
+]
+
+NOW = f"SELECT {_WORDS['now']}"
+INSERT = f"INSERT INTO perdure_instances VALUES ({', '.join('?' * len(Row._fields))}) ON CONFLICT DO NOTHING"
+HOLDS = {
+    "lease": "SELECT 1 FROM perdure_instances WHERE id = ? AND instr(agenda, ?)",
+    "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
+}
+ADD = {
+    table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))}) {ON_CONFLICT.get(table, '')}"
+    for table, (columns, _) in TABLES.items()
+}
+REMOVE = {
+    table: f"DELETE FROM perdure_{table} WHERE {' AND '.join(f'{name} = ?' for name in columns[:key])}"
+    for table, (columns, key) in TABLES.items()
+}
+
+
+@cache
+def spelled(sql: str) -> str:
+    return sql.format_map(_WORDS)
+
+
+@cache
+def update(first: int, *is_null: bool) -> tuple[str, Callable[[Row], tuple[Any, ...]]]:
+    """A statement and what picks its parameters. Binding `None` is slow, so the statement has the NULLs."""
+    nulls = {name for name, null in zip(Row._fields[FIRST_PLAN + 1 :], is_null, strict=True) if null}
+    names = [name for name in Row._fields[first:] if name not in nulls]
+    assignments = [f"{name} = ?" for name in names] + [f"{name} = NULL" for name in nulls]
+    pick = itemgetter(*map(Row._fields.index, (*names, "id", "revision")))
+    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE id = ? AND revision = ? - 1", pick
+
+
+@cache
+def journal(count: int) -> str:
+    head, _, values = ADD["journal"].partition(" VALUES ")
+    return f"{head} VALUES {', '.join([values] * count)}"
+
+
+@cache
+def load(count: int) -> str:
+    return f"SELECT {COLUMNS} FROM perdure_instances WHERE id IN ({','.join('?' * count)})"

@@ -9,7 +9,7 @@ from tests.engine.charts import counter, job
 
 
 def test_it_has_every_call_of_the_plain_engine():
-    names = [name for name in vars(perdure.Engine) if not name.startswith("_")]
+    names = [name for name in dir(perdure.Engine) if not name.startswith("_")]
     assert all(inspect.iscoroutinefunction(getattr(perdure.AsyncEngine, name)) for name in names)
 
 

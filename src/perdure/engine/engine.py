@@ -1,4 +1,4 @@
-"""The engine, for plain code."""
+"""The engine, for plain code. It inherits the calls that operators use from `admin/calls.py`."""
 
 import asyncio
 import builtins
@@ -7,33 +7,32 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
-from typing import Any, Self, TextIO, Unpack
+from typing import Any, Self, Unpack
 
-from perdure.chart.data import Event, check
+from perdure.chart.data import Event
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.retry import Retry
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot, Status
-from perdure.engine.admin import bulk, dead_letters, firing, migrate, retention, schedules, transfer, verify
+from perdure.engine.admin import firing, schedules
+from perdure.engine.admin.calls import AdminCalls
 from perdure.engine.admin.schedules import Rule
-from perdure.engine.arguments import Filters, SendOptions, identifier, instance_key, whole
-from perdure.engine.commit.requests import Operation
-from perdure.engine.instance import edits, incidents, journal
-from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.arguments import SendOptions, identifier, instance_key
+from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.queries import listing, results
-from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Missed, Receipt, Report, Schedule
+from perdure.engine.records import Instance, JournalEntry, Message, Missed, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
 from perdure.engine.store import open_store
 from perdure.engine.store.base import Session
 from perdure.engine.worker.jobs import awaiting_result
 from perdure.engine.worker.worker import Worker
-from perdure.errors import DataError, UsageError
+from perdure.errors import UsageError
 
 
-class Engine:
+class Engine(AdminCalls):
     """Runs machines durably on a database. Making one does no I/O, and threads may share it.
 
     Every call raises `StoreError` if the database cannot be used within `store_timeout`.
@@ -270,20 +269,8 @@ class Engine:
         Raises:
             UsageError: A filter or the cursor is malformed.
         """
-        query = listing.select(
-            self._runtime,
-            chart=chart,
-            state=state,
-            status=status,
-            older_than=older_than,
-            incident=incident,
-            parent=parent,
-            version=version,
-            id_prefix=id_prefix,
-            after=after,
-            limit=limit,
-        )
-        return self._runtime.read_all(query)
+        filters = (chart, state, status, older_than, incident, parent, version, id_prefix)
+        return self._runtime.read_all(listing.select(self._runtime, *filters, after, limit))
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for an instance's output, which comes after its last effect. It waits through incidents too.
@@ -347,278 +334,6 @@ class Engine:
             return journal.moment_at(session, self._runtime.catalog, key, wanted).snapshot
 
         return self._runtime.read(query)
-
-    def _operate(self, id: str, operation: Callable[[LoadedInstance], None]) -> Instance:
-        instance: Instance = self._runtime.one(Operation(instance_key(id), operation))
-        return instance
-
-    def retry(self, id: str) -> Instance:
-        """End an incident by trying again, under the same idempotency key.
-
-        Args:
-            id: The instance's id.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            UsageError: It has no incident.
-            InstanceNotFoundError: There is no such instance.
-        """
-        return self._operate(id, incidents.retry)
-
-    def skip(self, id: str, output: Any = None) -> Instance:
-        """End an incident by going on without what failed.
-
-        Args:
-            id: The instance's id.
-            output: If an actor failed, the output with which it counts as done.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            UsageError: It has no incident.
-            InstanceNotFoundError: There is no such instance.
-        """
-        checked = check(output, "output")
-        return self._operate(id, lambda it: incidents.skip(it, checked))
-
-    def cancel(self, id: str) -> Instance:
-        """Stop an instance and its children. Effects that an incident holds are discarded; others still run.
-
-        Args:
-            id: The instance's id.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            InstanceNotFoundError: There is no such instance.
-        """
-        return self._operate(id, incidents.cancel)
-
-    def retry_many(self, /, **filters: Unpack[Filters]) -> Report:
-        """Retry every instance with an incident that `list` finds with these filters.
-
-        Returns:
-            A report of how many were retried, and why others were not.
-
-        Raises:
-            UsageError: A filter is malformed.
-        """
-        return bulk.for_each(self._runtime, {**filters, "incident": True}, incidents.retry)
-
-    def cancel_many(self, /, **filters: Unpack[Filters]) -> Report:
-        """Cancel every active instance that `list` finds with these filters.
-
-        Returns:
-            A report of how many were cancelled, and why others were not.
-
-        Raises:
-            UsageError: No filter was given, or one is malformed.
-        """
-        if not any(filters.values()):
-            raise UsageError("give at least one filter, such as chart=")
-        if filters.get("status") not in (None, "active"):
-            raise UsageError("only active instances can be cancelled")
-        return bulk.for_each(self._runtime, {**filters, "status": "active"}, incidents.cancel)
-
-    def pause(self, id: str) -> Instance:
-        """Hold an instance's events, timers and effects until `resume`. What is running goes on, as do its children.
-
-        Args:
-            id: The instance's id.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            InstanceNotFoundError: There is no such instance.
-        """
-        return self._operate(id, lambda it: edits.pause(it, True))
-
-    def resume(self, id: str) -> Instance:
-        """Let a paused instance go on. The argument, result and errors are those of `pause`."""
-        return self._operate(id, lambda it: edits.pause(it, False))
-
-    def edit(
-        self,
-        id: str,
-        fields: Mapping[str, Any],
-        *,
-        reason: str,
-        drop: Iterable[str] = (),
-        expected_version: int | None = None,
-    ) -> Instance:
-        """Set and drop fields of the context. The journal keeps the reason, and the values before and after.
-
-        Args:
-            id: The instance's id.
-            fields: The new values, by the name of a top-level field.
-            reason: Why, for the journal.
-            drop: The names of fields to remove.
-            expected_version: Edit only if the instance is at this version.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            DataError: The reason is empty, or the context would be unfit.
-            ConflictError: The instance is not at `expected_version`.
-            InstanceNotFoundError: There is no such instance.
-        """
-        change = check(
-            {"fields": fields, "drop": [drop] if isinstance(drop, str) else [*drop], "reason": reason}, "edit"
-        )
-        if not (isinstance(fields, dict) and isinstance(reason, str) and reason.strip()):
-            raise DataError("an edit needs a mapping of fields, and text as its reason")
-        return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version))
-
-    def rollback(self, id: str, to: int, *, restart_actors: bool = False) -> Instance:
-        """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again.
-
-        Args:
-            id: The instance's id.
-            to: The version to go back to.
-            restart_actors: Start again the actors that were running then and have ended since.
-
-        Returns:
-            The instance as this call left it.
-
-        Raises:
-            UsageError: There is no such version, or it needs `restart_actors`.
-            InstanceNotFoundError: There is no such instance.
-        """
-        version = whole(to, "to")
-        return self._operate(id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors))
-
-    def migrate(
-        self,
-        chart: str | Machine,
-        migration: Migration | None = None,
-        *,
-        dry_run: bool = False,
-        replay: bool = False,
-        progress: Callable[[int, int], object] | None = None,
-    ) -> Report:
-        """Move a chart's live instances to this engine's version of it. Those that do not fit stay as they are.
-
-        Args:
-            chart: A chart's id, or its machine. A dry run takes any machine.
-            migration: How states, context and events map to the new version. The default keeps every name.
-            dry_run: Only report what would happen.
-            replay: In a dry run, also say where journals would have gone another way on the new version.
-            progress: Called with the number of instances done so far, and the number in all.
-
-        Returns:
-            A report of how many fit, and the problems of each that does not.
-
-        Raises:
-            UsageError: The engine lacks this version, or `replay` was asked for without `dry_run`.
-        """
-        if replay and not dry_run:
-            raise UsageError("replay is part of a dry run")
-        if dry_run:
-            machine = chart if isinstance(chart, Machine) else self._runtime.catalog.named(chart)
-            return migrate.check(self._runtime, machine, migration or Migration(), replay, progress)
-        machine = self._runtime.catalog.named(chart)
-        if isinstance(chart, Machine) and chart.hash != machine.hash:
-            raise UsageError(
-                f"this engine has another version of {machine.id!r}; pass this one in Engine(machines=[...])"
-            )
-        return migrate.migrate(self._runtime, machine, migration or Migration(), progress)
-
-    def verify(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
-        """Replay journals, and compare each with the stored state.
-
-        Args:
-            id: One instance's id. The default is all.
-            progress: Called with the number of instances done so far, and the number in all.
-
-        Returns:
-            A report with the differences among its `problems`.
-        """
-        return verify.verify(self._runtime, id, progress)
-
-    def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
-        """Restore stored state from the journal. The arguments are those of `verify`.
-
-        Returns:
-            A report that names the instances that were `repaired`, and the problems of those that could not be.
-        """
-        return verify.rebuild(self._runtime, id, progress)
-
-    def purge(self, older_than: Duration, *, chart: str | None = None) -> int:
-        """Delete finished instances that have nothing pending, with their journals and children.
-
-        Args:
-            older_than: The least time since they finished.
-            chart: Only this chart's instances.
-
-        Returns:
-            How many were deleted.
-        """
-        return retention.purge(
-            self._runtime, milliseconds(older_than), None if chart is None else identifier(chart, "chart")
-        )
-
-    def export_to(self, file: TextIO) -> None:
-        """Write the whole database, as of one moment, as JSON Lines.
-
-        Args:
-            file: A file that is open for writing text.
-        """
-        file.writelines(transfer.dump(self._runtime))
-
-    def import_from(self, file: Iterable[str]) -> int:
-        """Add all of an export, or none of it.
-
-        Args:
-            file: The lines that `export_to` wrote.
-
-        Returns:
-            The number of instances.
-
-        Raises:
-            DataError: The file is damaged or cut short, or one of its ids is taken.
-        """
-        return transfer.restore(self._runtime, file)
-
-    def dead_letters(
-        self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
-    ) -> builtins.list[DeadLetter]:
-        """List the events that could not be applied, from the oldest.
-
-        Args:
-            instance_id: Only those of this instance.
-            after: The id of the last dead letter of the page before.
-            limit: The size of the page.
-        """
-        return self._runtime.read_all(dead_letters.select(instance_id, after, limit))
-
-    def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
-        """Queue a dead letter's event again.
-
-        Args:
-            id: The dead letter's id.
-            message: A corrected message to queue in its place.
-
-        Raises:
-            DeadLetterNotFoundError: There is none with this id.
-        """
-        dead_letters.resolve(self._runtime, id, True, message)
-
-    def skip_dead_letter(self, id: str) -> None:
-        """Discard a dead letter.
-
-        Args:
-            id: The dead letter's id.
-
-        Raises:
-            DeadLetterNotFoundError: There is none with this id.
-        """
-        dead_letters.resolve(self._runtime, id, False)
 
     def send_later(
         self,

@@ -26,7 +26,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, PerdureError):
         return {"type": type(value).__name__, "message": str(value), "data": None}
     if isinstance(value, Snapshot):
-        return _snapshot(value)
+        data = {name: getattr(value, name) for name in ("state", "value", "status", "context", "output", "error")}
+        return {**data, "tags": sorted(value.tags), "accepts": value.accepts, "deferred": value.ledger.deferred}
     if isinstance(value, Receipt):
         return {name: plain(getattr(value, name)) for name in ("outcome", "snapshot", "version", "error")}
     if not is_dataclass(value):
@@ -35,17 +36,3 @@ def plain(value: Any) -> Any:
     if isinstance(value, Instance):
         data.update(data.pop("snapshot"), cursor=value.cursor)
     return data
-
-
-def _snapshot(snapshot: Snapshot) -> dict[str, Any]:
-    return {
-        "state": snapshot.state,
-        "value": snapshot.value,
-        "status": snapshot.status,
-        "context": snapshot.context,
-        "output": snapshot.output,
-        "error": snapshot.error,
-        "tags": sorted(snapshot.tags),
-        "accepts": snapshot.accepts,
-        "deferred": snapshot.ledger.deferred,
-    }

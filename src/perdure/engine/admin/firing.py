@@ -72,7 +72,7 @@ class _Due:
         moments, following = _due_times(rule, first, now)
         if not moments:
             logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
-        firings = [_Firing(f"{name}{rule.token}@{iso(at)}", *_firing(runtime, name, rule, at)) for at in moments]
+        firings = [_firing(runtime, name, rule, at) for at in moments]
         for _, _, request in firings:
             request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
         return _Due(firings, ScheduleMove(name, first, body, following, replace(rule, leased_until=None).text()))
@@ -185,14 +185,15 @@ def _commit(committer: Committer, requests: list[Request]) -> None:
         has_news.clear()
 
 
-def _firing(runtime: Runtime, name: str, rule: Rule, at: int) -> tuple[Message | None, Request]:
+def _firing(runtime: Runtime, name: str, rule: Rule, at: int) -> _Firing:
+    key = f"{name}{rule.token}@{iso(at)}"
     if rule.to is not None and rule.event is not None:
-        event = Message(rule.to, rule.event, rule.event_id or f"{name}{rule.token}@{iso(at)}")
-        return event, runtime.requests.posts([event], queued=True)[0]
+        message = Message(rule.to, rule.event, rule.event_id or key)
+        return _Firing(key, message, runtime.requests.posts([message], queued=True)[0])
     if rule.losses >= MAX_LOST_LEASES:
-        message = f"the worker was lost in {rule.losses} attempts to start it; a guard or assignment may kill it"
-        return None, Request.settled(TransitionError(message))
+        reason = f"the worker was lost in {rule.losses} attempts to start it; a guard or assignment may kill it"
+        return _Firing(key, None, Request.settled(TransitionError(reason)))
     try:
-        return None, runtime.requests.start(rule.start, f"{name}@{iso(at)}", rule.input)
+        return _Firing(key, None, runtime.requests.start(rule.start, f"{name}@{iso(at)}", rule.input))
     except PerdureError as error:
-        return None, Request.settled(error)
+        return _Firing(key, None, Request.settled(error))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from perdure.engine.admin.sweeps import pages_of
+from perdure.engine.arguments import identifier
 from perdure.engine.instance import codec
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import scans
@@ -25,6 +26,7 @@ def _idle(session: Session, rows: list[Row]) -> list[Row]:
 
 def purge(runtime: Runtime, age: int, chart: str | None) -> int:
     """A parent goes only after its children. If its id were started again, it would take them for its own."""
+    chart = None if chart is None else identifier(chart, "chart")
     finished = Scan(finished_by=runtime.now() - age)
 
     def sweep(scan: Scan) -> int:

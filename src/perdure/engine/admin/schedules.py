@@ -101,16 +101,12 @@ def delay(
         raise UsageError("give either after or at")
     key = str(uuid.uuid4()) if name is None else identifier(name, "a schedule's name")
     post = runtime.requests.post(True, id, event, event_id)
-
-    def put(session: Session) -> Schedule:
-        now = runtime.settings.now(session)
-        due = instant(at) if after is None else now + milliseconds(after)
-        return _put(session, key, now, due, Rule(to=post.instance, event=post.event, event_id=post.event_id))
-
-    return _set(runtime, put)
+    rule = Rule(to=post.instance, event=post.event, event_id=post.event_id, token=secrets.token_hex(8))
+    return _set(runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after))
 
 
 def repeat(runtime: Runtime, name: str, rule: Rule, event: str | Event | None) -> Schedule:
+    """Setting a cron schedule that is there already changes nothing, so a program may do that at every start."""
     if rule.start is not None and rule.to is None and event is None:
         creation = runtime.requests.creation(rule.start, rule.input)
         rule.start, rule.input = creation.machine.id, creation.input
@@ -120,34 +116,29 @@ def repeat(runtime: Runtime, name: str, rule: Rule, event: str | Event | None) -
     else:
         raise UsageError("a schedule has either start, with or without input, or else to and event")
     key = identifier(name, "a schedule's name")
-    return _set(runtime, lambda session: _put(session, key, runtime.settings.now(session), None, rule))
+    if rule.missed not in get_args(Missed):
+        raise UsageError(f"missed is {rule.missed!r:.60}, but must be 'once', 'skip' or 'all'")
 
-
-def _set(runtime: Runtime, put: Callable[[Session], Schedule]) -> Schedule:
-    """Stores do not notify of schedules, so this process's worker is told."""
-    schedule, worker = runtime.read(put), runtime.worker
-    if worker is not None:
-        worker.slots.poll_alarm.ring()
-    return schedule
-
-
-def _put(session: Session, name: str, now: int, due: int | None, rule: Rule) -> Schedule:
-    """Setting a cron schedule that is there already changes nothing, so a program may do that at every start."""
-    if len(name) > MAX_NAME_LENGTH:
-        raise DataError(f"a schedule's name may have at most {MAX_NAME_LENGTH} characters")
-    if due is None:
-        if rule.missed not in get_args(Missed):
-            raise UsageError(f"missed is {rule.missed!r:.60}, but must be 'once', 'skip' or 'all'")
-        due = next(firings(rule.cron, rule.timezone, now), None)
+    def find_due(session: Session, now: int) -> int:
+        due, stored = next(firings(rule.cron, rule.timezone, now), None), session.schedule(key)
         if due is None:
             raise DataError(f"the cron expression {rule.cron!r} never fires")
-        if (
-            (old := session.schedule(name))
-            and (it := Rule.parse(old[2])).cron == rule.cron
-            and it.timezone == rule.timezone
-        ):
-            due, rule.leased_until, rule.losses = old[1], it.leased_until, it.losses
-    else:
-        rule.token = secrets.token_hex(8)
-    session.put_schedule(name, rule.start or "", due, rule.text())
-    return _record_of(name, due, rule.text())
+        if stored and (old := Rule.parse(stored[2])).cron == rule.cron and old.timezone == rule.timezone:
+            due, rule.leased_until, rule.losses = stored[1], old.leased_until, old.losses
+        return due
+
+    return _set(runtime, key, rule, find_due)
+
+
+def _set(runtime: Runtime, name: str, rule: Rule, find_due: Callable[[Session, int], int]) -> Schedule:
+    def put(session: Session) -> Schedule:
+        due = find_due(session, runtime.settings.now(session))
+        session.put_schedule(name, rule.start or "", due, rule.text())
+        return _record_of(name, due, rule.text())
+
+    if len(name) > MAX_NAME_LENGTH:
+        raise DataError(f"a schedule's name may have at most {MAX_NAME_LENGTH} characters")
+    schedule, worker = runtime.read(put), runtime.worker
+    if worker is not None:  # Stores do not notify of schedules, so this process's worker is told.
+        worker.slots.poll_alarm.ring()
+    return schedule

@@ -13,7 +13,6 @@ from perdure.engine.records import Instance
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import lists
 from perdure.engine.store.base import Session
-from perdure.engine.store.lists import Key
 from perdure.engine.store.rows import Row
 from perdure.errors import InstanceNotFoundError, UsageError
 
@@ -23,17 +22,16 @@ MAX_PREFIX_MATCHES = 10_000
 
 def select(
     runtime: Runtime,
-    *,
     chart: str | None = None,
     state: str | None = None,
     status: Status | None = None,
     older_than: Duration | None = None,
     incident: bool = False,
     parent: str | None = None,
-    after: str | None = None,
-    limit: int = 100,
     version: str | None = None,
     id_prefix: str | None = None,
+    after: str | None = None,
+    limit: int = 100,
     view: Callable[[Session, Catalog, Row], Instance] = views.described,
 ) -> Callable[[Session], Iterator[Instance]]:
     """Check the filters, and give the query. It reads each instance only when that is asked for."""
@@ -69,7 +67,8 @@ def select(
         # One that moves between the reads is left out. Others take its room, since a short page means the end.
         while room := left:
             if parent is None and prefix is None and not incident:
-                found = _keys(session, places, bound, room)
+                every = [each.place for each in session.places()] if places is None else places
+                found = [key for place in every for key in lists.latest_in(session, place, bound, room)]
             else:
                 found = lists.narrowed(session, parent, incident, prefix)
                 found = [key for key in found if key[:2] < bound and (places is None or key.place in places)]
@@ -92,9 +91,3 @@ def select(
 def outlines(runtime: Runtime, /, **filters: Any) -> list[Instance]:
     """As `Engine.list`, but with no contexts, so that large ones cost nothing."""
     return runtime.read_all(select(runtime, view=views.outline, **filters))
-
-
-def _keys(session: Session, places: list[int] | None, before: tuple[int, str], limit: int) -> list[Key]:
-    """Keys among which are those of the last `limit` instances to come before `before`."""
-    every = [each.place for each in session.places()] if places is None else places
-    return [key for place in every for key in lists.latest_in(session, place, before, limit)]

@@ -164,6 +164,7 @@ def test_ten_thousand_live_instances_are_checked_and_migrated_through_a_kill_und
         assert any(int(line) >= 4000 for line in migrator.stdout)
         migrator.kill()
     gate, done, noted = Gate(), threading.Event(), []
+    gate.patience = 150  # It stays shut while 6,000 instances are migrated and all are listed.
 
     def traffic():
         while not done.is_set():

@@ -3,24 +3,23 @@
 import logging
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
 from perdure.engine.commit import permits, scheduler
+from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.requests import NewInstance, ObsoleteError, Request, Visit
 from perdure.engine.commit.scheduler import Capacity, Claim, Poll
 from perdure.engine.instance import ordering, transition_leases, transitions, views
-from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance, contained
-from perdure.engine.instance.pages import REFERS, Budget, OvertakenError, Pages, ValueCache
+from perdure.engine.instance.pages import Budget, OvertakenError, Pages
 from perdure.engine.instance.rows import change_of
-from perdure.engine.instance.snapshots import Stored, is_in_row, not_found
+from perdure.engine.instance.snapshots import Stored, not_found
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import Instance
 from perdure.engine.settings import Settings
@@ -33,21 +32,6 @@ from perdure.processes import exit_if_forked
 # In milliseconds: how long a worker leaves an instance alone that it cannot read.
 _SET_ASIDE = 60_000
 _BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
-# How many commits the other instances get for each that the slow ones get.
-_TURNS_OF_OTHERS = 7
-_MAX_RECENT = 300
-_MAX_RECENT_SIZE = 16_000
-
-
-@dataclass(slots=True)
-class Recent:
-    """What this process's last commits used, parsed. A row's parts are used only if the row is still the same."""
-
-    rows: OrderedDict[str, tuple[Row, Stored, StoredAgenda]] = field(default_factory=OrderedDict)
-    values: ValueCache = field(default_factory=ValueCache)
-    # The instances whose last transitions were slow. They take turns with the others, so that delays do not add up.
-    slow: OrderedDict[str, None] = field(default_factory=OrderedDict)
-    turns_of_others: int = 0
 
 
 @dataclass(slots=True)
@@ -62,6 +46,7 @@ class Commit:
     pid: int | None = None
     now: int = 0
     polled: Collection[str] = ()
+    # The instances that are needed after the write. Holding on to all would cost a tenth more, in garbage collection.
     instances: dict[str, LoadedInstance] = field(default_factory=dict)
     changes: dict[str, Change] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
@@ -78,8 +63,6 @@ class Commit:
     _unmet: Collection[Precondition] = ()
     # The actors of the instances that callers are to be given.
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
-    # The changed instances that are worth keeping parsed.
-    _small: list[LoadedInstance] = field(default_factory=list)
     _own: set[str] | None = None
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -125,7 +108,7 @@ class Commit:
         if left_out:
             asked = [id for id in asked if by_instance[id][0] not in self.postponed]
         if own is None and self.recent.slow:
-            self._own = self._whose_turn(asked)
+            self._own = self.recent.whose_turn(asked, rows)
         # Polled instances have waited longest, so they come first for the slots. Neither group uses the other's budget.
         if rows:
             self._handle_group(rows, rows, by_instance)
@@ -138,16 +121,6 @@ class Commit:
             if self.claims:  # the worker has given their slots to other commits
                 self._lose({claim.instance for claim in self.claims})
         self._write(requests)
-
-    def _whose_turn(self, asked: Collection[str]) -> set[str] | None:
-        recent = self.recent
-        slow = {id for id in asked if id in recent.slow}
-        others = {*asked, *self.polled} - slow
-        if not (slow and others):
-            return None
-        is_turn_of_slow = recent.turns_of_others >= _TURNS_OF_OTHERS and not self.polled
-        recent.turns_of_others = 0 if is_turn_of_slow else recent.turns_of_others + 1
-        return slow if is_turn_of_slow else others
 
     def narrow_if_stalled(self, since: float) -> str | None:
         """If one instance has held the commit up since then, leave all others out of it, and return that instance."""
@@ -178,8 +151,7 @@ class Commit:
                     slow[id] = None
                 elif slow and not is_late:
                     slow.pop(id, None)
-        while len(slow) > _MAX_RECENT:
-            slow.popitem(last=False)
+        self.recent.trim()
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:
         """When the commit `is_late`, only the worker's bookkeeping is done, which calls no user's function."""
@@ -197,9 +169,8 @@ class Commit:
     def _applied(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> LoadedInstance | None:
         instance = None
         if row is not None:
-            definition, known = self.catalog.get(self.session, row.definition), self.recent.rows.pop(id, None)
-            parsed = known[1:] if known and known[0] == row else ()
-            instance = LoadedInstance(self._pages(row), definition, self.settings, self.now, *parsed)
+            definition = self.catalog.get(self.session, row.definition)
+            instance = LoadedInstance(self._pages(row), definition, self.settings, self.now, *self.recent.take(row))
         for request in requests:
             if is_late and not request.is_bookkeeping:
                 self.postponed.add(request)
@@ -286,15 +257,18 @@ class Commit:
             agenda.transition_lease = None
         if capacity and (agenda.actors.loaded or agenda.has_effects or agenda.actors.parked):
             claims = scheduler.claim_tasks(instance, capacity)
-        if (agenda.actors.loaded or agenda.actors.parked) and any(each.wants_instance for each in requests):
+        is_wanted = False
+        for request in requests:
+            is_wanted = is_wanted or request.wants_instance
+        if is_wanted:
             self._actors[instance.id] = list(agenda.actors.values())  # before any is parked
+        if is_wanted or instance.notices or agenda.actors.loaded or self.settings.telemetry:
+            self.instances[instance.id] = instance
         change = change_of(instance, scheduler.plan(instance, due.at if due else None, bool(claims)))
-        self.instances[instance.id] = instance
         if change is not None:
             self.changes[instance.id] = change
             self._budget.bytes_left -= (size := size_of(change.row))
-            if size < _MAX_RECENT_SIZE:
-                self._small.append(instance)
+            self.recent.keep(instance, change.row, size)
             self.claims += claims
             if lease:
                 self.visits.append(
@@ -352,15 +326,6 @@ class Commit:
                 row = self.changes[instance.id].row if instance.id in self.changes else instance.row
                 created = request.creation is not None and request.creation.execution == row.execution
                 request.result = self._describe(instance, row, created)
-        recent = self.recent.rows
-        for instance in self._small:
-            if change := self.changes.get(instance.id):
-                row = change.row
-                if is_in_row(row) and not (row.agenda and row.agenda[0] == REFERS):
-                    stored = Stored(instance.snapshot, len(row.context), len(row.frame))
-                    recent[row.id] = (row, stored, instance.agenda)
-        for _ in range(len(recent) - _MAX_RECENT):
-            recent.popitem(last=False)
 
     def _describe(self, instance: LoadedInstance, row: Row, created: bool) -> Instance:
         snapshot = copied(instance.snapshot)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from typing import TypeVar
 
 from perdure.engine.commit import reporting
-from perdure.engine.commit.batch import Commit, Recent
+from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.group import Claimant, GroupCommit, Turn
+from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.request_queue import LOCK_AFTER_CONFLICTS, backoff, note_conflict, note_failure
 from perdure.engine.commit.requests import MAX_BATCH, Request, Visit
 from perdure.engine.commit.scheduler import Poll

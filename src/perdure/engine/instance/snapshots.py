@@ -34,10 +34,6 @@ class Stored(NamedTuple):
     frame_size: int
 
 
-def is_in_row(row: Row) -> bool:
-    return row.context[:1] != REFERS and f"\n{REFERS}" not in row.frame
-
-
 def read(pages: Pages, machine: Machine) -> Stored:
     row, ledger = pages.row, _BLANK
     value, _, line = row.frame.partition("\n")

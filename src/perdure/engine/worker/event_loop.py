@@ -105,12 +105,17 @@ class EventLoop:
         # When the loop was asked for a sign of life that it has yet to give.
         self.asked_at: float | None = None
 
-    def call(self, callback: Callable[[], object]) -> None:
-        """The callback has no context variables. If the loop cannot take it, `silence` comes to show that."""
+    def call(self, *callbacks: Callable[[], object]) -> None:
+        """They have no context variables, and must not raise. If the loop cannot take them, `silence` shows that."""
+
+        def call_all() -> None:
+            for callback in callbacks:
+                callback()
+
         self.is_used = True
         with suppress(RuntimeError):
             self.loop = self.loop or shared_loop()
-            self.loop.call_soon_threadsafe(callback, context=Context())
+            self.loop.call_soon_threadsafe(call_all, context=Context())
 
     def start(self, coroutine: Coroutine[Any, Any, Any], owner: Owner, context: Context) -> OwnedTask:
         """Call this on the loop."""

@@ -5,7 +5,7 @@ import inspect
 import threading
 import time
 from collections.abc import Awaitable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
@@ -28,6 +28,7 @@ from perdure.errors import UsageError
 from perdure.processes import exit_if_forked
 
 _UNSTARTED = AttemptOutcome("unstarted")
+_BARE = nullcontext()
 
 
 class JobOwner(Protocol):
@@ -52,6 +53,7 @@ class Job:
         self.claim = claim
         self.owner = owner
         self.settings = owner.settings
+        self.is_wrapped = self.settings.around_attempt is not None or self.settings.telemetry
         self.position = 0
         self.lock = threading.Lock()
         self.is_over = self.is_renewing = False
@@ -81,12 +83,6 @@ class Job:
         callee = self.callee(self.claim.tasks[self.position])
         return callee is not None and callee.is_async
 
-    def begin(self) -> None:
-        if self.starts_on_loop:
-            self.move_to_loop(self.new_context())
-        else:
-            self.owner.threads.submit(self.in_thread)
-
     def new_context(self) -> Context:
         """Each attempt starts with no context variables, whoever sent its event and whatever ran before it."""
         context = Context()
@@ -104,15 +100,15 @@ class Job:
             position, task = self.position, self.claim.tasks[self.position]
             callee = self.callee(task)
             if callee is not None and callee.is_async:
-                return self.move_to_loop(self.new_context())
+                return self.move_to_loop()
             if not self.start_task():
                 break
             if callee is None and not isinstance(task.effect, Action):
                 self.deliver()
                 continue
-            context, is_wrapped = self.new_context(), self.settings.around_attempt or self.settings.telemetry
+            context = self.new_context()
             try:
-                result = context.run(self.call_within if is_wrapped else self.call, task, callee)
+                result = context.run(self.call_within if self.is_wrapped else self.call, task, callee)
                 exit_if_forked(self.owner.committer.pid)
                 if result is not None and inspect.isawaitable(result):
                     return self.move_to_loop(context, result)
@@ -122,14 +118,16 @@ class Job:
                 self.returned(position, result)
         self.owner.abandoned.discard(self)
 
-    def move_to_loop(self, context: Context, started: Awaitable[Any] | None = None) -> None:
+    def move_to_loop(self, context: Context | None = None, started: Awaitable[Any] | None = None) -> None:
         self.is_on_loop = True
         self.owner.loop.call(partial(self.on_loop, context, started))
 
-    def on_loop(self, context: Context, started: Awaitable[Any] | None) -> None:
+    def on_loop(self, context: Context | None = None, started: Awaitable[Any] | None = None) -> None:
         if started is None and not self.start_task():
             return
-        self.future = self.owner.loop.start(self.awaited(started), self, context)
+        self.future = self.owner.loop.start(
+            self.awaited(started), self, self.new_context() if context is None else context
+        )
         self.future.add_done_callback(self.left_loop)
         if self.supervision.is_stopped:
             # The function runs up to its first wait: a start that was committed is attempted.
@@ -158,11 +156,13 @@ class Job:
             self.report(self.position, _UNSTARTED)
         self.future, self.is_on_loop = None, False
         self.owner.abandoned.discard(self)
-        if not self.is_over:
-            self.begin()
+        if not self.is_over and self.starts_on_loop:
+            self.move_to_loop()
+        elif not self.is_over:
+            self.owner.threads.submit(self.in_thread)
 
     async def await_within(self, task: Task, started: Awaitable[Any] | None) -> Any:
-        with self.surroundings(task):
+        with self.surroundings(task) if self.is_wrapped else _BARE:
             return await (started or self.call(task, self.callee(task)))
         raise UsageError("around_attempt swallowed the attempt's failure")
 

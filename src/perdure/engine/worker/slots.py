@@ -123,21 +123,21 @@ class Slots:
         self._act_on_changes(commit)
 
     def _start_jobs(self, commit: Commit) -> None:
-        in_threads = []
+        in_threads, on_loop = list[Callable[[], None]](), list[Callable[[], None]]()
         for claim in commit.claims:
             job = self.jobs[claim.lease] = Job(claim, self)
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)
-            if job.starts_on_loop:
-                job.begin()
-            else:
-                in_threads.append(job.in_thread)
+            job.is_on_loop = job.starts_on_loop
+            (on_loop if job.is_on_loop else in_threads).append(job.on_loop if job.is_on_loop else job.in_thread)
         for visit in commit.visits:
             if visit.losses:
                 self._put_on_trial(partial(getattr, visit, "is_done"), visit.losses)
         if in_threads:
             self.threads.submit(*in_threads)
+        if on_loop:
+            self.loop.call(*on_loop)
 
     def _act_on_changes(self, commit: Commit) -> None:
         for instance in commit.instances.values():

@@ -123,14 +123,17 @@ class Slots:
         self._act_on_changes(commit)
 
     def _start_jobs(self, commit: Commit) -> None:
-        in_threads, on_loop = list[Callable[[], None]](), list[Callable[[], None]]()
+        in_threads, on_loop = [], []
         for claim in commit.claims:
             job = self.jobs[claim.lease] = Job(claim, self)
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)
             job.is_on_loop = job.starts_on_loop
-            (on_loop if job.is_on_loop else in_threads).append(job.on_loop if job.is_on_loop else job.in_thread)
+            if job.is_on_loop:
+                on_loop.append(job.on_loop)
+            else:
+                in_threads.append(job.in_thread)
         for visit in commit.visits:
             if visit.losses:
                 self._put_on_trial(partial(getattr, visit, "is_done"), visit.losses)

@@ -40,6 +40,10 @@ from perdure.errors import (
     TransitionError,
     UsageError,
 )
+from perdure.typed.actions import Transition
+from perdure.typed.chart import Chart
+from perdure.typed.invokes import Invoke
+from perdure.typed.states import State
 
 if TYPE_CHECKING:
     from perdure.engine.async_engine import AsyncEngine
@@ -58,6 +62,7 @@ __all__ = [
     "Action",
     "AsyncEngine",
     "CancelTimer",
+    "Chart",
     "ChartError",
     "ConflictError",
     "DataError",
@@ -71,6 +76,7 @@ __all__ = [
     "Instance",
     "InstanceCancelledError",
     "InstanceNotFoundError",
+    "Invoke",
     "JournalEntry",
     "LoopError",
     "Machine",
@@ -92,10 +98,12 @@ __all__ = [
     "Snapshot",
     "SnapshotError",
     "StartActor",
+    "State",
     "Status",
     "StopActor",
     "StoreError",
     "Timer",
+    "Transition",
     "TransitionError",
     "UsageError",
     "load",

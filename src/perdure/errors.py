@@ -1,6 +1,6 @@
 """The errors that perdure raises. Those that belong to one store or host stand beside it, and derive from these."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -52,7 +52,22 @@ class ChartError(PerdureError):
 
 
 class DataError(PerdureError, ValueError):
-    """A value is not plain JSON data, is past a limit, or does not fit its model."""
+    """A value cannot be stored as JSON, is past a limit, or does not fit its model.
+
+    Attributes:
+        fields: For each part of the value that is at fault, its path and what is wrong with it, such as
+            `{"lines[0].price": "Field required"}`. It is empty if the fault is not in one part.
+    """
+
+    def __init__(self, message: object = "", fields: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.fields = {path: reason for path, reason in (fields or {}).items() if path}
+
+
+def path_text(keys: Iterable[Any], root: str = "") -> str:
+    """Write a path as `a.b[0]['odd key']`."""
+    parts = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in keys)
+    return (root + "".join(parts)).removeprefix(".")
 
 
 class UsageError(PerdureError):

@@ -3,10 +3,9 @@
 from dataclasses import asdict, dataclass, field
 from typing import Literal
 
-from perdure.chart.data import path_text
 from perdure.chart.problems import Place
 from perdure.core.machine import Machine
-from perdure.errors import Problem
+from perdure.errors import Problem, path_text
 
 Severity = Literal["error", "warning"]
 Rule = Literal[
@@ -38,7 +37,7 @@ class Finding(Problem):
 def finding(
     machine: Machine, rule: Rule, place: Place, message: str, fix: str, severity: Severity = "warning"
 ) -> Finding:
-    file, line = machine.origin.file or machine.id, machine.origin.line_of(place)
+    file, line = machine.origin.anew(machine.id).origin_of(place)
     return Finding(message, path_text(place), file, line, fix, severity=severity, rule=rule)
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from perdure.chart import data, model
 from perdure.chart.data import Event
 from perdure.chart.problems import choices
+from perdure.chart.records import AnyEvent
 from perdure.core.calling import failure_data
 from perdure.core.effects import done_event, error_event
 from perdure.core.machine import Machine, outside_event
@@ -160,7 +161,7 @@ def _at_rest(start: Start, snapshot: Snapshot, now: int) -> Snapshot:
 class Moves:
     """The user's samples, and plain ones for the events and actors that have none."""
 
-    def __init__(self, machine: Machine, events: Iterable[str | Event], outputs: Mapping[str, Iterable[Any]]) -> None:
+    def __init__(self, machine: Machine, events: Iterable[AnyEvent], outputs: Mapping[str, Iterable[Any]]) -> None:
         states = machine.chart.states
         self.events: dict[str, list[Event]] = {key: [] for state in states for key in state.on if _is_outside(key)}
         if isinstance(events, str | Mapping) or not all(isinstance(each, list | tuple) for each in outputs.values()):

@@ -12,8 +12,8 @@ from perdure.analysis.reach import Reach
 from perdure.analysis.tracing import listening_alone
 from perdure.analysis.tree import labels, name
 from perdure.chart import data
-from perdure.chart.data import Event
 from perdure.chart.durations import instant
+from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine
 from perdure.core.planner import Plan
 from perdure.errors import DataError, TransitionError
@@ -44,7 +44,7 @@ class Paths:
 def shortest_paths(
     machine: Machine,
     *,
-    events: Iterable[str | Event] = (),
+    events: Iterable[AnyEvent] = (),
     outputs: Mapping[str, Iterable[Any]] | None = None,
     input: Any = None,
     now: int | str | datetime = 0,

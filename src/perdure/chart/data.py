@@ -1,14 +1,16 @@
 """JSON data: what may be stored, and how it becomes text.
 
 The standard encoder turns integer keys into text and tuples into lists without a word, so a replay would see other
-values than the first run. Everything is therefore checked on the way in, and only the exact JSON types pass.
+values than the first run. Everything is therefore checked on the way in. Only the exact JSON types pass, and models,
+whose types say how their data is read back.
 """
 
 import json
 import math
 from typing import Any
 
-from perdure.errors import DataError
+from perdure.chart.records import SCALARS, dump, is_model, to_data
+from perdure.errors import DataError, path_text
 
 MAX_DEPTH = 100
 MAX_INTEGER_BITS = 4096
@@ -34,10 +36,10 @@ def dumps(value: Any) -> str:
 _ADVICE = {
     "tuple": "use a list",
     "set": "use a list",
-    "datetime": "use its isoformat() or epoch milliseconds",
-    "date": "use its isoformat()",
-    "Decimal": "use text, or an integer of the smallest unit",
-    "UUID": "use str()",
+    "datetime": "put it in a model or a dataclass, or use its isoformat() or epoch milliseconds",
+    "date": "put it in a model or a dataclass, or use its isoformat()",
+    "Decimal": "put it in a model or a dataclass, or use text or an integer of the smallest unit",
+    "UUID": "put it in a model or a dataclass, or use str()",
     "bytes": "decode it, or use base64",
 }
 
@@ -52,17 +54,19 @@ class _RefusedError(Exception):
 class Meter:
     """Checks and copies values against one allowance, counted roughly in characters of JSON."""
 
-    __slots__ = ("left", "limit")
+    __slots__ = ("left", "limit", "takes_scalars")
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, takes_scalars: bool = False) -> None:
+        """With `takes_scalars`, a `Decimal`, a time, a `UUID` or an enum outside a model becomes its JSON form."""
         self.limit = self.left = limit
+        self.takes_scalars = takes_scalars
 
     def check(self, value: Any, name: str) -> Any:
         try:
             return self._copy(value, MAX_DEPTH)
         except _RefusedError as refusal:
             keys = [] if refusal.whole else refusal.keys[::-1]
-            raise DataError(f"{path_text(keys, name)} {refusal.reason}") from None
+            raise DataError(f"{path_text(keys, name)} {refusal.reason}", {path_text(keys): refusal.reason}) from None
 
     def _copy(self, value: Any, depth: int) -> Any:
         kind = value.__class__
@@ -83,6 +87,10 @@ class Meter:
             if not math.isfinite(value):
                 raise _RefusedError(f"is {value}, which JSON cannot hold")
         elif value is not None and kind is not bool:
+            if is_model(kind):
+                return self._copy(to_data(value, kind, kind.__name__), depth)
+            if self.takes_scalars and isinstance(value, SCALARS):
+                return self._copy(dump(value, Any, kind.__name__), depth)
             advice = _ADVICE.get(kind.__name__, "use text, a number, a boolean, None, a list or a dict")
             raise _RefusedError(f"is a {kind.__name__}, which is not JSON data; {advice}")
         return value
@@ -108,6 +116,19 @@ class Meter:
 def check(value: Any, name: str, limit: int = MAX_EVENT_SIZE) -> Any:
     """Return a copy of `value`, or raise `DataError` with the path of what would not come back as it went in."""
     return value.copy() if is_slight(value) else Meter(limit).check(value, name)
+
+
+def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_EVENT_SIZE) -> Any:
+    """What a function returned, as JSON data. Its work is done by now, so all is taken whose meaning is plain.
+
+    That is what `check` takes, the standard library's scalars, and whatever the function's `annotation` declares.
+    """
+    try:
+        return value.copy() if is_slight(value) else Meter(limit, takes_scalars=True).check(value, name)
+    except DataError:
+        if annotation in (None, Any, object):
+            raise
+    return check(to_data(value, annotation, name), name, limit)
 
 
 def is_slight(value: Any) -> bool:
@@ -152,12 +173,6 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
-
-
-def path_text(keys: "list[str | int] | tuple[str | int, ...]", root: str = "") -> str:
-    """Write a path as `a.b[0]['odd key']`."""
-    parts = (f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{key!r}]" for key in keys)
-    return (root + "".join(parts)).removeprefix(".")
 
 
 def brief(value: Any) -> str:

@@ -4,10 +4,11 @@ import difflib
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from itertools import islice, pairwise
+from typing import NamedTuple, Self
 
-from perdure.chart.data import path_text
-from perdure.errors import ChartError, DataError, Problem
+from perdure.errors import ChartError, DataError, Problem, path_text
 
 Place = tuple[str | int, ...]
 
@@ -34,6 +35,11 @@ def choices(word: str, known: Iterable[str]) -> str | None:
     return suggest(word, names) or (f"expected one of {listed}" if names else None)
 
 
+class Origin(NamedTuple):
+    file: str | None
+    line: int | None
+
+
 class Problems:
     """The faults of one document. `lines` gives the line of each place in it, and is called only if one is needed."""
 
@@ -42,15 +48,21 @@ class Problems:
         self.lines = lines
         self.found: dict[Problem, None] = {}
 
-    def line_of(self, place: Place) -> int | None:
-        """The line of a place, or else of the nearest place around it."""
+    def origin_of(self, place: Place) -> Origin:
+        """Where a place is written, or else the nearest place around it."""
         if self.lines is None:
-            return None
+            return Origin(self.file, None)
         lines = self.lines()
-        return next((lines[place[:length]] for length in range(len(place), 0, -1) if place[:length] in lines), 1)
+        return Origin(self.file, next((lines[place[:n]] for n in range(len(place), 0, -1) if place[:n] in lines), 1))
+
+    def anew(self, file: str | None = None) -> Self:
+        """For more faults of the same document. `file` stands in if it came from none."""
+        other = copy(self)
+        other.file, other.found = self.file or file, {}
+        return other
 
     def add(self, place: Place, message: str, fix: str | None = None) -> None:
-        self.found[Problem(message, path_text(place), self.file, self.line_of(place), fix)] = None
+        self.found[Problem(message, path_text(place), *self.origin_of(place), fix)] = None
         if len(self.found) >= MAX_PROBLEMS:
             raise ChartError([*self.found, Problem(f"stopped after {MAX_PROBLEMS} problems", file=self.file)])
 

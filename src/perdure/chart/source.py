@@ -40,10 +40,10 @@ class Embeddable:
     id: str
 
 
-def read(origin: str | os.PathLike[str] | Mapping[str, Any]) -> Source:
+def read(origin: str | os.PathLike[str] | Mapping[str, Any], problems: Problems | None = None) -> Source:
     if isinstance(origin, str | os.PathLike):
         return read_file(Path(origin))
-    source = Source(None, Problems())
+    source = Source(None, problems or Problems())
     source.document = _Flattener(source).plain(origin, ())
     return source
 

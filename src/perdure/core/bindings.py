@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from perdure.core.calling import Callee
 from perdure.errors import UsageError
 
 Implementations = Mapping[str, Any] | ModuleType
@@ -31,9 +32,12 @@ class Bindings:
         tables = {kind: dict(self.tables.get(kind, {})) for kind in KINDS}
         for kind, implementations in given.items():
             added = _table(kind, implementations)
-            for name in [name for name in tables[kind] if _snake_case(name) in added]:
-                del tables[kind][name]
-            tables[kind].update(added)
+            table = tables[kind]
+            for name in [name for name in table if _snake_case(name) in added and name not in added]:
+                del table[name]
+            for name, function in added.items():
+                old = table.get(name)
+                table[name] = old.rebound(function) if isinstance(old, Callee) else function
         return Bindings(self.inline, tables, self.shadowed)
 
     def find(self, kind: str, name: str) -> Any:

@@ -1,15 +1,18 @@
 """Calling a user's function with what its parameters ask for."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeGuard, get_type_hints
 
 from perdure.chart.data import check, copy
+from perdure.chart.durations import to_datetime
 from perdure.chart.problems import suggest
-from perdure.core.models import models_in, validate
+from perdure.chart.records import from_data, types_in
 from perdure.errors import DataError, Failure
 
 FILLED = ("context", "event", "input", "now", "deps", "effect")
@@ -72,12 +75,22 @@ def _is_failure(error: BaseException) -> TypeGuard[Failure]:
     return isinstance(error, Failure) and all(hasattr(error, name) for name in ("type", "message", "data", "retry"))
 
 
+def argument(name: str, value: Any, annotation: Any) -> Any:
+    """What a parameter is given for a value of the chart's. `annotation` is `None` unless JSON has to be read as it."""
+    if name == "now":
+        if value is None:
+            raise DataError("a function asks for 'now', but the host gave no time")
+        return to_datetime(value) if annotation is datetime else value
+    if name in ("deps", "effect"):
+        return value
+    return copy(value) if annotation is None else from_data(annotation, value, name)
+
+
 class Callee:
     """A user's function. It gets copies, so that nothing it does can change a snapshot."""
 
-    __slots__ = ("bare", "filled", "function", "is_async", "is_generator", "models", "positional", "signature")
-
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], names: Mapping[str, Any] | None = None) -> None:
+        """`names` are those that a postponed annotation may use, beside the names of the function's module."""
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
@@ -91,29 +104,43 @@ class Callee:
         self.filled = tuple(each.name for each in named if each.name in FILLED)
         # The function, if it has no parameters at all.
         self.bare = None if parameters else function
-        annotations = {each.name: self._resolved(each.annotation) for each in parameters}
-        self.models = {name: annotation for name, annotation in annotations.items() if models_in(annotation)}
+        # By parameter, or under "return": the annotations that resolve, and the text of those that do not.
+        self.annotations: dict[str, Any] = {}
+        self.unresolved: dict[str, str] = {}
+        written = {each.name: each.annotation for each in parameters} | {"return": self.signature.return_annotation}
+        self._resolve({name: it for name, it in written.items() if it is not inspect.Parameter.empty}, names or {})
+        self.models = {name: it for name, it in self.annotations.items() if name != "return" and types_in(it)}
+        self.takes_only_context = self.filled == ("context",) and not self.models
 
-    def _resolved(self, annotation: Any) -> Any:
-        """Resolve an annotation that may be text. One that does not resolve is taken to name no model."""
-        if annotation is inspect.Parameter.empty:
-            return None
-        function = self.function.func if isinstance(self.function, partial) else self.function
-        function = inspect.unwrap(function)
-        names = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
-        try:
-            return get_type_hints(SimpleNamespace(__annotations__={"it": annotation}), names, include_extras=True)["it"]
-        except Exception:
-            return None
+    def _resolve(self, written: Mapping[str, Any], names: Mapping[str, Any]) -> None:
+        function = inspect.unwrap(self.function.func if isinstance(self.function, partial) else self.function)
+        module = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
+        for name, annotation in written.items():
+            try:
+                holder = SimpleNamespace(__annotations__={name: annotation})
+                self.annotations |= get_type_hints(holder, module, ChainMap(module, {**names}), include_extras=True)
+            except Exception:
+                self.unresolved[name] = str(annotation)
+
+    def rebound(self, function: Any) -> Any:
+        """What is bound when `function` replaces this callee's own."""
+        return function
 
     def mismatch(self, count: int, keys: Collection[str] | None) -> str | None:
         """Why a call with `count` arguments and these keywords cannot bind. `None` for keys known only at run time."""
         given = {*(keys or ()), *(name for name in self.filled if name not in self.positional[:count])}
-        bind = self.signature.bind_partial if keys is None else self.signature.bind
+        return self.unfilled(count, given, keys or (), is_partial=keys is None)
+
+    def unfilled(
+        self, count: int, given: Collection[str], keys: Collection[str] = (), is_partial: bool = False
+    ) -> str | None:
+        """Why a call with `count` arguments and the keywords `given` cannot bind. `keys` are the chart's own."""
+        # A decorator may supply parameters itself, while its wrapper shows the signature of the function inside.
+        is_partial = is_partial or hasattr(self.function, "__wrapped__")
         try:
-            bind(*range(count), **dict.fromkeys(given))
+            (self.signature.bind_partial if is_partial else self.signature.bind)(*range(count), **dict.fromkeys(given))
         except TypeError as error:
-            unknown = next((key for key in keys or () if key not in self.signature.parameters), None)
+            unknown = next((key for key in keys if key not in self.signature.parameters), None)
             near = suggest(unknown, self.signature.parameters) if unknown else None
             return f"{error}; {near or 'only ' + ', '.join(FILLED) + ' are filled in by name'}"
         return None
@@ -124,18 +151,15 @@ class Callee:
             args, params = [*args, params], {}
         if not (args or params or self.filled):
             return self.function()
+        models, taken = self.models, self.positional[: len(args)] if args else ()
         keywords = copy(params) if params else {}
-        taken = self.positional[: len(args)] if args else ()
+        values = [copy(value) for value in args] if args else []
+        for name, model in models.items():
+            if name in taken:
+                values[taken.index(name)] = from_data(model, values[taken.index(name)], name)
+            elif name in keywords:
+                keywords[name] = from_data(model, keywords[name], name)
         for name in self.filled:
             if name not in keywords and name not in taken:
-                value = getattr(scope, name)
-                if value is None and name == "now":
-                    raise DataError("a function asks for 'now', but the host gave no time")
-                keywords[name] = value if name == "deps" else copy(value)
-        values = [copy(value) for value in args] if args else []
-        for name, model in self.models.items():
-            if name in taken:
-                values[taken.index(name)] = validate(model, values[taken.index(name)], name)
-            elif name in keywords and name not in ("deps", "effect"):
-                keywords[name] = validate(model, keywords[name], name)
+                keywords[name] = argument(name, getattr(scope, name), models.get(name))
         return self.function(*values, **keywords)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
-from perdure.chart.data import Event, dumps
+from perdure.chart.data import Event, dumps, output_data
 from perdure.core.calling import Callee, EffectInfo
 from perdure.errors import UsageError
 from perdure.logs import logger, one_line
@@ -121,6 +121,14 @@ class StartActor(_Serialisable):
         if self.callee is None:
             raise UsageError(f"no function is bound to the actor {self.src!r}")
         return self.callee.call((), {}, self)
+
+    def output(self, result: Any) -> Any:
+        """Turn what `execute` returned into the data that `done` takes.
+
+        Raises:
+            DataError: It cannot be stored. The function has run, so this is no reason to run it again.
+        """
+        return output_data(result, "output", self.callee and self.callee.annotations.get("return"))
 
     def done(self, output: Any) -> Event:
         """Make the event that tells the chart that this actor has succeeded.

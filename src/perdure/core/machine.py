@@ -14,10 +14,11 @@ from perdure.chart.durations import instant
 from perdure.chart.load import read_chart
 from perdure.chart.model import Chart, State
 from perdure.chart.problems import Problems, suggest
+from perdure.chart.records import SENDER, AnyEvent, as_event, is_model
 from perdure.chart.source import Embeddable, Source, read
 from perdure.core.bindings import KINDS, Absent, Bindings, Implementations
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
-from perdure.core.models import SENDER, is_model, normalised
+from perdure.core.models import normalised
 from perdure.core.operations import name_of
 from perdure.core.program import Program
 from perdure.core.restore import restore
@@ -92,9 +93,9 @@ def from_definition(text: str, current: "Machine | None" = None) -> "Machine":
 
 def event_data(event: Any) -> Event:
     """A checked copy of an event."""
-    checked = data.check({"type": event} if isinstance(event, str) else event, "event")
+    checked = data.check(as_event(event), "event")
     if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
-        raise DataError("an event is text, or a mapping with text as its 'type'")
+        raise DataError("an event is text, or a mapping with text as its 'type', or a model")
     if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
         name_of(checked["type"], "an event's type")
     return checked
@@ -118,6 +119,21 @@ class Machine(Embeddable):
         version: The version that the chart declares, if any.
     """
 
+    # A `Chart` is compiled when one of these is first read, so every attribute is listed.
+    version: str | None
+    chart: Chart
+    bindings: Bindings
+    origin: Problems
+    whole: "Machine"
+    detached: Mapping[str, Chart]
+    # The detached sub-machines of a table.
+    parts: dict[str, "Machine"]
+    program: Program
+    input_model: Any
+    event_models: dict[str, Any]
+    # These event types are known to be valid and to have no model, so an event with only a type needs no check.
+    plain_types: set[str]
+
     def __init__(
         self,
         chart: Chart,
@@ -133,22 +149,21 @@ class Machine(Embeddable):
         self.origin = origin
         self.whole = whole or self
         self.detached = detached
-        # The detached sub-machines of a table. An inner one has the longer id, and is needed by the outer one.
-        self.parts: dict[str, Machine] = whole.parts if whole else {}
+        self.parts = whole.parts if whole else {}
+        # An inner part has the longer id, and is needed by the outer one.
         for id in sorted(detached, key=len, reverse=True):
             self.parts[id] = Machine(detached[id], {}, bindings, origin, self)
-        problems = Problems(origin.file, origin.lines)
+        problems = origin.anew()
         self.program = Program(chart, bindings.extended(actors=self.parts), problems)
         self.input_model = self._model(chart.input_model, problems)
         self.event_models = {event: self._model(name, problems) for event, name in chart.event_models.items()}
         problems.raise_any()
-        # These event types are known to be valid and to have no model, so an event with only a type needs no check.
-        self.plain_types: set[str] = set()
+        self.plain_types = set()
 
     def _model(self, name: str | None, problems: Problems) -> Any:
         model = self.program.compiled.find("models", name, ("schemas",)) if name else None
         if model is not None and not is_model(model):
-            problems.add(("schemas",), f"{name!r} is not a pydantic model")
+            problems.add(("schemas",), f"{name!r} is not a pydantic model or a dataclass")
         return model
 
     def __repr__(self) -> str:
@@ -206,13 +221,13 @@ class Machine(Embeddable):
         return step.snapshot, step.effects
 
     def transition(
-        self, snapshot: Snapshot, event: str | Event, now: Any = None, deps: Any = None
+        self, snapshot: Snapshot, event: AnyEvent, now: Any = None, deps: Any = None
     ) -> tuple[Snapshot, list[Effect]]:
         """Work out what an event does. Guards, assignments and delays are called, but no effect is run.
 
         Args:
             snapshot: The state before the event. It is not changed.
-            event: Its type, or a mapping with `type`.
+            event: Its type, a mapping with `type`, or a model.
             now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A chart that reads it or has a deadline
                 needs it.
             deps: What functions with a `deps` parameter are given.
@@ -236,7 +251,8 @@ class Machine(Embeddable):
         except AttributeError:
             raise UsageError(f"expected a Snapshot, not {data.kind_name(snapshot)}") from None
         step.effects, step.deps, step.now = [], deps, None if now is None else instant(now)
-        type = event.get("type") if event.__class__ is dict and len(event) == 1 else event
+        given: Any = event
+        type = given.get("type") if given.__class__ is dict and len(given) == 1 else given
         if type.__class__ is str and type in self.plain_types:
             step.event = {"type": type}
             self.program.advance_fast(step, type)
@@ -424,7 +440,7 @@ def version_numbers(machine: Machine) -> list[int]:
 
 def expect_machine(given: Any) -> Machine:
     if not isinstance(given, Machine):
-        raise UsageError(f"expected a machine from perdure.load(), not {data.kind_name(given)}")
+        raise UsageError(f"expected a machine from perdure.load(), or a perdure.Chart, not {data.kind_name(given)}")
     return given
 
 
@@ -448,7 +464,7 @@ def refuse_unfit(machines: Iterable[Machine], several_versions: bool = False) ->
 
 
 def binding_problems(machine: Machine) -> list[Problem]:
-    problems = Problems(machine.origin.file or machine.id, machine.origin.lines)
+    problems = machine.origin.anew(machine.id)
     compiled = machine.program.compiled
     for (kind, name), place in compiled.unbound.items():
         table = "actions" if kind == "functions" else kind

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from perdure.chart import expressions
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, copy, kind_name
 from perdure.chart.durations import instant
+from perdure.chart.records import AnyEvent
 from perdure.core.effects import Effect
 from perdure.core.fitting import Fitting
 from perdure.core.machine import Machine, event_data
@@ -91,7 +92,7 @@ class Migration:
                     raise DataError(f"states[{path!r}] must be a path, null, or a list of {{when, to}}")
                 _parse(parts.get("when", "true"))
 
-    def adapt(self, event: str | Event) -> Event:
+    def adapt(self, event: AnyEvent) -> Event:
         """Turn an event of the old version into one of the new, as `events` says.
 
         Args:

@@ -8,12 +8,12 @@ from perdure.chart import model
 from perdure.chart.data import MAX_NAME_LENGTH, SMALL, Event, brief, is_slight, kind_name
 from perdure.chart.model import Act, After, Call, Chart, Invoke, State, Term, Transition
 from perdure.chart.problems import Place, Problems
+from perdure.chart.records import SENDER
 from perdure.chart.source import Embeddable
 from perdure.core import fanout
 from perdure.core.bindings import Bindings
 from perdure.core.calling import Callee
 from perdure.core.effects import LOG, LOG_CALLEE, Action, Emit
-from perdure.core.models import SENDER
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate, TermCompiler, with_params
 from perdure.errors import DataError
@@ -147,7 +147,7 @@ class Operations(TermCompiler):
                 return self._post(act)
             case model.Spawn():
                 return self._spawn(act)
-        value = self.data(act.value, "event" if act.verb == "emit" else act.verb)
+        value = self.event(act.value) if act.verb == "emit" else self.data(act.value, act.verb)
         match act.verb:
             case "cancel":
                 return lambda step: step.cancel(TIMER + name_of(value(step), "a timer's id"))
@@ -238,7 +238,7 @@ class Operations(TermCompiler):
         return assign
 
     def _post(self, post: model.Post) -> Operation:
-        event, to = self.data(post.event, "event"), post.to
+        event, to = self.event(post.event), post.to
         target, id = self.optional(post.target), self.optional(post.id)
         delay = None if post.delay is None else self.delay(post.delay)
 

@@ -5,20 +5,20 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from perdure.chart.data import Event, kind_name, path_text
+from perdure.chart.data import Event, kind_name
 from perdure.chart.model import Chart, descriptors
 from perdure.chart.problems import Problems
+from perdure.chart.records import SENDER
 from perdure.core import fanout
 from perdure.core.bindings import Bindings
 from perdure.core.calling import failure_data
 from perdure.core.configuration import Configuration, Configurations
-from perdure.core.models import SENDER
 from perdure.core.operations import TIMER, Operations
 from perdure.core.planner import Plan, Planner
 from perdure.core.snapshot import RELEASE, STOP, Ledger
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate
-from perdure.errors import DataError, LoopError, TransitionError
+from perdure.errors import DataError, LoopError, TransitionError, path_text
 
 MAX_MICROSTEPS = 1000
 

@@ -10,6 +10,7 @@ from perdure.chart.data import copy, kind_name
 from perdure.chart.durations import instant, is_written_time, milliseconds
 from perdure.chart.model import Call, Chart, Constant, Delay, Fields, Guard, Term
 from perdure.chart.problems import Place, Problems
+from perdure.chart.records import as_event
 from perdure.core.bindings import Absent, Bindings
 from perdure.core.calling import Callee
 from perdure.core.step import Step
@@ -81,10 +82,11 @@ class TermCompiler:
     def callee(self, function: Any, call: Call, synchronous: bool = False) -> Callee | None:
         if function is None or function is Absent:
             return None
-        if not callable(function):
+        if not (isinstance(function, Callee) or callable(function)):
             self.problems.add(call.place, f"{call.name!r} is bound to {kind_name(function)}, not to a function")
             return None
-        callee = self.callees.get(id(function)) or self.callees.setdefault(id(function), Callee(function))
+        callee = function if isinstance(function, Callee) else self.callees.get(id(function))
+        callee = callee or self.callees.setdefault(id(function), Callee(function))
         self.has_deciding_functions |= synchronous
         if synchronous and callee.is_async:
             message = f"{call.name!r} is async, but guards, assignments and delays are synchronous"
@@ -130,7 +132,7 @@ class TermCompiler:
                 step.answers.append(answer)
             return answer
 
-        if callee is None or callee.filled != ("context",) or args or params or callee.models:
+        if callee is None or not callee.takes_only_context or args or params:
             return ask
 
         def ask_of_context(step: Step) -> Any:
@@ -174,6 +176,11 @@ class TermCompiler:
             return lambda step: None
         evaluate = self.term(term)
         return lambda step: step.check(evaluate(step), name)
+
+    def event(self, term: Term) -> Evaluate:
+        """As `data`, for an event. A function may give one as a model."""
+        evaluate = self.term(term, lambda answer, step: step.check(as_event(answer), "event"))
+        return lambda step: step.check(evaluate(step), "event")
 
     def reading_of_input(self, term: Term) -> Evaluate:
         """Whether a term reads the input. For a function its signature says so, which is recorded like an answer."""
@@ -226,7 +233,7 @@ class TermCompiler:
 
     def _delay_function(self, bound: Any, call: Call) -> Any:
         """A delay given as a value may change with the code, so it is recorded like a function's answer."""
-        if bound is None or callable(bound):
+        if bound is None or isinstance(bound, Callee) or callable(bound):
             return bound
         try:
             at = bound.get("at") if isinstance(bound, dict) else None

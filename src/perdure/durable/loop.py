@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from perdure.chart.data import Event
+from perdure.chart.records import AnyEvent
 from perdure.core.calling import EffectInfo, as_failure
 from perdure.core.effects import Action, Effect, StartActor
 from perdure.core.machine import Machine
@@ -175,7 +176,7 @@ class Durable:
             return self._tagged(*self._recorder.transition(self.machine, None, input))
         return self._tagged(*self.machine.initial_transition(input, self._time(), self._deps))
 
-    def transition(self, snapshot: Snapshot, event: str | Event) -> tuple[Snapshot, list[DurableEffect]]:
+    def transition(self, snapshot: Snapshot, event: AnyEvent) -> tuple[Snapshot, list[DurableEffect]]:
         """Apply one event. No effect runs yet.
 
         Args:

@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-from perdure.chart.data import Event
 from perdure.chart.durations import Duration
+from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine
 from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
@@ -129,7 +129,7 @@ class AsyncEngine:
     async def send(
         self,
         id: str,
-        event: str | Event,
+        event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
@@ -143,7 +143,7 @@ class AsyncEngine:
     async def enqueue(
         self,
         id: str,
-        event: str | Event,
+        event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,

@@ -9,8 +9,8 @@ from datetime import datetime
 from functools import partial
 from typing import Any, Self, Unpack
 
-from perdure.chart.data import Event
 from perdure.chart.durations import Duration, instant, milliseconds
+from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
@@ -147,7 +147,7 @@ class Engine(AdminCalls):
     def send(
         self,
         id: str,
-        event: str | Event,
+        event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
@@ -192,7 +192,7 @@ class Engine(AdminCalls):
     def enqueue(
         self,
         id: str,
-        event: str | Event,
+        event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
@@ -208,7 +208,7 @@ class Engine(AdminCalls):
         return receipt
 
     def send_many(
-        self, messages: Iterable[Message | tuple[str, str | Event]], *, queued: bool = False, connection: Any = None
+        self, messages: Iterable[Message | tuple[str, AnyEvent]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
         """Send many events, in few commits. Those for one instance keep their order.
 
@@ -338,7 +338,7 @@ class Engine(AdminCalls):
     def send_later(
         self,
         id: str,
-        event: str | Event,
+        event: AnyEvent,
         *,
         after: Duration | None = None,
         at: int | str | datetime | None = None,
@@ -373,7 +373,7 @@ class Engine(AdminCalls):
         start: str | None = None,
         input: Any = None,
         to: str | None = None,
-        event: str | Event | None = None,
+        event: AnyEvent | None = None,
         missed: Missed = "once",
     ) -> Schedule:
         """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.

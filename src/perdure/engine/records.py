@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from perdure.chart.data import Event
+from perdure.chart.records import AnyEvent
 from perdure.core.snapshot import Snapshot, Status, copied
 from perdure.errors import PerdureError
 
@@ -20,7 +21,7 @@ class Message:
     """An event for an instance, with the options of `Engine.send`."""
 
     instance_id: str
-    event: str | Event
+    event: AnyEvent
     event_id: str | None = None
     sequence_id: int | None = None
     _: KW_ONLY

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 from collections.abc import Callable
 
-from perdure.chart.data import check
 from perdure.core.calling import EffectInfo, is_retryable
 from perdure.core.effects import Action, StartActor
 from perdure.durable.attempts import AttemptOutcome, Supervision
@@ -107,6 +106,6 @@ class Attempt:
         except BaseException as error:
             return on_error(self._info, error)
         try:
-            return AttemptOutcome("succeeded", check(result, "output") if isinstance(work, StartActor) else None)
+            return AttemptOutcome("succeeded", work.output(result) if isinstance(work, StartActor) else None)
         except DataError as error:
             return AttemptOutcome.unfit(error)

@@ -84,7 +84,7 @@ def _from_file(path: Path) -> Iterator[_Entry]:
     if not isinstance(source.document, dict):
         raise UsageError(f"{path}: the settings must be a JSON object")
     for name, value in source.document.items():
-        place = str(Problem(name, file=str(path), line=source.problems.line_of((name,))))
+        place = str(Problem(name, file=str(path), line=source.problems.origin_of((name,)).line))
         if name == "charts" and isinstance(value, str | list):
             files = value.split(",") if isinstance(value, str) else value
             value = [str(path.parent / each.strip()) if isinstance(each, str) else each for each in files]

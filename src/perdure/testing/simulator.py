@@ -13,6 +13,7 @@ from typing import Any
 from perdure.chart.data import Event, check
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
+from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.calling import EffectInfo, failure_data, is_retryable
 from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
@@ -133,7 +134,7 @@ class Simulator:
         """The running actors, children's too, in the order in which they started."""
         return [Invocation(id, start.src, start.input) for id, (_, start) in self._actors.items()]
 
-    def send(self, event: str | Event, *, to: str | None = None) -> Snapshot:
+    def send(self, event: AnyEvent, *, to: str | None = None) -> Snapshot:
         """Apply an event.
 
         Args:
@@ -185,7 +186,7 @@ class Simulator:
             UsageError: No running actor has that name, or several have.
         """
         owner, start = self._find(invoke_id)
-        return self._end(owner, start, start.done(check(output, "output")))
+        return self._end(owner, start, start.done(start.output(output)))
 
     def reject(self, invoke_id: str, exception: BaseException) -> Snapshot:
         """Fail a running actor for good: it is not retried. A child machine is stopped.

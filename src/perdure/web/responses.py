@@ -11,9 +11,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 
 from perdure import errors
-from perdure.chart.data import dumps, path_text
+from perdure.chart.data import dumps
 from perdure.engine.backend import Scan
 from perdure.engine.plain import plain
+from perdure.errors import path_text
 from perdure.logs import logger
 
 Item = TypeVar("Item")

@@ -3,6 +3,7 @@ from typing import Any, BinaryIO
 import click
 
 from perdure.chart.durations import instant
+from perdure.chart.records import as_event
 from perdure.cli import output
 from perdure.cli.inputs import json_values, located, message_of, name_of, parse_event, read_text
 from perdure.cli.options import MAX_COUNT, bad_parameter, checked, duration_option, json_option, subcommand, wants_json
@@ -89,6 +90,6 @@ def _send_file(messages: list[Message], queue: bool) -> None:
 
 
 def _row(message: Message, receipt: Receipt) -> list[output.Cell]:
-    type = message.event if isinstance(message.event, str) else message.event["type"]
+    type = as_event(message.event)["type"]
     result = f"{receipt.snapshot.state} (version {receipt.version})" if receipt.snapshot else str(receipt.error)
     return [(str(message.instance_id), "bold"), type, output.styled(receipt.outcome), result]

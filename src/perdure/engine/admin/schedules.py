@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, instant, milliseconds, to_datetime
 from perdure.chart.problems import suggest
+from perdure.chart.records import AnyEvent
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, page_bounds
 from perdure.engine.records import Missed, Schedule
@@ -95,7 +96,7 @@ def select(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
 
 
 def delay(
-    runtime: Runtime, id: str, event: str | Event, after: Duration | None, at: Any, name: str | None, event_id: Any
+    runtime: Runtime, id: str, event: AnyEvent, after: Duration | None, at: Any, name: str | None, event_id: Any
 ) -> Schedule:
     if (after is None) == (at is None):
         raise UsageError("give either after or at")
@@ -105,7 +106,7 @@ def delay(
     return _set(runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after))
 
 
-def repeat(runtime: Runtime, name: str, rule: Rule, event: str | Event | None) -> Schedule:
+def repeat(runtime: Runtime, name: str, rule: Rule, event: AnyEvent | None) -> Schedule:
     """Setting a cron schedule that is there already changes nothing, so a program may do that at every start."""
     if rule.start is not None and rule.to is None and event is None:
         creation = runtime.requests.creation(rule.start, rule.input)

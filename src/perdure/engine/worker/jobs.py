@@ -10,7 +10,6 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
-from perdure.chart.data import check
 from perdure.core.calling import Callee, EffectInfo, is_retryable
 from perdure.core.effects import Action, Emit, StartActor, StopActor
 from perdure.durable.agenda import Task
@@ -199,7 +198,8 @@ class Job:
 
     def returned(self, position: int, result: Any) -> None:
         try:
-            output = None if self.token is None else check(result, "output")
+            effect = self.claim.tasks[position].effect
+            output = effect.output(result) if isinstance(effect, StartActor) else None
         except Exception as error:
             self.report(position, AttemptOutcome("unfit", fault=fault_of(error)))
         else:

@@ -7,6 +7,7 @@ import inngest
 
 from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, milliseconds
+from perdure.chart.records import AnyEvent
 from perdure.core.machine import event_data, outside_event
 from perdure.durable import WaitMeta
 from perdure.errors import DataError, PerdureError
@@ -19,7 +20,7 @@ class WaitTimeoutError(PerdureError, TimeoutError):
 
 
 def message(
-    name: str, event: str | Event, *, to: str, id: str | None = None, reply_to: str | None = None
+    name: str, event: AnyEvent, *, to: str, id: str | None = None, reply_to: str | None = None
 ) -> inngest.Event:
     """Make the Inngest event that takes a chart's event to an instance, with its data unchanged.
 

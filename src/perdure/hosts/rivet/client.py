@@ -12,8 +12,9 @@ from urllib.error import HTTPError
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
-from perdure.chart.data import Event, brief, check, dumps
+from perdure.chart.data import brief, check, dumps
 from perdure.chart.durations import Duration, patience
+from perdure.chart.records import AnyEvent
 from perdure.core.calling import as_failure
 from perdure.core.machine import Machine, outside_event
 from perdure.core.snapshot import STOP, Snapshot
@@ -91,7 +92,7 @@ class Client:
         fields = {"id": checked_id(id, "an id"), "chart": chart, "execution": uuid.uuid4().hex}
         self._deliver(id, {"start": fields, "input": check(input, "input")}, "the input", None)
 
-    def send(self, id: str, event: str | Event, event_id: str | None = None) -> None:
+    def send(self, id: str, event: AnyEvent, event_id: str | None = None) -> None:
         """Send an event, and return once it is in the instance's inbox.
 
         Args:

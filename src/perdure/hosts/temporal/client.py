@@ -10,8 +10,9 @@ from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureEr
 from temporalio.common import WorkflowIDReusePolicy
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.chart.data import Event, check, loads
+from perdure.chart.data import check, loads
 from perdure.chart.durations import Duration, patience
+from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine, outside_event
 from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
@@ -98,7 +99,7 @@ class MachineClient:
             return False
         return True
 
-    async def send(self, id: str, event: str | Event, event_id: str | None = None) -> bool:
+    async def send(self, id: str, event: AnyEvent, event_id: str | None = None) -> bool:
         """Store an event, for a worker to apply.
 
         Args:

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
-from perdure.chart.data import dumps, path_text
+from perdure.chart.data import dumps
 from perdure.chart.durations import in_units, iso
 from perdure.core.machine import Machine
 from perdure.engine.backend import Tally
+from perdure.errors import path_text
 
 _MAX_SHOWN = 50_000
 _TITLES = {

@@ -2,13 +2,14 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ("charts", "testing", "engine", "hosts", "versions", "tutorial")
+PAGES = ("charts", "testing", "engine", "hosts", "versions", "tutorial", "python")
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     text = "".join((DOCS / f"{page}.md").read_text(encoding="utf-8") for page in PAGES)
-    for name, chart in re.findall(r"```yaml\n# (\S+)\n(.*?)```", text, re.DOTALL):
+    for name, chart in re.findall(r"```(?:yaml|python)\n# (\S+\.\w+)\n(.*?)```", text, re.DOTALL):
         Path(name).write_text(chart, encoding="utf-8")
     examples, names = re.findall(r"```python\n(.*?)```", text, re.DOTALL), {}
     assert examples

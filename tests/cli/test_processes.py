@@ -124,7 +124,7 @@ def saved_examples(page):
 def test_the_readmes_example_charges_once(perdure):
     saved_examples("README.md")
     first, second = (subprocess.check_output([sys.executable, "shop.py"], text=True) for _ in range(2))
-    assert first.startswith("charging 4200 cents") and second == "{'charged': 4200}\n"
+    assert first.startswith("charging 42.00 under") and second == "42.00\n"
     assert perdure.json("--app shop:engine show o-1")["state"] == "paid"
 
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from itertools import count
 from typing import Any
 
-from perdure.chart.data import Event, check
+from perdure.chart.data import Event
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.records import AnyEvent
@@ -348,7 +348,7 @@ class Simulator:
         except Exception as error:
             return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable(error)), error)
         try:
-            output = check(output, f"the output of {work.src!r}") if isinstance(work, StartActor) else None
+            output = work.output(output) if isinstance(work, StartActor) else None
         except DataError as error:
             return self._fail(instance, task, AttemptOutcome.unfit(error), error)
         rules.attempt_ended(instance, task, AttemptOutcome("succeeded", output), self.now)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Un
 from perdure.chart.durations import Duration
 from perdure.chart.records import AnyEvent, as_event, is_model
 from perdure.core.machine import Machine
-from perdure.typed.document import Node, Part
+from perdure.typed.document import Node, Part, refusing_bad_data
 from perdure.typed.signatures import (
     AttemptOptions,
     Context,
@@ -49,7 +49,10 @@ class Actions(Generic[Context, *Rest, Event]):
         return self._part.use(value, role, label) if callable(value) else value
 
     def _event(self, event: Any, label: str) -> Any:
-        return self._part.use(event, "event", label) if callable(event) and not is_model(event) else as_event(event)
+        if callable(event) and not is_model(event):
+            return self._part.use(event, "event", label)
+        with refusing_bad_data():
+            return as_event(event)
 
     def _post(self, type: str, label: str, event: Any, after: Any, id: Any, to: Any = None) -> Self:
         delay, id = self._value(after, f"{label}.after", "delay"), self._value(id, f"{label}.id")

@@ -1,7 +1,7 @@
 """Calling a typed chart's function with models, and turning what it gives back into JSON data."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MappingView, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -15,6 +15,8 @@ Role = Literal["guard", "update", "value", "event", "delay", "deadline", "action
 
 # What the parameter after the context is given, where that is not the event.
 _SECOND: dict[Role, str] = {"entry": "effect", "actor": "effect", "item": "input"}
+# What a function may give in place of a list, such as the items of a fan-out.
+_SEQUENCES = (tuple, range, Iterator, MappingView)
 _DONE, _ERROR = ("xstate.done.actor.", "xstate.done.state."), "xstate.error.actor."
 
 
@@ -88,6 +90,7 @@ class TypedCallee(Callee):
             case "update":
                 return self._changes(values[self.filled.index("context")] if result is None else result, scope.context)
             case "value":
+                result = list(result) if isinstance(result, _SEQUENCES) else result
                 return output_data(result, "the function's result", self.annotations.get("return"), MAX_SNAPSHOT_SIZE)
             case "event":
                 return as_event(result)

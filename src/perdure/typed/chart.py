@@ -91,7 +91,7 @@ class Chart(Machine, State[Context]):
                 refuse(f"the chart {self.id!r} is among its own children", origin=self._node.origin)
             self._is_compiling = True
             try:
-                vars(self).update(vars(self._machine()))
+                vars(self).update(vars(self._machine()), whole=self)
                 self._draft.is_closed = True
             finally:
                 self._is_compiling = False
@@ -116,7 +116,7 @@ class Chart(Machine, State[Context]):
         """Read a context as this chart's model.
 
         Args:
-            of: An `Instance`, a `Snapshot` or a simulator.
+            of: An `Instance` or a `Snapshot`.
 
         Returns:
             A copy. Changing it changes no instance.

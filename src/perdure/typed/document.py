@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -17,7 +18,7 @@ from perdure.chart.records import is_model
 from perdure.chart.source import FUNCTION, Source, read
 from perdure.core.bindings import Bindings
 from perdure.core.machine import Machine
-from perdure.errors import ChartError, Problem
+from perdure.errors import ChartError, DataError, Problem
 from perdure.typed.calling import Output, Role, TypedCallee, Types
 
 _KINDS: dict[Role, str] = {
@@ -38,8 +39,9 @@ class Site(NamedTuple):
     classes: Mapping[str, type]
 
 
-def caller() -> Site:
-    frame = sys._getframe(1)
+def caller(skip: int = 0) -> Site:
+    """The innermost call that is not this package's, once `skip` calls have been passed over."""
+    frame = sys._getframe(1 + skip)
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     names = {} if frame.f_locals is frame.f_globals else frame.f_locals
@@ -50,6 +52,15 @@ def caller() -> Site:
 def refuse(message: str, fix: str | None = None, origin: Origin | None = None) -> NoReturn:
     file, line = origin or caller().origin
     raise ChartError([Problem(message, file=file, line=line, fix=fix)])
+
+
+@contextmanager
+def refusing_bad_data() -> Iterator[None]:
+    origin = caller(skip=2).origin
+    try:
+        yield
+    except DataError as error:
+        raise ChartError([Problem(str(error), "", *origin)]) from None
 
 
 class Node(dict[Any, Any]):
@@ -214,6 +225,8 @@ def source_of(root: Node) -> Source:
             # The transitions after one named delay are a list for each of its uses.
             name = key.name if isinstance(key, Use) else key
             members[name] = members[name] + member if name in members else member
-        return {name: plain(member, (*place, name)) for name, member in members.items()}
+        # The order of these keys means nothing, so the hash does not depend on it.
+        is_unordered = isinstance(value, Node) or place[-1] in ("on", "events")
+        return {name: plain(members[name], (*place, name)) for name in (sorted(members) if is_unordered else members)}
 
     return read(plain(root, ()), _PythonProblems(origins))

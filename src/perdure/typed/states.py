@@ -7,12 +7,12 @@ from datetime import date
 from types import NoneType
 from typing import Any, Concatenate, Unpack, overload
 
+from perdure.chart.data import kind_name
 from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.records import event_type, is_model
 from perdure.core.machine import Machine
-from perdure.errors import DataError
 from perdure.typed.actions import Eventless, StateActions, Transition
-from perdure.typed.document import Draft, Node, Part, refuse
+from perdure.typed.document import Draft, Node, Part, refuse, refusing_bad_data
 from perdure.typed.invokes import EachDecorator, Failing, FanOut, Invoke, InvokeDecorator, Item
 from perdure.typed.signatures import (
     Context,
@@ -26,6 +26,12 @@ from perdure.typed.signatures import (
     TransitionOptions,
 )
 from perdure.typed.transitions import Condition, Target, Targets, declare, reference
+
+
+def _expect_chart(chart: Any) -> Machine:
+    if not isinstance(chart, Machine):
+        refuse(f"expected a chart, not {kind_name(chart)}", "a function is run with invoke() or invoke_each()")
+    return chart
 
 
 class State(Target[Context], Failing[Context]):
@@ -70,10 +76,8 @@ class State(Target[Context], Failing[Context]):
             return event
         if not is_model(event):
             refuse(f"expected an event's class or type, not {event!r:.60}", "use a pydantic model, a dataclass or text")
-        try:
+        with refusing_bad_data():
             type = event_type(event)
-        except DataError as error:
-            refuse(str(error))
         if self._draft.types.events.setdefault(type, event) is not event:
             refuse(f"two classes have the event type {type!r}", "rename one, or give it a class variable 'type'")
         return type
@@ -193,7 +197,7 @@ class State(Target[Context], Failing[Context]):
     def defer(self, *events: type | str) -> None:
         """Keep these events, given as for `on`, while this state does not take them, and offer them again later."""
         self._draft.check_open()
-        self._node.setdefault("defer", []).extend(map(self._type_of, events))
+        self._node["defer"] = sorted({*self._node.get("defer", ()), *map(self._type_of, events)})
 
     def always(
         self,
@@ -222,10 +226,8 @@ class State(Target[Context], Failing[Context]):
         if callable(delay):
             part, node = declare(self, "after", NoneType, to, when, options)
             return self._timer(part.use(delay, "delay", "delay"), part, node)
-        try:
+        with refusing_bad_data():
             length = milliseconds(delay)
-        except DataError as error:
-            refuse(str(error))
         key = delay.strip() if isinstance(delay, str) and not delay.lstrip().startswith("p") else str(length)
         return self._timer(key, *declare(self, f"after {key}", NoneType, to, when, options))
 
@@ -291,6 +293,8 @@ class State(Target[Context], Failing[Context]):
             charge.done(to=paid)
             ```
         """
+        if isinstance(function, Machine):
+            refuse("expected a function, not a chart", "use invoke_child()")
         decorator = InvokeDecorator(self, options)
         return decorator if function is None else decorator(function)
 
@@ -315,7 +319,7 @@ class State(Target[Context], Failing[Context]):
             input: Gives the child's input.
             **options: As for `invoke`.
         """
-        return Invoke(self, chart, None, input, options)
+        return Invoke(self, _expect_chart(chart), None, input, options)
 
     def invoke_children(
         self, chart: Machine, /, *, each: OfContext[Context, Iterable[object]], **options: Unpack[EachOptions]
@@ -327,4 +331,4 @@ class State(Target[Context], Failing[Context]):
             each: Gives the inputs.
             **options: As for `invoke_each`.
         """
-        return FanOut(self, chart, each, None, options)
+        return FanOut(self, _expect_chart(chart), each, None, options)

@@ -1,7 +1,7 @@
 """Calling a typed chart's function with models, and turning what it gives back into JSON data."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, MappingView, Sequence
+from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -16,7 +16,7 @@ Role = Literal["guard", "update", "value", "event", "delay", "deadline", "action
 # What the parameter after the context is given, where that is not the event.
 _SECOND: dict[Role, str] = {"entry": "effect", "actor": "effect", "item": "input"}
 # What a function may give in place of a list, such as the items of a fan-out.
-_SEQUENCES = (tuple, range, Iterator, MappingView)
+_SEQUENCES = (tuple, range, Iterator, KeysView, ValuesView)
 _DONE, _ERROR = ("xstate.done.actor.", "xstate.done.state."), "xstate.error.actor."
 
 

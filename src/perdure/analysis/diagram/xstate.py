@@ -9,12 +9,13 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from perdure.analysis.diagram.captions import inside, printable, wording
+from perdure.analysis.diagram.captions import inside, printable
 from perdure.chart import model
 from perdure.chart.expressions import Expression
 from perdure.chart.load import is_table
 from perdure.chart.model import Act, Call, Delay, Guard, Invoke, State, Term, Transition
 from perdure.chart.source import FUNCTION
+from perdure.chart.wording import wording
 from perdure.core.machine import Machine
 
 Config = dict[str, Any]

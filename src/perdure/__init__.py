@@ -8,6 +8,7 @@ from perdure.core.calling import EffectInfo
 from perdure.core.effects import Action, CancelTimer, Effect, Emit, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.machine import Machine, load
 from perdure.core.migration import Migration
+from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.records import (
     DeadLetter,
@@ -34,6 +35,7 @@ from perdure.errors import (
     MissingExtraError,
     PerdureError,
     Problem,
+    Refusal,
     ResultTimeoutError,
     SnapshotError,
     StoreError,
@@ -89,6 +91,7 @@ __all__ = [
     "PerdureError",
     "Problem",
     "Receipt",
+    "Refusal",
     "Report",
     "ResultTimeoutError",
     "Retry",
@@ -106,5 +109,6 @@ __all__ = [
     "Transition",
     "TransitionError",
     "UsageError",
+    "Verdict",
     "load",
 ]

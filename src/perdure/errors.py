@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 
 class PerdureError(Exception):
@@ -128,6 +128,49 @@ class Failure(PerdureError):
         self.type = type or self.__class__.__name__
         self.data = data
         self.retry = retry
+
+
+RefusalKind = Literal["unknown", "state", "guard", "finished", "waiting", "stale"]
+
+
+class Refusal(PerdureError):
+    """Why an event is not taken. Raise it from a guard, which then counts as false with this as its reason.
+
+    It is the `reason` of an ignored event's receipt and of what `can` answers, and a strict send raises it. Raised
+    from anything but a guard, it is an exception like any other.
+
+    Args:
+        message: The reason, in words for the event's sender.
+
+    Attributes:
+        kind: `unknown` if the chart never takes the event, `state` if only other states do, `guard` if every guard
+            was false, and `finished` if the instance has ended. A strict send is also refused where a plain one
+            would be `waiting` or `stale`.
+        guard: For the kind `guard`, that guard's name, or the text of an expression.
+        event_type: The type of the event.
+        state: The state in which it was refused.
+
+    Example:
+        ```python
+        def within_authority(context, event):
+            if context["amount"] > event["limit"]:
+                raise perdure.Refusal("over your authority")
+            return True
+        ```
+    """
+
+    message: str = ""
+    kind: RefusalKind = "guard"
+    guard: str | None = None
+    event_type: str | None = None
+    state: str | None = None
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+
+    def __str__(self) -> str:
+        return str(self.message) or super().__str__()
 
 
 class InstanceNotFoundError(PerdureError, LookupError):

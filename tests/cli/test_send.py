@@ -88,3 +88,32 @@ def test_nothing_is_sent_from_a_malformed_file(perdure, line, message):
 def test_a_malformed_event_is_a_usage_error(perdure, arguments):
     perdure("send front", *arguments, status=2)
     assert perdure.json("show front")["version"] == 1
+
+
+def test_an_ignored_event_says_why(perdure):
+    assert "did you mean 'OPEN'?" in perdure("send front OPNE").stdout
+    assert perdure.json("send front CLOSE")["reason"]["kind"] == "state"
+
+
+def test_a_strict_send_that_is_refused_fails_and_leaves_its_id_unused(perdure):
+    assert "not taken in state 'closed'" in perdure("send front CLOSE --strict --event-id e-1", status=1).stderr
+    assert perdure.json("send front CLOSE --strict", status=1)["error"]["data"]["kind"] == "state"
+    assert "reserved" in perdure("send front xstate.stop --strict", status=1).stderr
+    perdure("send front OPEN --strict --queue", status=2)
+    assert perdure.json("send front OPEN --strict --event-id e-1")["version"] == 2
+    receipts = perdure.json("send front --strict --file -", stdin='"OPEN" "CLOSE"', status=1)
+    assert [each["outcome"] for each in receipts] == ["failed", "applied"]
+
+
+def test_can_answers_by_its_status_and_writes_nothing(perdure):
+    assert perdure("can front OPEN").stdout == "yes\n"
+    assert perdure("can front CLOSE", status=1).stdout == "no (state): 'CLOSE' is not taken in state 'closed'\n"
+    assert perdure.json("can front DIVIDE --data", '{"by": 2}') == {"can": True, "reason": None}
+    assert perdure.json("show front")["version"] == 1
+
+
+def test_a_chart_with_guards_is_judged_only_with_its_application(perdure):
+    perdure("start order --id o --app shop:engine")
+    for line in "can o PAY", "send o PAY --strict":
+        assert "cannot judge" in perdure(line, status=1).stderr
+        perdure(line, "--app", "shop:engine")

@@ -113,6 +113,15 @@ def test_a_form_sent_twice_or_too_late_does_no_harm(engine, serve):
     assert engine.get("b").version == 2
 
 
+def test_the_form_of_an_ignored_event_comes_back_with_the_reason_and_a_new_key(engine, serve):
+    engine.start("shop", "b")
+    sent = serve(create_app(engine)).post(
+        "/ui/instances/b/confirm/send", data={"type": "HOLF", "key": "k"}, headers=OWN
+    )
+    assert "did you mean" in text(sent, 409)
+    assert 'name="key" value="inspector ' in sent.text
+
+
 @pytest.mark.parametrize("headers", [{}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}])
 def test_a_form_must_be_of_our_origin(engine, serve, headers):
     engine.start("shop", "a")

@@ -16,6 +16,7 @@ from perdure.errors import ChartError, PerdureError
 COMMANDS = {
     "start": ("instances", "Start an instance of a chart."),
     "send": ("send", "Send an event, or a file of events."),
+    "can": ("send", "Say whether an instance would take an event now, or why not."),
     "show": ("show", "Show an instance, and what it waits for."),
     "list": ("instances", "List instances."),
     "history": ("instances", "Show an instance's journal."),

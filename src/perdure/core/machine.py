@@ -111,6 +111,14 @@ def outside_event(event: Any) -> Event:
     return checked
 
 
+def strict_event(event: Any) -> Event:
+    """As `outside_event`, for what a client may have sent. That cannot stop the machine either."""
+    checked = outside_event(event)
+    if checked["type"] == STOP:
+        raise DataError(f"{STOP!r} is reserved: a strict send takes no 'xstate.' event; cancel the instance instead")
+    return checked
+
+
 class Machine(Embeddable):
     """A chart with functions bound to its names, made by `perdure.load`. It never changes, so threads may share it.
 

@@ -18,7 +18,7 @@ from perdure.core.planner import Plan, Planner
 from perdure.core.snapshot import RELEASE, STOP, Ledger
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate
-from perdure.errors import DataError, LoopError, TransitionError, path_text
+from perdure.errors import DataError, LoopError, Refusal, TransitionError, path_text
 
 MAX_MICROSTEPS = 1000
 
@@ -97,8 +97,8 @@ class Program:
                     answer = node.ask(step)
                 except Exception as error:
                     raise self.fault(step, node.ask, error) from error
-                if node.is_guard:
-                    answer = bool(answer)
+                if answer is not True and answer is not False and node.is_guard:
+                    answer = step.truth(node.ask, answer)
                 node = node.branches.get(answer) or self._explore(step, type, node, answer)
             if node.defers:
                 step.defer()
@@ -258,6 +258,8 @@ class Program:
         place = path_text(self.compiled.places.get(culprit, ("output",)))
         data = failure_data(error)
         reason = data["message"] if isinstance(error, DataError) else f"{data['type']}: {data['message']}"
+        if isinstance(error, Refusal):
+            reason += "; only a guard can refuse an event"
         where = f"in state {step.configuration.text!r}" if step.configuration.active else "at the start"
         return TransitionError(f"{self.chart.id}: {place}: {reason} (event {step.event['type']!r} {where})")
 
@@ -278,7 +280,7 @@ class Program:
             answer = question.ask(step)
         except Exception as error:
             raise self.fault(step, question.ask, error) from error
-        return bool(answer) if question.is_guard else answer
+        return step.truth(question.ask, answer) if answer.__class__ is not bool and question.is_guard else answer
 
     def _explore(self, step: Step, type: str | None, last: Question | None, answer: Any) -> Plan:
         """Plan a case that is new. No guard is asked twice: the answers given on the way here are repeated."""

@@ -2,14 +2,16 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, Meter, is_slight
 from perdure.chart.expressions import Scope
+from perdure.chart.model import Guard, Logic
 from perdure.core.configuration import Configuration
 from perdure.core.effects import CancelTimer, Effect, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.snapshot import Ledger, Snapshot
-from perdure.errors import DataError
+from perdure.errors import DataError, Refusal
 from perdure.logs import logger
 
 StepOutcome = Literal["applied", "ignored", "deferred", "late"]
@@ -20,6 +22,22 @@ Scratch = dict[int, Any]
 MAX_DEFERRED = 1000
 MAX_EFFECTS = 50_000
 MAX_PENDING = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class Objection:
+    """A guard's answer that is false and says why: the part of the guard that was false, and what that part raised."""
+
+    guard: Guard
+    refusal: Refusal | None = None
+
+    def __bool__(self) -> bool:
+        return False
+
+    def narrowed(self, answer: Any) -> "Objection":
+        """This guard's false `answer`, if that says more. A declared name stands for its parts, unless one refused."""
+        says_more = answer.__class__ is Objection and (answer.refusal is not None or isinstance(self.guard, Logic))
+        return answer if says_more else self
 
 
 class Step(Scope):
@@ -38,6 +56,8 @@ class Step(Scope):
     # What users' functions answered: collected in `answers`, or taken from `replay` in place of calling them.
     answers: list[Any] | None = None
     replay: Callable[[str], Any] | None = None
+    # By compiled guard, the answers that said more than `False`.
+    objections: dict[Callable[["Step"], Any], Objection] | None = None
     # The ledger as it was, once this step has a draft of its own.
     original: Ledger | None = None
     meter: Meter | None = None
@@ -81,6 +101,15 @@ class Step(Scope):
         if self.meter is None:
             self.meter = Meter(MAX_SNAPSHOT_SIZE * 4)
         return self.meter.check(value, name)
+
+    def truth(self, guard: Callable[["Step"], Any], answer: Any) -> bool:
+        """Whether a guard's answer is true. An objection is kept, in case no transition takes the event."""
+        if answer.__class__ is not Objection:
+            return bool(answer)
+        if self.objections is None:
+            self.objections = {}
+        self.objections.setdefault(guard, answer)
+        return False
 
     def raise_event(self, event: Event) -> None:
         if self.raised is None:

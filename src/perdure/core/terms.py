@@ -13,8 +13,8 @@ from perdure.chart.problems import Place, Problems
 from perdure.chart.records import as_event
 from perdure.core.bindings import Absent, Bindings
 from perdure.core.calling import Callee
-from perdure.core.step import Step
-from perdure.errors import DataError, TransitionError
+from perdure.core.step import Objection, Step
+from perdure.errors import DataError, Refusal, TransitionError
 
 Evaluate = Callable[[Step], Any]
 
@@ -43,7 +43,41 @@ def with_params(params: Evaluate | None, inner: Evaluate) -> Evaluate:
 
 
 def _truth(answer: Any, step: Step) -> bool:
+    if isinstance(answer, Refusal):
+        raise DataError("the guard returned a Refusal, which would count as true; raise it")
     return bool(answer)
+
+
+def _refused(step: Step, call: Call, refusal: Refusal) -> Objection:
+    """The journal has only that the guard was false, which is all that a replay needs."""
+    if step.answers is not None:
+        step.answers.append(False)
+    return Objection(call, refusal)
+
+
+def _all_of(tests: list[Evaluate], operands: tuple[Guard, ...]) -> Evaluate:
+    pairs = list(zip(tests, map(Objection, operands), strict=True))
+
+    def all_hold(step: Step) -> Any:
+        for test, objection in pairs:
+            if not (answer := test(step)):
+                return objection.narrowed(answer)
+        return True
+
+    return all_hold
+
+
+def _any_of(tests: list[Evaluate]) -> Evaluate:
+    def any_holds(step: Step) -> Any:
+        first_refusal: Any = False
+        for test in tests:
+            if answer := test(step):
+                return True
+            if first_refusal is False and answer.__class__ is Objection and answer.refusal is not None:
+                first_refusal = answer
+        return first_refusal
+
+    return any_holds
 
 
 def _synchronous(answer: Any, call: Call) -> Any:
@@ -126,7 +160,13 @@ class TermCompiler:
                     raise TransitionError(f"the journal has no answer for {call.name!r}") from None
             if callee is None:
                 raise DataError(f"no function is bound to {call.name!r}")
-            answer = callee.call([each(step) for each in args] if args else (), params(step) if params else {}, step)
+            values, keywords = [each(step) for each in args] if args else (), params(step) if params else {}
+            try:
+                answer = callee.call(values, keywords, step)
+            except Refusal as refusal:
+                if normalise is not _truth:
+                    raise
+                return _refused(step, call, refusal)
             answer = normalise(_synchronous(answer, call), step)
             if step.answers is not None:
                 step.answers.append(answer)
@@ -139,7 +179,12 @@ class TermCompiler:
             """The fast path for the commonest function, which takes only `context`."""
             if step.replay is not None:
                 return ask(step)
-            answer = function(context=copy(step.context))
+            try:
+                answer = function(context=copy(step.context))
+            except Refusal as refusal:
+                if normalise is not _truth:
+                    raise
+                return _refused(step, call, refusal)
             if answer is not True and answer is not False:
                 answer = normalise(answer if answer.__class__ is dict else _synchronous(answer, call), step)
             elif normalise is not _truth:
@@ -195,6 +240,7 @@ class TermCompiler:
         return self.recorded_call(lambda: asks, calls[0], lambda answer, step: answer)
 
     def guard(self, guard: Guard) -> Evaluate:
+        """The answer counts by its truth. A false one may be an `Objection`, which says why."""
         match guard:
             case model.InState(reference):
                 index = self.chart.references[reference]
@@ -202,9 +248,9 @@ class TermCompiler:
             case model.Logic(operator, operands):
                 tests = [self.guard(operand) for operand in operands]
                 if operator == "or":
-                    return lambda step: any(test(step) for test in tests)
-                negated = operator == "not"
-                return lambda step: all(test(step) for test in tests) is not negated
+                    return _any_of(tests)
+                all_hold = _all_of(tests, operands)
+                return all_hold if operator == "and" else lambda step: not all_hold(step)
             case model.Matches(pattern):
                 return lambda step: all(key in step.event and step.event[key] == pattern[key] for key in pattern)
             case Call():

@@ -133,10 +133,12 @@ class AsyncEngine:
         event_id: str | None = None,
         sequence_id: int | None = None,
         connection: Any = None,
+        *,
+        strict: bool = False,
         **options: Unpack[SendOptions],
     ) -> Receipt:
         """As `Engine.send`. A call that is cancelled may still be committed, so repeat it only with an `event_id`."""
-        request = self._runtime.requests.post(False, id, event, event_id, sequence_id, **options)
+        request = self._runtime.requests.post(False, id, event, event_id, sequence_id, strict=strict, **options)
         receipt: Receipt = await self._one(request, connection)
         return receipt
 
@@ -194,6 +196,7 @@ class AsyncEngine:
         await self.stop()
         await _run_in(self._threads, self._runtime.store.close)
 
+    can = _in_thread(Engine.can)
     send_many = _in_thread(Engine.send_many)
     get = _in_thread(Engine.get, only_reads=True)
     history = _in_thread(Engine.history, only_reads=True)

@@ -14,6 +14,7 @@ from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
+from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.admin import firing, schedules
 from perdure.engine.admin.calls import AdminCalls
@@ -21,7 +22,7 @@ from perdure.engine.admin.schedules import Rule
 from perdure.engine.arguments import SendOptions, identifier, instance_key
 from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.queries import listing, results
+from perdure.engine.queries import listing, results, verdicts
 from perdure.engine.records import Instance, JournalEntry, Message, Missed, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
@@ -158,6 +159,7 @@ class Engine(AdminCalls):
         start: str | None = None,
         input: Any = None,
         traceparent: str | None = None,
+        strict: bool = False,
     ) -> Receipt:
         """Apply an event, or store it if it cannot apply yet.
 
@@ -175,19 +177,51 @@ class Engine(AdminCalls):
             start: The chart to start if no instance has the id.
             input: The input for `start`.
             traceparent: The W3C trace context that the work it causes is to continue.
+            strict: Apply or defer the event now, or else raise and store nothing of it, so that its `event_id` and
+                `sequence_id` stay unused. A repeat of one that was accepted is still a `duplicate`. Use it for what
+                a client has sent, since a plain send takes `xstate.stop`, which stops the instance.
 
         Returns:
-            A receipt with the outcome, and the snapshot and version that followed.
+            A receipt with the outcome, and the snapshot and version that followed. If the event was `ignored`, its
+            `reason` says why.
 
         Raises:
+            Refusal: It is `strict`, and would have been `ignored`, `waiting` or `stale`.
             InstanceNotFoundError: There is no such instance.
             DataError: The event is not JSON data, or does not fit its model.
             TransitionError: A guard, assignment or delay raised, so nothing was changed.
-            ConflictError: The instance is not at `expected_version`.
+            ConflictError: The instance is not at `expected_version`. Or the send is `strict`, and this engine lacks
+                the guards or models of the instance's version.
         """
-        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent)
+        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent, strict)
         receipt: Receipt = self._runtime.one(self._runtime.requests.post(False, id, event, *options), connection)
         return receipt
+
+    def can(self, id: str, event: AnyEvent, *, connection: Any = None) -> Verdict:
+        """Say whether a strict send would take an event now. Nothing is written, and no effect runs.
+
+        Guards and assignments are called, also those of the timers and stored events that would come first.
+
+        Args:
+            id: The instance's id.
+            event: As for `send`.
+            connection: Your own connection to the same database, to see what your transaction has done.
+
+        Returns:
+            A verdict that is true if the event would be applied or deferred. A false one has the `reason`.
+
+        Raises:
+            InstanceNotFoundError: There is no such instance.
+            DataError: The event is not JSON data, does not fit its model, or has a type that starts with `xstate.`.
+            TransitionError: A guard, assignment or delay raised.
+            ConflictError: This engine lacks the guards or models of the instance's version.
+
+        Example:
+            if not (verdict := engine.can("o-1", "APPROVE")):
+                print(verdict.reason)
+        """
+        request = self._runtime.requests.post(False, id, event, strict=True, is_sent=False)
+        return self._runtime.read_on(connection, lambda session: verdicts.judge(session, self._runtime, request))
 
     def enqueue(
         self,
@@ -200,8 +234,8 @@ class Engine(AdminCalls):
     ) -> Receipt:
         """Store an event for a worker to apply.
 
-        The arguments, result and errors are those of `send`. A guard that raises is retried by the worker, and the
-        event then becomes a dead letter.
+        The arguments, result and errors are those of `send`, but it cannot be `strict`. A guard that raises is retried
+        by the worker, and the event then becomes a dead letter.
         """
         request = self._runtime.requests.post(True, id, event, event_id, sequence_id, **options)
         receipt: Receipt = self._runtime.one(request, connection)
@@ -219,7 +253,8 @@ class Engine(AdminCalls):
                 commit.
 
         Returns:
-            A receipt for each, in order. What would make `send` raise gives a `failed` receipt with that `error`.
+            A receipt for each, in order. What would make `send` raise gives a `failed` receipt with that `error`,
+            such as the `Refusal` of a `strict` message.
         """
         return self._runtime.send_many(messages, queued, connection)
 

@@ -5,9 +5,10 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from perdure.chart.data import brief
+from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot
 from perdure.engine.records import Instance, Receipt
-from perdure.errors import DataError, PerdureError
+from perdure.errors import DataError, PerdureError, Refusal
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -19,17 +20,25 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
+def plain_reason(reason: Refusal | None) -> dict[str, Any] | None:
+    return None if reason is None else {"kind": reason.kind, "guard": reason.guard, "message": str(reason)}
+
+
 def plain(value: Any) -> Any:
     """Convert a record, a snapshot, an error, or a list of those. An instance's snapshot joins its fields."""
     if isinstance(value, list):
         return [plain(each) for each in value]
     if isinstance(value, PerdureError):
-        return {"type": type(value).__name__, "message": str(value), "data": None}
+        reason = plain_reason(value) if isinstance(value, Refusal) else None
+        return {"type": type(value).__name__, "message": str(value), "data": reason}
     if isinstance(value, Snapshot):
         data = {name: getattr(value, name) for name in ("state", "value", "status", "context", "output", "error")}
         return {**data, "tags": sorted(value.tags), "accepts": value.accepts, "deferred": value.ledger.deferred}
     if isinstance(value, Receipt):
-        return {name: plain(getattr(value, name)) for name in ("outcome", "snapshot", "version", "error")}
+        data = {name: plain(getattr(value, name)) for name in ("outcome", "snapshot", "version", "error")}
+        return {**data, "reason": plain_reason(value.reason)}
+    if isinstance(value, Verdict):
+        return {"can": bool(value), "reason": plain_reason(value.reason)}
     if not is_dataclass(value):
         return value
     data = {field.name: plain(getattr(value, field.name)) for field in fields(value)}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from perdure.chart.data import Event
 from perdure.chart.records import AnyEvent
 from perdure.core.snapshot import Snapshot, Status, copied
-from perdure.errors import PerdureError
+from perdure.errors import PerdureError, Refusal
 
 Outcome = Literal["applied", "ignored", "deferred", "duplicate", "waiting", "stale", "failed"]
 EntryOutcome = Literal["applied", "ignored", "deferred", "late", "operator"]
@@ -31,6 +31,7 @@ class Message:
     start: str | None = None
     input: Any = None
     traceparent: str | None = None
+    strict: bool = False
 
 
 class Receipt:
@@ -41,16 +42,23 @@ class Receipt:
         snapshot: The instance's state afterwards, unless it failed.
         version: The instance's version afterwards, unless it failed.
         error: Why it failed. Only `send_many` gives such receipts; `send` raises.
+        reason: A `Refusal` that says why it was `ignored`. For any other outcome, `None`.
     """
 
-    __slots__ = ("_is_copied", "_snapshot", "error", "outcome", "version")
+    __slots__ = ("_is_copied", "_snapshot", "error", "outcome", "reason", "version")
 
     def __init__(
-        self, outcome: Outcome, snapshot: Snapshot | None, version: int | None, error: PerdureError | None = None
+        self,
+        outcome: Outcome,
+        snapshot: Snapshot | None,
+        version: int | None,
+        error: PerdureError | None = None,
+        reason: Refusal | None = None,
     ) -> None:
         self.outcome = outcome
         self.version = version
         self.error = error
+        self.reason = reason
         self._snapshot = snapshot
         self._is_copied = False
 
@@ -63,7 +71,8 @@ class Receipt:
         return self._snapshot
 
     def __repr__(self) -> str:
-        return f"Receipt({self.outcome!r}, {self._snapshot!r}, version={self.version}, error={self.error!r})"
+        why = f"error={self.error!r}" if self.reason is None else f"reason={self.reason.message!r}"
+        return f"Receipt({self.outcome!r}, {self._snapshot!r}, version={self.version}, {why})"
 
 
 @dataclass(frozen=True, slots=True)

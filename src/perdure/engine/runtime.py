@@ -139,13 +139,14 @@ class Runtime:
         return self.read(lambda session: list(query(session)))
 
     def get(self, id: str, connection: Any = None) -> Instance:
-        def describe(session: Session) -> Instance:
-            return views.described(session, self.catalog, row_of(session, id))
+        return self.read_on(connection, lambda session: views.described(session, self.catalog, row_of(session, id)))
 
+    def read_on(self, connection: Any, query: Callable[[Session], Result]) -> Result:
+        """As `read`, but in the caller's transaction if there is a `connection`."""
         if connection is None:
-            return self.read(describe)
+            return self.read(query)
         with self.store.session(connection) as session:
-            return describe(session)
+            return query(session)
 
     def create_worker(self, loop: asyncio.AbstractEventLoop | None, fire: Fire) -> Worker:
         process = self._process.get()

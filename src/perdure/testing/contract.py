@@ -10,7 +10,7 @@ from perdure.chart.data import Event
 from perdure.core.calling import EffectInfo
 from perdure.core.machine import Machine, load
 from perdure.core.snapshot import Snapshot
-from perdure.errors import Failure, InstanceCancelledError, UnsupportedOperationError
+from perdure.errors import Failure, InstanceCancelledError, Refusal, UnsupportedOperationError
 
 Capability = Literal["timers", "children", "sends", "stopping_actors"]
 
@@ -279,6 +279,22 @@ class HostContract:
         chart = _chart(idle={"on": {"ADD": {**_COUNT, "guard": "open", "actions": "note"}, "GO": "end"}})
         actions = {"note": lambda effect: calls.append(effect.id)}
         self._check(case, load(chart, actions=actions, guards={"open": lambda: world["open"]}))
+
+    def test_a_guard_that_raises_a_refusal_is_false(self) -> None:
+        def refuse() -> bool:
+            raise Refusal("not today")
+
+        def case(host: Host) -> None:
+            host.start("subject", "a")
+            host.send("a", "GO")
+            host.send("a", "ADD")
+            host.restart()
+            host.send("a", "END")
+            _same(host.result("a"), {"n": 1})
+
+        refused = {"target": "got", "guard": "refuse"}
+        chart = _chart(idle={"on": {"GO": refused, "ADD": [refused, _COUNT], "END": "end"}})
+        self._check(case, load(chart, guards={"refuse": refuse}))
 
     def test_a_timer_fires_after_its_delay_across_a_restart(self) -> None:
         def case(host: Host) -> None:

@@ -17,7 +17,8 @@ from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.calling import EffectInfo, failure_data, is_retryable
 from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
-from perdure.core.machine import Machine, expect_machine, outside_event
+from perdure.core.machine import Machine, expect_machine, outside_event, strict_event
+from perdure.core.refusals import Verdict, log_line, reason_for, verdict_of
 from perdure.core.snapshot import STOP, Ledger, Snapshot
 from perdure.core.step import Step
 from perdure.durable import rules
@@ -134,26 +135,46 @@ class Simulator:
         """The running actors, children's too, in the order in which they started."""
         return [Invocation(id, start.src, start.input) for id, (_, start) in self._actors.items()]
 
-    def send(self, event: AnyEvent, *, to: str | None = None) -> Snapshot:
+    def send(self, event: AnyEvent, *, to: str | None = None, strict: bool = False) -> Snapshot:
         """Apply an event.
 
         Args:
             event: Its type, or a mapping with `type`.
             to: A running child machine that takes the event in place of the root, named as for `resolve`.
+            strict: Raise in place of ignoring the event, and take none whose type starts with `xstate.`.
 
         Returns:
             The root's snapshot.
 
         Raises:
+            Refusal: It is `strict`, and was neither applied nor deferred.
             DataError: The event is malformed, or does not fit its model.
             TransitionError: A guard, assignment or delay raised. That transition has changed nothing.
             UsageError: `to` names no running child machine.
         """
-        instance = self._instances[self._id] if to is None else self._child(*self._find(to))
-        if instance is None:
-            raise UsageError(f"{to!r} is not running as a machine, so it takes no events; resolve or reject it")
-        self._apply(instance, instance.machine.accept(outside_event(event)))
+        instance = self._receiver(to)
+        if strict:
+            self._record(instance, self._strict_step(instance, event))
+        else:
+            self._apply(instance, instance.machine.accept(outside_event(event)))
         return self._run_until(self.now)
+
+    def can(self, event: AnyEvent, *, to: str | None = None) -> Verdict:
+        """Say whether a strict send would take an event. Guards and assignments are called, and nothing changes.
+
+        Args:
+            event: As for `send`.
+            to: As for `send`.
+
+        Returns:
+            A verdict that is true if the event would be applied or deferred. A false one has the `reason`.
+
+        Raises:
+            DataError: The event is malformed, does not fit its model, or has a type that starts with `xstate.`.
+            TransitionError: A guard, assignment or delay raised.
+            UsageError: `to` names no running child machine.
+        """
+        return verdict_of(lambda: self._strict_step(self._receiver(to), event))
 
     def advance(self, duration: Duration) -> Snapshot:
         """Move the clock on, firing each timer and retry at its own time.
@@ -204,6 +225,19 @@ class Simulator:
         """
         owner, start = self._find(invoke_id)
         return self._end(owner, start, start.failed(failure_data(exception)))
+
+    def _receiver(self, to: str | None) -> _Instance:
+        instance = self._instances[self._id] if to is None else self._child(*self._find(to))
+        if instance is None:
+            raise UsageError(f"{to!r} is not running as a machine, so it takes no events; resolve or reject it")
+        return instance
+
+    def _strict_step(self, instance: _Instance, event: AnyEvent) -> Step:
+        machine = instance.machine
+        step = machine.step(instance.snapshot, machine.accept(strict_event(event)), self.now, self._deps)
+        if step.outcome == "ignored":
+            raise reason_for(machine, step)
+        return step
 
     def _find(self, name: str) -> tuple[_Instance, StartActor]:
         if name in self._actors:
@@ -284,8 +318,7 @@ class Simulator:
     def _apply(self, instance: _Instance, event: Event) -> None:
         step = instance.machine.step(instance.snapshot, event, self.now, self._deps)
         if step.outcome == "ignored" and event["type"] != STOP:
-            type = (step.offered or event)["type"]
-            logger.warning("No transition defined for event %r in state %r", type, instance.snapshot.state)
+            logger.warning(*log_line(reason_for(instance.machine, step)))
         if event["type"].startswith(("xstate.done.actor.", "xstate.error.actor.")):
             self._forget(instance, event["type"].split(".", 3)[3], event["token"])
         self._record(instance, step)

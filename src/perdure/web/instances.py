@@ -10,7 +10,7 @@ from fastapi import Body, Header, Query, Request, Response
 
 from perdure.core.snapshot import Status
 from perdure.engine.backend import Backend
-from perdure.engine.records import JournalEntry
+from perdure.engine.records import JournalEntry, Message
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
 from perdure.web.bodies import parse
@@ -117,10 +117,12 @@ def send_event(
     expected_version: int | None = None,
     start: Annotated[str | None, Query(description="The chart to start if the instance is missing")] = None,
     input: Annotated[str | None, Query(description="The input for `start`, as JSON")] = None,
+    strict: Annotated[bool, Query(description="Apply or defer the event now, or else 409 and store nothing")] = False,
 ) -> Response:
-    is_preferred = any(_RESPOND_ASYNC.search(each) for each in prefer or ())
+    # A preference may be passed over, and a strict send cannot be queued.
+    is_preferred = not strict and any(_RESPOND_ASYNC.search(each) for each in prefer or ())
     is_queued = queue or is_preferred
-    receipt = (engine.enqueue if is_queued else engine.send)(
+    message = Message(
         id,
         event,
         key,
@@ -130,8 +132,18 @@ def send_event(
         expected_version=expected_version,
         start=start,
         input=None if input is None else parse(input, "input"),
+        strict=strict,
     )
+    [receipt] = engine.send_many([message], queued=is_queued)
+    if receipt.error is not None:
+        raise receipt.error
     return Json(receipt, 202 if is_queued else 200, {"Preference-Applied": "respond-async"} if is_preferred else None)
+
+
+@router.post("/instances/{id}/can", response_model=models.Verdict)
+def judge_event(engine: Served, id: Segment, event: Annotated[models.CallersEvent, Body()]) -> Response:
+    """Whether a strict send would take the event now. Guards are run, and nothing is written."""
+    return Json(engine.can(id, event))
 
 
 @router.post("/instances/{id}/cancel", response_model=models.Instance)

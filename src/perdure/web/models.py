@@ -9,7 +9,7 @@ from perdure.chart.data import Event
 from perdure.core.machine import outside_event
 from perdure.core.snapshot import STOP, Status
 from perdure.engine import records
-from perdure.errors import DataError
+from perdure.errors import DataError, RefusalKind
 
 Item = TypeVar("Item")
 Cursor = TypeVar("Cursor")
@@ -103,11 +103,23 @@ _OWN: dict[str, Any] = {each.name: (each.type, ...) for each in fields(records.I
 Instance = create_model("Instance", __base__=Snapshot, cursor=(str, ...), **_OWN)
 
 
+class Reason(_Strict):
+    kind: RefusalKind
+    guard: str | None = Field(description="The name of the guard that was false, or an expression's text")
+    message: str
+
+
+class Verdict(_Strict):
+    can: bool
+    reason: Reason | None
+
+
 class Receipt(_Strict):
     outcome: records.Outcome
     snapshot: Snapshot
     version: int
     error: None
+    reason: Reason | None = Field(description="Why the event was ignored")
 
 
 class Result(_Strict):
@@ -141,4 +153,5 @@ class Problem(BaseModel):
     detail: str
     code: str = Field("", description="The class of the engine's error, such as ConflictError")
     error: dict[str, Any] = Field({}, description="The failure that ended the instance whose result was asked for")
+    reason: dict[str, Any] = Field({}, description="The `kind`, `guard` and `message` of a strict send's refusal")
     checks: dict[str, bool] = Field({}, description="From /readyz")

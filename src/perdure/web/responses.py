@@ -13,7 +13,7 @@ from starlette.routing import Match
 from perdure import errors
 from perdure.chart.data import dumps
 from perdure.engine.backend import Scan
-from perdure.engine.plain import plain
+from perdure.engine.plain import plain, plain_reason
 from perdure.errors import path_text
 from perdure.logs import logger
 
@@ -28,6 +28,7 @@ _STATUSES: dict[type, int] = {
     errors.ConflictError: 409,
     errors.InstanceCancelledError: 409,
     errors.Failure: 409,
+    errors.Refusal: 409,
     errors.DataError: 422,
     errors.UsageError: 422,
     errors.TransitionError: 422,
@@ -111,6 +112,8 @@ async def _failed(request: Request, error: errors.PerdureError) -> Response:
         return problem(
             status, str(error), code=code, error={"type": error.type, "message": str(error), "data": error.data}
         )
+    if isinstance(error, errors.Refusal):
+        return problem(status, str(error), code=code, reason=plain_reason(error))
     if status >= 500:
         logger.error("A request failed: %s", error)
     return problem(status, str(error), {"Retry-After": "1"} if status == 503 else None, code=code)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import click
@@ -10,6 +11,7 @@ from perdure.cli.options import MAX_COUNT, bad_parameter, checked, duration_opti
 from perdure.cli.target import existing_engine
 from perdure.engine.plain import plain
 from perdure.engine.records import Message, Receipt
+from perdure.errors import Refusal
 
 
 @subcommand()
@@ -20,6 +22,7 @@ from perdure.engine.records import Message, Receipt
 @click.option("--sequence-id", type=click.IntRange(1, MAX_COUNT**2), metavar="N", help="Its place in a sequence.")
 @click.option("--file", type=click.File("rb"), help="Read events as JSON lines or a JSON list; - is standard input.")
 @click.option("--queue", is_flag=True, help="Store it for a worker to apply.")
+@click.option("--strict", is_flag=True, help="Apply or defer it now, or else fail and store nothing.")
 @duration_option("--after", "Have a worker send it after this long.")
 @click.option("--at", metavar="TIME", callback=checked(instant), help="Or at this time, such as 2030-01-31T09:00Z.")
 @click.option("--name", metavar="NAME", help="With --after or --at: the name to replace or unschedule it by.")
@@ -31,6 +34,7 @@ def send_command(
     sequence_id: int | None,
     file: BinaryIO | None,
     queue: bool,
+    strict: bool,
     after: int | None,
     at: int | None,
     name: str | None,
@@ -45,10 +49,13 @@ def send_command(
         raise click.UsageError("give only one of --after and --at, and without --file or --sequence-id")
     if name is not None and not is_later:
         raise click.UsageError("--name is for an event with --after or --at")
+    if strict and (queue or is_later):
+        raise click.UsageError("--strict is for an event that is sent now, and not with --queue, --after or --at")
     if file is not None:
         if (event, data, event_id, sequence_id) != (None, None, None, None):
             raise click.UsageError("with --file, events and their ids and data come from the file")
-        _send_file(_messages(file, id), queue)
+        messages = _messages(file, id)
+        _send_file([replace(each, strict=True) for each in messages] if strict else messages, queue)
         return
     if id is None or event is None:
         raise click.UsageError("give an instance's ID and an EVENT, or --file")
@@ -59,11 +66,35 @@ def send_command(
             engine.get(id)  # a mistyped id must not come to light only when the event is due
             output.scheduled(engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id))
             return
-        receipt = (engine.enqueue if queue else engine.send)(id, parsed, event_id, sequence_id)
-    if wants_json():
+        message = Message(id, parsed, event_id, sequence_id, strict=strict)
+        [receipt] = engine.send_many([message], queued=queue)
+    # A script that asks for JSON is given the kind of a refusal, and not only its words.
+    if wants_json() and (receipt.error is None or isinstance(receipt.error, Refusal)):
         output.as_json({"instance_id": id, **plain(receipt)})
+    elif receipt.error is None:
+        output.table([_row(message, receipt)])
+    if receipt.error is not None:
+        raise receipt.error
+
+
+@subcommand()
+@click.argument("id")
+@click.argument("event")
+@json_option("--data", "The event's fields.")
+def can_command(id: str, event: str, data: Any) -> None:
+    """Say whether the instance ID would take EVENT now. Guards are run, and nothing is written.
+
+    The exit status is 1 if it would not.
+    """
+    with bad_parameter("EVENT"):
+        parsed = parse_event(event, data)
+    with existing_engine() as engine:
+        verdict = engine.can(id, parsed)
+    if verdict.reason is None:
+        output.result(verdict, ("yes", "green"))
     else:
-        output.table([_row(Message(id, parsed), receipt)])
+        output.result(verdict, ("no", "red"), f" ({verdict.reason.kind}): {verdict.reason}")
+        click.get_current_context().exit(1)
 
 
 def _messages(file: BinaryIO, id: str | None) -> list[Message]:
@@ -92,4 +123,6 @@ def _send_file(messages: list[Message], queue: bool) -> None:
 def _row(message: Message, receipt: Receipt) -> list[output.Cell]:
     type = as_event(message.event)["type"]
     result = f"{receipt.snapshot.state} (version {receipt.version})" if receipt.snapshot else str(receipt.error)
+    if receipt.reason is not None:
+        result += f": {receipt.reason}"
     return [(str(message.instance_id), "bold"), type, output.styled(receipt.outcome), result]

@@ -43,6 +43,7 @@ def _data(message: Message | None) -> dict[str, Any] | None:
         return None
     try:
         fields = {name: getattr(message, name) for name in Message.__slots__ if getattr(message, name) is not None}
+        del fields["strict"]  # A letter is retried by queueing it.
         fields["event"] = {"type": message.event} if isinstance(message.event, str) else message.event
         if "timestamp" in fields:
             fields["timestamp"] = instant(fields["timestamp"])

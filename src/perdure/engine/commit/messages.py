@@ -10,7 +10,7 @@ from typing import Any
 from perdure.chart.data import check
 from perdure.chart.durations import instant
 from perdure.chart.records import SENDER
-from perdure.core.machine import outside_event
+from perdure.core.machine import outside_event, strict_event
 from perdure.engine.arguments import identifier, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Request, SendEvent, Start
 from perdure.engine.instance.catalog import Catalog
@@ -54,12 +54,19 @@ class RequestFactory:
         start: Any = None,
         input: Any = None,
         traceparent: Any = None,
+        strict: Any = False,
+        is_sent: bool = True,
     ) -> SendEvent:
+        """Unless it `is_sent`, the request is only tried out, and leaves no span."""
         event_id = None if event_id is None else identifier(event_id, "event_id")
-        post = SendEvent(instance_key(id), outside_event(event), event_id)
+        post = SendEvent(instance_key(id), strict_event(event) if strict else outside_event(event), event_id)
         if SENDER in post.event:
             raise DataError(f"the field {SENDER!r} is reserved for a machine's own events")
         post.queued = queued
+        if strict:
+            if queued:
+                raise UsageError("a strict send is judged at once, so it cannot be queued")
+            post.strict = True
         if sequence_id is not None and timestamp is not None:
             raise UsageError("order events by sequence_id or by timestamp, not by both")
         if sequence_id is not None:
@@ -76,7 +83,7 @@ class RequestFactory:
             )
         elif input is not None:
             raise UsageError("input is for an instance that the event starts; name its chart in start=")
-        if self.settings.telemetry:
+        if self.settings.telemetry and is_sent:
             self.trace(post, "perdure.send", traceparent)
         return post
 

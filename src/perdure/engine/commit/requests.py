@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.chart.data import Event
+from perdure.core import refusals
 from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
 from perdure.durable.attempts import AttemptOutcome
@@ -19,7 +20,7 @@ from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.records import Outcome, Receipt
 from perdure.engine.store.rows import Precondition
-from perdure.errors import ConflictError, PerdureError, UsageError
+from perdure.errors import ConflictError, PerdureError, Refusal, UsageError
 
 MAX_BATCH = 1000
 # A request that has lost this many races, most of them under a lock, has met another transaction's lock.
@@ -118,9 +119,14 @@ class Start(Request):
 
 
 class SendEvent(Request):
-    """An event from outside or from another instance. A `queued` one is left to a worker."""
+    """An event from outside or from another instance. A `queued` one is left to a worker.
+
+    A `strict` one is applied or deferred at once, or else raises and leaves nothing of itself. So that it need not
+    wait, it first applies the events that are stored, even in a process that is no worker.
+    """
 
     queued = False
+    strict = False
     # A chart's own message is checked against a model when it is applied, so that a misfit is a dead letter.
     is_internal = False
     source = ""
@@ -144,21 +150,34 @@ class SendEvent(Request):
         if verdict == "duplicate":
             return Receipt("duplicate", instance.snapshot, instance.version)
         if verdict == "stale":
+            if self.strict:
+                message = f"{self.event['type']!r} is stale: a later event has been accepted"
+                raise refusals.refusal("stale", self.event["type"], instance.snapshot.state, message)
             instance.log(logging.WARNING, "Event %r for instance %r is stale", self.event["type"], instance.id)
             return Receipt("stale", instance.snapshot, instance.version)
         is_checked = instance.definition.decides and not self.is_internal
         event = instance.accept(self.event) if is_checked else self.event
-        can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, is_working) and is_checked
+        drain = is_working or self.strict
+        can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, drain) and is_checked
+        if self.strict and not can_apply:
+            raise self._obstacle(instance, verdict == "early")
         if self.expected_version is not None:
             self._expect_version(instance, can_apply)
         outcome: Outcome = "waiting"
+        reason: Refusal | None = None
         if can_apply:
-            step, instance.trace = instance.step(event), self.trace
-            instance.record(step, event, Detail(self.event_id))
-            outcome = "ignored" if step.outcome == "late" else step.outcome
+            step = instance.step(event)
+            if self.strict and step.outcome == "ignored":
+                raise refusals.reason_for(instance.machine, step)
+            instance.trace = self.trace
+            reason = instance.record(step, event, Detail(self.event_id))
+            if step.outcome == "late":
+                outcome, reason = "ignored", refusals.reason_for(instance.machine, step)
+            else:
+                outcome = step.outcome
         else:
             self._store(instance, event, is_checked and instance.definition.is_current, verdict == "early")
-        receipt = Receipt(outcome, instance.snapshot, instance.version)
+        receipt = Receipt(outcome, instance.snapshot, instance.version, None, reason)
         if self.event_id is not None:
             instance.added.append(("seen", (instance.id, self.event_id)))
         if self.timestamp is not None:
@@ -168,6 +187,22 @@ class SendEvent(Request):
         if can_apply and (has_more or instance.snapshot.ledger.released is not None):
             transitions.catch_up(instance, drain=True)
         return receipt
+
+    def _obstacle(self, instance: LoadedInstance, is_early: bool) -> PerdureError:
+        """What a strict send raises where a plain one would be stored."""
+        type, snapshot, agenda = self.event["type"], instance.snapshot, instance.agenda
+        if snapshot.status != "active":
+            return refusals.finished(type, snapshot.state, snapshot.status)
+        if not instance.definition.decides:
+            return ConflictError(
+                f"this process cannot judge {type!r}: it lacks the guards or models of the version of chart "
+                f"{instance.row.chart!r} that instance {instance.id!r} runs on; use a process that has that version"
+            )
+        if agenda.is_blocked:
+            cause = "the instance is paused" if agenda.is_paused else "the instance has an incident"
+        else:
+            cause = "an earlier number of its sequence has not come" if is_early else "earlier events are waiting"
+        return refusals.refusal("waiting", type, snapshot.state, f"{type!r} cannot be taken now: {cause}")
 
     def _expect_version(self, instance: LoadedInstance, can_apply: bool) -> None:
         if instance.version != self.expected_version:

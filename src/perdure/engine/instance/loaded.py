@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from perdure.chart.data import MAX_EVENT_SIZE, MAX_SNAPSHOT_SIZE, Event, dumps
 from perdure.core.effects import Emit
+from perdure.core.refusals import log_line, reason_for
 from perdure.core.snapshot import Snapshot, frame
 from perdure.core.step import Scratch, Step
 from perdure.durable import rules
@@ -23,7 +24,7 @@ from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import IncidentKind
 from perdure.engine.settings import Settings
 from perdure.engine.store.rows import Precondition
-from perdure.errors import DataError, TransitionError
+from perdure.errors import DataError, Refusal, TransitionError
 from perdure.processes import may_be_signal
 
 Measure = Literal["retry", "incident", "dead letter", "lost lease", "lag", "lateness"]
@@ -119,8 +120,8 @@ class LoadedInstance:
         self.snapshot, self.context_text = snapshot, dumps(snapshot.context)
         self.context_size, self.frame_size = len(self.context_text), len(dumps(frame(snapshot)))
 
-    def record(self, step: Step, event: Event, detail: Detail, first: Sequence[StoredTask] = ()) -> None:
-        """Make a step the next version. The tasks `first` go before its effects.
+    def record(self, step: Step, event: Event, detail: Detail, first: Sequence[StoredTask] = ()) -> Refusal | None:
+        """Make a step the next version, and return the reason if it was ignored. `first` go before its effects.
 
         Raises `DataError`, having changed nothing, if its snapshot is too large.
         """
@@ -136,10 +137,12 @@ class LoadedInstance:
             self.entered_at = self.time
         self.add_entry(step.outcome, text, detail)
         if step.outcome == "ignored":
-            type = (step.offered or event)["type"]
-            self.log(logging.WARNING, "No transition defined for event %r in state %r", type, snapshot.state)
-        elif step.outcome == "late":
+            reason = reason_for(self.machine, step)
+            self.log(logging.WARNING, *log_line(reason))
+            return reason
+        if step.outcome == "late":
             self.log(logging.INFO, "Event %r came too late for instance %r", event["type"], self.id)
+        return None
 
     def _measure(self, step: Step, snapshot: Snapshot, event_size: int) -> None:
         before = self.snapshot

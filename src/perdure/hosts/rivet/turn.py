@@ -11,6 +11,7 @@ from dataclasses import replace
 from perdure.chart.data import dumps
 from perdure.core.calling import failure_data
 from perdure.core.effects import Action, Emit, Send, StartActor, StopActor
+from perdure.core.refusals import log_line, reason_for
 from perdure.core.snapshot import STOP
 from perdure.core.step import Step
 from perdure.durable import rules
@@ -122,8 +123,7 @@ class Turn:
                 limit = wire.MAX_STATE
                 raise DataError(f"the state and its effects would take {size:,} bytes, but Rivet keeps {limit:,}")
             if step.outcome == "ignored":
-                type = (step.offered or step.event)["type"]
-                logger.warning("No transition defined for event %r in state %r", type, step.snapshot.state)
+                logger.warning(*log_line(reason_for(state.machine, step)))
         self.state = state
 
     def _fail(self, error: Data) -> None:

@@ -37,7 +37,12 @@ def _send(engine: Engine, id: str, form: dict[str, str]) -> str:
     payload = _json(form, "payload", {})
     if not isinstance(payload, dict) or "type" in payload:
         raise Refusal(422, 'the payload must be a JSON object without "type", such as {"amount": 5}')
-    return engine.send(id, callers_event({"type": form.get("type", "").strip(), **payload}), form.get("key")).outcome
+    receipt = engine.send(id, callers_event({"type": form.get("type", "").strip(), **payload}), form.get("key"))
+    if receipt.reason is not None:
+        # The ignored event has used its key up, so the form that is shown again needs a new one.
+        form.pop("key", None)
+        raise Refusal(409, f"the event was ignored: {receipt.reason}")
+    return receipt.outcome
 
 
 def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> str:

@@ -31,7 +31,6 @@ _HEADERS = {**HEADERS, "Content-Security-Policy": _POLICY, "Referrer-Policy": "s
 # An address names its notice by key, so that a link cannot put words on a page.
 _NOTICES = {
     "applied": "The event was applied.",
-    "ignored": "The event was ignored: no transition takes it in this state.",
     "deferred": "The event was deferred, and is kept for a later state.",
     "duplicate": "That form had been sent already, so the event was not applied again.",
     "waiting": "The event is stored, and a worker will apply it in its turn.",

@@ -69,6 +69,7 @@ class Outline:
     context: Term = field(default_factory=lambda: Constant({}))
     references: dict[str, Place] = field(default_factory=dict)
     input_model: str | None = None
+    context_model: str | None = None
     event_models: dict[str, str] = field(default_factory=dict)
 
 
@@ -103,6 +104,7 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
         context=outline.context,
         references=references,
         input_model=outline.input_model,
+        context_model=outline.context_model,
         event_models=outline.event_models,
         document=document,
     )

@@ -196,6 +196,7 @@ class Chart:
     context: Term
     references: Mapping[str, int]
     input_model: str | None
+    context_model: str | None
     event_models: Mapping[str, str]
     document: Mapping[str, Any] = field(repr=False)
 

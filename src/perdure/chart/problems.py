@@ -35,6 +35,11 @@ def choices(word: str, known: Iterable[str]) -> str | None:
     return suggest(word, names) or (f"expected one of {listed}" if names else None)
 
 
+def is_within(path: str, outer: str) -> bool:
+    """Whether a path, as `path_text` writes it, is `outer` or leads through it."""
+    return not outer or path == outer or path.startswith((f"{outer}.", f"{outer}["))
+
+
 class Origin(NamedTuple):
     file: str | None
     line: int | None

@@ -69,6 +69,9 @@ class Reader:
         schemas = self.mapping(document.get("schemas"), ("schemas",), _SCHEMA_KEYS)
         # XState's own `schemas` are JSON Schemas for editors. Only a name, or a class in its place, is a model.
         outline.input_model = self.model_name(schemas.get("input"), ("schemas", "input"))
+        # Stored charts may have any value here, and have to load.
+        named = schemas.get("context")
+        outline.context_model = named if isinstance(named, str) else function_name(named)
         for event, model in self.mapping(schemas.get("events"), ("schemas", "events")).items():
             if name := self.model_name(model, ("schemas", "events", event)):
                 outline.event_models[unicodedata.normalize("NFC", event)] = name

@@ -89,6 +89,9 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
 class Callee:
     """A user's function. It gets copies, so that nothing it does can change a snapshot."""
 
+    # Whether the fields that it assigns have been validated with the context's model by the time it returns.
+    validates_context = False
+
     def __init__(self, function: Callable[..., Any], names: Mapping[str, Any] | None = None) -> None:
         """`names` are those that a postponed annotation may use, beside the names of the function's module."""
         self.function = function

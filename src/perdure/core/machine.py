@@ -138,6 +138,7 @@ class Machine(Embeddable):
     parts: dict[str, "Machine"]
     program: Program
     input_model: Any
+    context_model: Any
     event_models: dict[str, Any]
     # These event types are known to be valid and to have no model, so an event with only a type needs no check.
     plain_types: set[str]
@@ -164,6 +165,7 @@ class Machine(Embeddable):
         problems = origin.anew()
         self.program = Program(chart, bindings.extended(actors=self.parts), problems)
         self.input_model = self._model(chart.input_model, problems)
+        self.context_model = self.program.compiled.context_model
         self.event_models = {event: self._model(name, problems) for event, name in chart.event_models.items()}
         problems.raise_any()
         self.plain_types = set()

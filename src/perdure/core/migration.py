@@ -9,6 +9,7 @@ from perdure.chart import expressions
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, copy, kind_name
 from perdure.chart.durations import instant
 from perdure.chart.records import AnyEvent
+from perdure.core.context import validate_context
 from perdure.core.effects import Effect
 from perdure.core.fitting import Fitting
 from perdure.core.machine import Machine, event_data
@@ -160,6 +161,7 @@ class Migration:
             step.context = check(self._context(step), "context", MAX_SNAPSHOT_SIZE)
             if not isinstance(step.context, dict):
                 raise DataError(f"the context must be a mapping, not {kind_name(step.context)}")
+            validate_context(machine.context_model, step.context, snapshot.context, must_be_complete=True)
             fitting.pair(self.actors, self.timers)
             fitting.carry_over(self.adapt, self.orphans, self.new_actors, self.new_timers)
         except MigrationError:

@@ -8,11 +8,12 @@ from perdure.chart import model
 from perdure.chart.data import MAX_NAME_LENGTH, SMALL, Event, brief, is_slight, kind_name
 from perdure.chart.model import Act, After, Call, Chart, Invoke, State, Term, Transition
 from perdure.chart.problems import Place, Problems
-from perdure.chart.records import SENDER
+from perdure.chart.records import SENDER, is_model
 from perdure.chart.source import Embeddable
 from perdure.core import fanout
 from perdure.core.bindings import Bindings
 from perdure.core.calling import Callee
+from perdure.core.context import validate_context
 from perdure.core.effects import LOG, LOG_CALLEE, Action, Emit
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate, TermCompiler, with_params
@@ -47,6 +48,9 @@ class Operations(TermCompiler):
 
     def __init__(self, chart: Chart, bindings: Bindings, problems: Problems) -> None:
         super().__init__(chart, bindings, problems)
+        # No transition needs this model for its result, so a name without one does not count as unbound.
+        found = bindings.find("models", chart.context_model) if chart.context_model else None
+        self.context_model = found if is_model(found) else None
         self.places: dict[Callable[[Step], Any], Place] = {}
         self.actions: dict[str, Callee | None] = {LOG: LOG_CALLEE}
         # By state, what starts each of its timers and invokes.
@@ -64,6 +68,7 @@ class Operations(TermCompiler):
         self.outputs = [self.data(state.output, "output") for state in chart.states]
         self.context = self.placed(self.data(chart.context, "context"), ("context",))
         self.reads_input = self.placed(self.reading_of_input(chart.context), ("context",))
+        self.validate_start = self.placed(self._validate_start, ("context",))
         for state in chart.states:
             initial = [state.initial] if state.initial else []
             for transition in (*initial, *state.always, *(each for group in state.on.values() for each in group)):
@@ -142,7 +147,7 @@ class Operations(TermCompiler):
             case Call():
                 return self._call(act)
             case model.Assign():
-                return self._assign(act.values)
+                return self._validated(self._assign(act.values), act.values)
             case model.Post():
                 return self._post(act)
             case model.Spawn():
@@ -202,6 +207,24 @@ class Operations(TermCompiler):
             )
 
         return call_later
+
+    def _validated(self, assign: Operation, values: Term) -> Operation:
+        function = self.bindings.find("functions", values.name) if isinstance(values, model.Function) else None
+        context_model = self.context_model
+        if context_model is None or (isinstance(function, Callee) and function.validates_context):
+            return assign
+
+        def assign_and_validate(step: Step) -> None:
+            old = step.context
+            assign(step)
+            if step.replay is None:
+                validate_context(context_model, step.context, old)
+
+        return assign_and_validate
+
+    def _validate_start(self, step: Step) -> None:
+        if step.replay is None:
+            validate_context(self.context_model, step.context, None)
 
     def _assign(self, values: Term) -> Operation:
         if isinstance(values, model.Fields):

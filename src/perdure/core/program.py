@@ -61,6 +61,8 @@ class Program:
             raise TransitionError(f"the context must be a mapping, not {kind_name(context)}")
         merges = isinstance(input, dict) and not self._evaluate(self.compiled.reads_input, step)
         step.context = {**context, **input} if merges else context
+        if self.compiled.context_model:
+            self._evaluate(self.compiled.validate_start, step)
         if self.first_plan is None:
             self.first_plan = Planner(self.compiled, step.configuration, lambda question: ()).first_plan()
         self.take(step, self.first_plan)

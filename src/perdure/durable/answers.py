@@ -19,14 +19,17 @@ def _step(machine: Machine, snapshot: Snapshot | None, given: Any, now: int | No
     return machine.step(snapshot, given, now, deps, replay)
 
 
-def unaided(machine: Machine, snapshot: Snapshot | None, given: Any, now: int | None) -> Step | None:
+def unaided(
+    machine: Machine, snapshot: Snapshot | None, given: Any, now: int | None, validates_context: bool
+) -> Step | None:
     """The step, unless it needs a function or a model, or fails. `given` is an event, or with no snapshot the input."""
     if machine.chart.input_model if snapshot is None else machine.chart.event_models:
         return None
     try:
-        return _step(machine, snapshot, given, now, None, ())
+        step = _step(machine, snapshot, given, now, None, ())
     except TransitionError:
         return None
+    return None if validates_context and (snapshot is None or step.context is not snapshot.context) else step
 
 
 def ask(machine: Machine, snapshot: Snapshot | None, given: Any, now: int | None, deps: Any) -> dict[str, Any]:

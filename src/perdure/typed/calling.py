@@ -45,6 +45,7 @@ class TypedCallee(Callee):
     def __init__(self, function: Callable[..., Any], role: Role, types: Types, names: Mapping[str, Any]) -> None:
         super().__init__(function, names)
         self.role, self.types, self.names = role, types, names
+        self.validates_context = role == "update"
         self.sources = self._sources()
         self.filled, self.bare, self.takes_only_context = tuple(self.sources.values()), None, False
         # Leading parameters are passed by position, since a decorator's wrapper may have other names for them.

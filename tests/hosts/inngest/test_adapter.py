@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 import runpy
 import time
@@ -258,3 +259,15 @@ def test_a_function_that_raises_stop_iteration_fails_and_does_not_hang(server):
     states = chart(work={"invoke": {"src": "first", "retry": False, "onError": on_error}})
     host = started(server, perdure.load(states, actors={"first": lambda: next(iter(()))}))
     assert host.result("a") == {"n": "StopIteration"}
+
+
+def test_the_contexts_model_judges_an_assignment_in_a_recorded_step(server):
+    @dataclasses.dataclass
+    class Count:
+        n: int
+
+    states = chart(idle={"on": {"SET": {"target": "end", "context": {"n": {"@expr": "event.to"}}}}})
+    host = started(server, perdure.load({**states, "schemas": {"context": Count}}))
+    host.send("a", {"type": "SET", "to": "many"}), host.send("a", {"type": "SET", "to": 5})
+    assert host.result("a") == {"n": 5}
+    assert "transition:0" in host.run("a").steps

@@ -143,6 +143,20 @@ class Cases(HostContract):
             assert host.result("a") == {"n": 5}
             assert [letter["error"]["type"] for letter in host.dead_letters("a")] == ["DataError"]
 
+    def test_assignments_are_validated_by_the_contexts_model(self):
+        class Count(pydantic.BaseModel):
+            n: int = 0
+
+        idle = {"on": {"SET": {"target": "end", "context": {"n": {"@expr": "event.to"}}}}}
+        chart = {"id": "subject", "initial": "idle", "schemas": {"context": Count}}
+        with self.host([perdure.load({**chart, "states": {"idle": idle, "end": END}})], retry=QUICKLY) as host:
+            host.start("subject", "a")
+            for to in ("many", 5):
+                host.send("a", {"type": "SET", "to": to})
+            assert host.result("a") == {"n": 5}
+            [letter] = host.dead_letters("a")
+            assert "does not fit Count: n" in letter["error"]["message"]
+
     def test_a_tables_detached_sub_machine_is_a_child(self):
         calls = []
         row = {"from": "open", "event": "close", "to": "closed", "actions": ["note()", "raise('closed')"]}

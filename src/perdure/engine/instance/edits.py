@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, dumps
+from perdure.core.context import validate_context
 from perdure.core.effects import Action, StartActor, StopActor
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
@@ -58,6 +59,7 @@ def edit(
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
     context = {key: value for key, value in (old | fields).items() if key not in drop}
     step.context = check(context, "context", MAX_SNAPSHOT_SIZE - instance.frame_size)
+    validate_context(instance.machine.context_model, step.context, old)
     instance.machine.program.conclude(step, old)
     before = {key: old[key] for key in (*fields, *drop) if key in old}
     _adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])

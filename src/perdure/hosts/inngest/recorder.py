@@ -23,7 +23,7 @@ def _needs_time(effect: Effect) -> bool:
 
 
 def _timeless(machine: Machine, snapshot: Snapshot | None, given: Any) -> Step | None:
-    step = unaided(machine, snapshot, given, None)
+    step = unaided(machine, snapshot, given, None, machine.context_model is not None)
     return None if step is None or step.ledger.deadlines or any(map(_needs_time, step.effects)) else step
 
 

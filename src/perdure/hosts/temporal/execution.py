@@ -184,7 +184,7 @@ class Execution:
         state, machine, snapshot = self.state, self.state.machine, self.state.snapshot
         given = due.event if due else state.input
         now = state.time = max(state.time, self.port.now())
-        if step := unaided(machine, snapshot, given, now):
+        if step := unaided(machine, snapshot, given, now, bool(state.setup and state.setup.validates_context)):
             return step
         request = {"do": "ask", "snapshot": snapshot and snapshot.to_json(), "given": given, "now": now}
         answer = await self._decide(request, due.arrival if due else None)

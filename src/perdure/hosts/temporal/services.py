@@ -17,7 +17,7 @@ from perdure.durable.answers import ask
 from perdure.errors import ChartError, InstanceNotFoundError, TransitionError, UsageError
 from perdure.hosts.attempts import Attempt
 from perdure.hosts.common import in_thread
-from perdure.hosts.temporal.state import Data, bare_machine
+from perdure.hosts.temporal.state import Data, Setup, bare_machine
 from perdure.hosts.temporal.wire import encode_outcome, payload
 
 # Signals an instance and says whether it is still running. Raises `InstanceNotFoundError` if there is none.
@@ -70,7 +70,8 @@ class Services:
             answer: Data = await in_thread(lambda: self._ask(machine, request))
             return answer
         children = {src: child.id for src in machine.program.compiled.actors if (child := machine.child(src))}
-        return {"definition": machine.definition, "children": children, "retry": self.retry, "lease": self.lease}
+        setup = Setup(self.retry, self.lease, children, machine.context_model is not None)
+        return {"definition": machine.definition, **setup.to_json()}
 
     def _ask(self, machine: Machine, request: Data) -> Data:
         try:

@@ -46,6 +46,11 @@ class Setup(NamedTuple):
     retry: Data
     lease: int
     children: dict[str, str]
+    # Whether it had a model for the context. It is stored only when true, since older workers do not know the key.
+    validates_context: bool = False
+
+    def to_json(self) -> Data:
+        return {key: value for key, value in self._asdict().items() if value is not False}
 
 
 @dataclass

@@ -58,7 +58,7 @@ def pack(state: State) -> str:
             "token": str(parent.token),
             "settle": parent.settles,
         },
-        "setup": state.setup._asdict() if state.setup else {},
+        "setup": state.setup.to_json() if state.setup else {},
         "snapshot": state.snapshot and state.snapshot.to_json(),
         "inbox": [_encode_arrival(each) for each in agenda.inbox],
         "line": [thin(encode_job(job)) for job in waiting],

@@ -30,7 +30,7 @@ def test_nothing_that_xstate_did_is_reported(trace):
     machine = perdure.load(trace.chart)
     findings, done = check(machine), set(trace.steps[-1].actions_so_far)
     unreachable = tuple(f"{each.path}." for each in findings if each.rule == "unreachable")
-    never = {each.path for each in findings if each.rule == "never-taken"}
+    never = {each.path for each in findings if each.rule in ("never-taken", "beaten-timer")}
     active = set().union(*(machine.program.configurations.of_value(s.expected["value"]).active for s in trace.steps))
     for state in machine.chart.states:
         if state.index in active or any(getattr(act, "name", None) in done for act in state.entry):
@@ -42,7 +42,7 @@ def test_nothing_that_xstate_did_is_reported(trace):
 
 def test_the_traces_have_faults_to_be_wrong_about():
     rules = {each.rule for trace in TRACES for each in check(perdure.load(trace.chart))}
-    assert {"unreachable", "never-taken"} <= rules
+    assert {"unreachable", "never-taken", "beaten-timer"} <= rules
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
+from perdure.analysis.events import unknown_events
+from perdure.analysis.fields import unknown_fields
 from perdure.analysis.findings import Finding, as_error, finding
 from perdure.analysis.loops import eventless_loops
 from perdure.analysis.reach import Reach
+from perdure.analysis.silencing import silenced
+from perdure.analysis.timers import beaten_timers
 from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, name
+from perdure.analysis.usage import Usage
 from perdure.chart.model import Chart, State, descriptors
 from perdure.core.machine import Machine, binding_problems
 from perdure.errors import ChartError
@@ -22,20 +27,43 @@ def check(machine: Machine, *, require_functions: bool = False) -> list[Finding]
         require_functions: Whether a name that an engine would refuse, such as an unbound one, is an error.
 
     Returns:
-        The findings, each chart's in the order of their lines.
+        The findings, each chart's in the order of their lines, without the warnings that `meta: {noqa: rule}` silences.
 
     Example:
         ```python
         assert not perdure.analysis.check(order)
         ```
     """
-    found: list[Finding] = []
+    # A table's detached sub-machines are machines of their own, in the table's document.
+    documents: defaultdict[Machine, list[Machine]] = defaultdict(list)
     for member in family(machine):
-        reach = Reach(member)
-        rules = (_unreachable, _never_taken, _dead_ends, eventless_loops, _unhandled_failures, _restarted_regions)
-        own = [each for rule in rules for each in rule(member, reach)]
-        found += sorted(own + (_unbound(member) if require_functions else []), key=lambda each: each.line or 0)
+        documents[member.whole].append(member)
+    found: list[Finding] = []
+    for whole, members in documents.items():
+        own = [each for member in members for each in _faults(member, require_functions)]
+        skipped = ["unknown-field"] * _lacks_a_model(whole) + ["unbound"] * (not require_functions)
+        found += sorted(silenced(members, own, skipped), key=lambda each: each.line or 0)
     return list(dict.fromkeys(found))
+
+
+def _faults(machine: Machine, require_functions: bool) -> Iterator[Finding]:
+    reach = Reach(machine)
+    rules = (_unreachable, _never_taken, _dead_ends, eventless_loops, _unhandled_failures, _restarted_regions)
+    for rule in (*rules, beaten_timers):
+        yield from rule(machine, reach)
+    usage = Usage(reach)
+    yield from unknown_fields(machine, usage)
+    yield from unknown_events(machine, usage)
+    if require_functions:
+        yield from _unbound(machine)
+        if machine.chart.context_model and not machine.context_model:
+            message = f"no model is bound to {machine.chart.context_model!r}, so the context is not validated"
+            yield finding(machine, "unbound", ("schemas", "context"), message, "pass it in models=")
+
+
+def _lacks_a_model(machine: Machine) -> bool:
+    is_unbound = any(kind in ("models", "actors") for kind, _ in machine.program.compiled.unbound)
+    return is_unbound or bool(machine.chart.context_model and not machine.context_model)
 
 
 def _unbound(machine: Machine) -> list[Finding]:

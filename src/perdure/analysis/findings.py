@@ -1,7 +1,7 @@
 """What an analysis reports."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Literal
+from typing import Literal, get_args
 
 from perdure.chart.problems import Place
 from perdure.core.machine import Machine
@@ -17,8 +17,14 @@ Rule = Literal[
     "never-taken",
     "no-error-path",
     "restarts-regions",
+    "beaten-timer",
+    "unknown-field",
+    "unknown-event",
+    "unused-noqa",
     "untested",
 ]
+# The rules that `check` applies to a chart that loads.
+CHECKED_RULES = tuple(rule for rule in get_args(Rule) if rule not in ("invalid", "unused-noqa", "untested"))
 
 
 @dataclass(frozen=True, slots=True)

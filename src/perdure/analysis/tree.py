@@ -1,8 +1,10 @@
 """Questions about a chart's shape, and names for its parts."""
 
 from collections import Counter
+from typing import Any
 
 from perdure.chart.model import Chart, State, Transition
+from perdure.chart.problems import Place
 from perdure.core.machine import Machine
 
 DONE_STATE = "xstate.done.state."
@@ -22,6 +24,17 @@ def family(machine: Machine) -> list[Machine]:
         children = dict.fromkeys(filter(None, map(parent.child, parent.program.compiled.actors)))
         found += [child for child in children if child not in found]
     return found
+
+
+def written_at(machine: Machine, place: Place) -> dict[str, Any]:
+    """The mapping that the chart's document has at a place, or an empty one."""
+    value: Any = machine.whole.chart.document
+    try:
+        for key in place:
+            value = value[key]
+    except (LookupError, TypeError):
+        return {}
+    return value if isinstance(value, dict) else {}
 
 
 def holds(state: State, index: int) -> bool:

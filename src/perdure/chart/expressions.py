@@ -14,7 +14,7 @@ from typing import Any
 
 from perdure.chart import functions
 from perdure.chart.data import SMALL, brief, check, kind_name
-from perdure.chart.problems import choices, suggest
+from perdure.chart.problems import Place, choices, suggest
 from perdure.errors import DataError
 
 MAX_LENGTH = 2000
@@ -24,7 +24,7 @@ ROOTS = ("context", "event", "input", "now", "params", "item", "index")
 
 Evaluate = Callable[[Any], Any]
 
-_LITERALS = {"true": True, "false": False, "null": None}
+LITERALS = {"true": True, "false": False, "null": None}
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: functions.add,
     ast.Sub: functions.numeric(operator.sub),
@@ -75,12 +75,19 @@ class Expression:
     text: str
     reads: frozenset[str]
     evaluate: Evaluate = field(compare=False, repr=False)
+    has_bare_names: bool = False
+    # It is empty for an argument of a table's call, which has the place of that call.
+    place: Place = field(default=(), compare=False)
+
+    def tree(self) -> ast.expr:
+        """The syntax is parsed anew for whoever analyses it, so that a running chart does not hold it."""
+        return ast.parse(f"({self.text})", mode="eval").body
 
 
-def parse(text: str, bare_names: bool = False) -> Expression:
+def parse(text: str, bare_names: bool = False, place: Place = ()) -> Expression:
     """With `bare_names`, any other name is looked up in the context and then in the event."""
     source, tree = _tree(text)
-    return _Builder(source, bare_names).expression(tree)
+    return _Builder(source, bare_names).expression(tree, place)
 
 
 def parse_call(text: str) -> tuple[str, list[Expression], dict[str, Expression]] | None:
@@ -148,9 +155,9 @@ class _Builder:
         self.reads: set[str] = set()
         self.depth = 0
 
-    def expression(self, tree: ast.expr) -> Expression:
+    def expression(self, tree: ast.expr, place: Place = ()) -> Expression:
         evaluate = self.build(tree)
-        return Expression(self.written(tree), frozenset(self.reads), evaluate)
+        return Expression(self.written(tree), frozenset(self.reads), evaluate, self.bare_names, place)
 
     def written(self, node: ast.expr) -> str:
         return self.source[node.col_offset : node.end_col_offset].decode(errors="replace")
@@ -175,8 +182,8 @@ class _Builder:
 
     def _name(self, node: ast.Name) -> Evaluate:
         name = self.written(node)  # `ast` normalises names, and data keys are not normalised
-        if name in _LITERALS:
-            value = _LITERALS[name]
+        if name in LITERALS:
+            value = LITERALS[name]
             return lambda scope: value
         if self.bare_names and name not in ("context", "event"):
             self.reads.update({"context", "event", name} & set(ROOTS))
@@ -306,7 +313,7 @@ class _Builder:
         pairs = list(zip(node.ops, node.comparators, strict=True))
         for test, operand in pairs:
             # `is` is refused for other values, since their identity would differ between a first run and a replay.
-            if isinstance(test, ast.Is | ast.IsNot) and self.written(operand).lower() not in ("none", *_LITERALS):
+            if isinstance(test, ast.Is | ast.IsNot) and self.written(operand).lower() not in ("none", *LITERALS):
                 raise DataError("'is' compares only with None, True or False; use '=='")
         first = self.build(node.left)
         links = [(_COMPARISONS[type(test)], self.build(operand)) for test, operand in pairs]

@@ -16,6 +16,7 @@ from perdure.chart.source import FUNCTION, Source
 from perdure.errors import DataError
 
 NOTHING = Constant(None)
+NOTES = ("description", "meta")
 ACTOR_KEYS = ("src", "id", "input", "timeout", "retry", "each", "concurrency", "failures", "settle")
 
 _T = TypeVar("_T")
@@ -131,7 +132,7 @@ class Reader:
         with self.problems.catching(place):
             if not isinstance(text, str):
                 raise DataError(f"expected an expression as text, not {kind_name(text)}")
-            return expressions.parse(text, bare_names)
+            return expressions.parse(text, bare_names, place)
         return NOTHING
 
     def term(self, value: Any, place: Place) -> Term:

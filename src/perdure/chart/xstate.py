@@ -6,20 +6,19 @@ from perdure.chart import model
 from perdure.chart.link import Draft, Edge, Outline
 from perdure.chart.model import After, Guard, StateKind
 from perdure.chart.problems import Place
-from perdure.chart.reader import ACTOR_KEYS, members
+from perdure.chart.reader import ACTOR_KEYS, NOTES, members
 from perdure.chart.xstate_parts import PartsReader
 
-_NOTES = ("description", "meta")
 _STATE_KEYS = (
     *("id", "key", "type", "initial", "states", "on", "after", "always", "onDone", "onError", "invoke", "entry"),
-    *("exit", "tags", "history", "target", "output", "choice", "timeout", "onTimeout", "defer", *_NOTES),
+    *("exit", "tags", "history", "target", "output", "choice", "timeout", "onTimeout", "defer", *NOTES),
 )
 _ROOT_KEYS = (
     *_STATE_KEYS,
     *("context", "version", "actions", "guards", "delays", "actors", "schemas", "types", "@exprLang", "$schema"),
 )
-_TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *_NOTES)
-_INVOKE_KEYS = (*ACTOR_KEYS, "onDone", "onError", "onTimeout", *_NOTES)
+_TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *NOTES)
+_INVOKE_KEYS = (*ACTOR_KEYS, "onDone", "onError", "onTimeout", *NOTES)
 # These keys belong to one kind of state, and are mistakes on any other.
 _ONLY_FOR = {"initial": ("compound",), "history": ("history",), "target": ("history",), "choice": ("choice",)}
 
@@ -78,7 +77,7 @@ class XStateReader(PartsReader):
 
     def initial(self, draft: Draft, value: Any) -> None:
         place = (*draft.place, "initial")
-        config = self.mapping(value, place, ("target", "actions", *_NOTES)) if isinstance(value, dict) else {}
+        config = self.mapping(value, place, ("target", "actions", *NOTES)) if isinstance(value, dict) else {}
         targets = self.targets(config.get("target") if isinstance(value, dict) else value, place)
         if not targets:
             self.problems.add(draft.place, "'initial' is missing", f"add initial: {next(iter(draft.children))!r}")
@@ -89,7 +88,7 @@ class XStateReader(PartsReader):
 
     def history(self, draft: Draft, config: dict[str, Any]) -> None:
         place = draft.place
-        self.mapping(config, place, ("id", "key", "type", "history", "target", *_NOTES))
+        self.mapping(config, place, ("id", "key", "type", "history", "target", *NOTES))
         if config.get("history") not in (None, True, False):
             draft.deep = self.option(config["history"], ("shallow", "deep"), (*place, "history")) == "deep"
         if targets := self.names(config.get("target"), (*place, "target")):
@@ -106,8 +105,8 @@ class XStateReader(PartsReader):
         self.edges(draft, None, config.get("always"), (*place, "always"))
         self.edges(draft, f"xstate.done.state.{draft.id}", config.get("onDone"), (*place, "onDone"))
         self.edges(draft, "xstate.error.*", config.get("onError"), (*place, "onError"))
-        for event in self.names(config.get("defer"), (*place, "defer")):
-            draft.edges.append(Edge(self.descriptor(event, (*place, "defer")), (*place, "defer"), defers=True))
+        for event, where in members(config.get("defer"), (*place, "defer")):
+            draft.edges.append(Edge(self.descriptor(self.name(event, where), where), where, defers=True))
         if draft.kind == "choice" and self.require(config, "choice", place):
             for branch, where in members(config["choice"], (*place, "choice")):
                 branch = self.mapping(branch, where, ("when", *_TRANSITION_KEYS))

@@ -41,6 +41,8 @@ states:
               src: writeInvoice
               input: {order: {"@expr": context.order}}
               onDone: {target: written, context: {invoice: {"@expr": event.output}}}
+              # An invoice or a refund that fails for good is an incident, and waits for an operator.
+              meta: {noqa: no-error-path}
           written: {type: final}
   refunding:
     invoke:
@@ -48,6 +50,7 @@ states:
       src: refund
       input: {order: {"@expr": context.order}, cents: {"@expr": context.cents}}
       onDone: refunded
+      meta: {noqa: no-error-path}
   shipped:
     type: final
     output: {outcome: shipped, charge: {"@expr": context.charge}, invoice: {"@expr": context.invoice}}

@@ -12,6 +12,7 @@ from perdure.analysis.diagram.graphviz import _backend
 from perdure.testing import Simulator
 from tests.diagram.charts import HOSTILE, MACHINES, tangle
 from tests.servers import SERVERS
+from tests.typed_order import order
 
 XSTATE = SERVERS / "xstate"
 EVERY = [*MACHINES.values(), *(perdure.load(tangle(seed)) for seed in range(10))]
@@ -112,7 +113,7 @@ def test_built_in_actions_declarations_and_timeouts_survive():
 def test_xstate_5_starts_in_the_same_states():
     if not shutil.which("node") or not (XSTATE / "node_modules/xstate5").exists():
         pytest.skip("needs Node, and `npm install --prefix .servers/xstate xstate5@npm:xstate@5.33.4`")
-    configs = f"[{','.join(draw(machine, 'xstate') for machine in EVERY)}]"
+    configs = f"[{','.join(draw(machine, 'xstate') for machine in (order, *EVERY))}]"
     ran = subprocess.run(["node", "-e", INITIAL_VALUES], input=configs.encode(), cwd=XSTATE, capture_output=True)
     assert ran.returncode == 0, ran.stderr.decode()
-    assert json.loads(ran.stdout) == [machine.initial_transition()[0].value for machine in EVERY]
+    assert json.loads(ran.stdout) == ["waiting", *(machine.initial_transition()[0].value for machine in EVERY)]

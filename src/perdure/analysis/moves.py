@@ -2,19 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from perdure.analysis.samples import input_or_sample, results_of, samples_of
 from perdure.chart import data, model
 from perdure.chart.data import Event
 from perdure.chart.problems import choices
-from perdure.chart.records import AnyEvent
+from perdure.chart.records import AnyEvent, is_model
 from perdure.core.calling import failure_data
 from perdure.core.effects import done_event, error_event
 from perdure.core.machine import Machine, outside_event
 from perdure.core.snapshot import Snapshot, next_timer
-from perdure.errors import Failure, LoopError, UsageError
+from perdure.errors import DataError, Failure, LoopError, UsageError
 from perdure.testing.simulator import MAX_STEPS_AT_ONE_TIME, Simulator
 
 Kind = Literal["send", "advance", "resolve", "reject"]
@@ -120,6 +121,7 @@ class Path:
 
 
 def first_path(start: Start) -> Path:
+    start = replace(start, input=input_or_sample(start.machine, start.input))
     step = start.machine.begin(start.machine.accept_input(start.input), start.now, start.deps)
     return Path(_at_rest(start, step.snapshot, start.now), start.now, start)
 
@@ -159,12 +161,12 @@ def _at_rest(start: Start, snapshot: Snapshot, now: int) -> Snapshot:
 
 
 class Moves:
-    """The user's samples, and plain ones for the events and actors that have none."""
+    """The user's samples, and made-up ones for the events and actors that have none."""
 
     def __init__(self, machine: Machine, events: Iterable[AnyEvent], outputs: Mapping[str, Iterable[Any]]) -> None:
         states = machine.chart.states
         self.events: dict[str, list[Event]] = {key: [] for state in states for key in state.on if _is_outside(key)}
-        if isinstance(events, str | Mapping) or not all(isinstance(each, list | tuple) for each in outputs.values()):
+        if is_one_sample(events) or not all(isinstance(each, list | tuple) for each in outputs.values()):
             raise UsageError("give a list of sample events, and a list of sample outputs for each actor")
         for event in map(outside_event, events):
             keys = [key for key in model.descriptors(event["type"]) if key in self.events]
@@ -176,13 +178,19 @@ class Moves:
         plain = {key for key, samples in self.events.items() if not samples}
         for key, group in (each for state in states for each in state.on.items() if each[0] in plain):
             for pattern in map(_pattern, (transition.guard for transition in group)):
-                if (event := {"type": key.replace("*", "other"), **pattern}) not in self.events[key]:
-                    self.events[key].append(event)
+                for fields in samples_of(machine.event_models.get(key)) or [{}]:
+                    if (event := {"type": key.replace("*", "other"), **fields, **pattern}) not in self.events[key]:
+                        self.events[key].append(event)
         self.sources = list(machine.program.compiled.actors)
         known = [*self.sources, *(invoke.id for state in states for invoke in state.invokes)]
         for name in outputs.keys() - set(known):
             raise UsageError(f"the chart has no actor {name!r}; {choices(name, known) or 'it has none'}")
-        self.outputs = outputs
+        self.made_up = results_of(machine)
+        sources = {invoke.id: invoke.src for state in states for invoke in state.invokes}
+        self.outputs = {
+            name: [_as_result(machine, sources.get(name, name), each) for each in samples]
+            for name, samples in outputs.items()
+        }
 
     def choices(self) -> list[Choice]:
         kinds: tuple[Kind, ...] = ("resolve", "reject")
@@ -199,11 +207,35 @@ class Moves:
             found["advance", ""] = [Step("advance", timer[0] - path._now)]
         for id, actor in snapshot.ledger.actors.items():
             samples = list(self.outputs.get(actor.get("fan", id), self.outputs.get(actor["src"], ())))
-            results = [each for each in samples if not isinstance(each, BaseException)] or [None]
-            errors = [each for each in samples if isinstance(each, BaseException)] or [Failure("rejected")]
+            made_up = self.made_up.get(actor["src"], [])
+            results = _outputs(samples) or _outputs(made_up) or [None]
+            errors = _errors(samples) or _errors(made_up) or [Failure("rejected")]
             found.setdefault(("resolve", actor["src"]), []).extend(Step("resolve", each, id) for each in results)
             found.setdefault(("reject", actor["src"]), []).extend(Step("reject", each, id) for each in errors)
         return found
+
+
+def is_one_sample(given: Any) -> bool:
+    """Whether one sample stands where a list of them should. Text, a mapping and a pydantic model are iterable too."""
+    return isinstance(given, str | Mapping) or is_model(type(given)) or not isinstance(given, Iterable)
+
+
+def _as_result(machine: Machine, src: str, sample: Any) -> Any:
+    """An exception, or the JSON data that the chart would get if the actor returned this sample."""
+    callee = machine.program.compiled.actor_callee(src)
+    annotation = callee.annotations.get("return") if callee else None
+    try:
+        return sample if isinstance(sample, BaseException) else data.output_data(sample, "output", annotation)
+    except DataError:
+        return sample  # The step that uses it reports the fault.
+
+
+def _outputs(samples: list[Any]) -> list[Any]:
+    return [each for each in samples if not isinstance(each, BaseException)]
+
+
+def _errors(samples: list[Any]) -> list[Any]:
+    return [each for each in samples if isinstance(each, BaseException)]
 
 
 def _is_outside(event: str) -> bool:

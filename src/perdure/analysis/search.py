@@ -12,6 +12,7 @@ from perdure.analysis.reach import Reach
 from perdure.analysis.tracing import listening_alone
 from perdure.analysis.tree import labels, name
 from perdure.chart import data
+from perdure.chart.data import Event
 from perdure.chart.durations import instant
 from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine
@@ -55,9 +56,10 @@ def shortest_paths(
 
     Args:
         machine: The machine to search.
-        events: Sample events. An event type that has none is sent with only the fields that its `matches` asks for.
-        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure.
-        input: The machine's input.
+        events: Sample events. A type that has none gets the fields that its model and its `matches` ask for.
+        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure. By default they are
+            made up from the actor's annotation.
+        input: The machine's input. If its model requires one and none is given, it is made up.
         now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`.
         deps: What functions with a `deps` parameter are given.
         limit: The most steps to try.
@@ -101,7 +103,7 @@ class _Search:
             path = queue.popleft()
             for step in (step for group in self.moves.after(path).values() for step in group):
                 # An event that is deferred already is not sent again, or the search would pile up copies for ever.
-                if step.kind == "send" and step.value in path.snapshot.ledger.deferred:
+                if step.kind == "send" and self.is_deferred(step.value, path.snapshot.ledger.deferred):
                     continue
                 if not self.wanted or limit <= 0:
                     return bool(self.wanted)
@@ -110,6 +112,13 @@ class _Search:
                     seen.add(key)
                     queue.append(longer)
         return False
+
+    def is_deferred(self, event: Event, deferred: list[Event]) -> bool:
+        """A model may fill an event in anew each time, so then it is enough that each sample could be there."""
+        type = event["type"]
+        if self.machine.event_models.get(type) and type in self.moves.events:
+            return sum(each["type"] == type for each in deferred) >= len(self.moves.events[type])
+        return event in deferred
 
     def attempt(self, path: Path, step: Step) -> Path | None:
         self.plans.clear()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from perdure.analysis.moves import Choice, Moves, Path, Start, Step, extended, failing, first_path
+from perdure.analysis.moves import Choice, Moves, Path, Start, Step, extended, failing, first_path, is_one_sample
 from perdure.analysis.tracing import listening_alone
 from perdure.chart.durations import instant
 from perdure.core.machine import Machine
@@ -31,9 +31,10 @@ def random_paths(
 
     Args:
         machine: The machine to walk.
-        events: Sample events. An event type that has none is sent with only the fields that its `matches` asks for.
-        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure.
-        input: The machine's input.
+        events: Sample events. A type that has none gets the fields that its model and its `matches` ask for.
+        outputs: Sample outputs by an actor's id or `src`. An exception among them is a failure. By default they are
+            made up from the actor's annotation.
+        input: The machine's input. If its model requires one and none is given, it is made up.
         now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`.
         deps: What functions with a `deps` parameter are given.
         max_steps: The length of the longest path.
@@ -55,7 +56,7 @@ def random_paths(
         from hypothesis import strategies as st
 
     def drawn(draw: st.DrawFn, samples: Iterable[Any]) -> Any:
-        if isinstance(samples, str | Mapping) or not isinstance(samples, Iterable):
+        if is_one_sample(samples):
             return samples  # for `Moves` to refuse
         found = []
         for sample in samples:
@@ -63,7 +64,7 @@ def random_paths(
             found += draw(st.lists(sample, min_size=1, max_size=_DRAWS_PER_STRATEGY)) if is_strategy else [sample]
         return found
 
-    given_events = events if isinstance(events, str | Mapping) else list(events)
+    given_events = events if is_one_sample(events) else list(events)
 
     @st.composite
     def next_step(draw: st.DrawFn, choices: list[Choice], possible: dict[Choice, list[Step]]) -> Step | None:

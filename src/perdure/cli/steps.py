@@ -1,14 +1,17 @@
-"""The steps of a simulation, as people write them."""
+"""The input and the steps of a simulation, as people write them."""
 
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+from perdure.analysis.samples import input_or_sample
 from perdure.chart.data import brief
 from perdure.chart.durations import milliseconds
+from perdure.cli import output
 from perdure.cli.inputs import json_values, located, name_of, parse_event, parse_json, read_text
 from perdure.cli.text import data
+from perdure.core.machine import Machine
 from perdure.errors import DataError, Failure
 from perdure.testing import Simulator
 
@@ -33,8 +36,8 @@ def parse_step(written: str) -> Step:
         duration = milliseconds(parts[2])
         return Step(text, lambda simulator: simulator.advance(duration))
     if verb == "resolve":
-        output = parse_json(rest) if rest else None
-        return Step(text, lambda simulator: simulator.resolve(actor, output))
+        result = parse_json(rest) if rest else None
+        return Step(text, lambda simulator: simulator.resolve(actor, result))
     failure = _failure(rest)
     return Step(text, lambda simulator: simulator.reject(actor, failure))
 
@@ -75,3 +78,11 @@ def read_steps(file: BinaryIO) -> list[Step]:
         with located(place):
             steps.append(parse_step(entry))
     return steps
+
+
+def sample_input(machine: Machine, given: Any) -> Any:
+    """The input for a run that is only a trial. If it has to be made up, the user is told."""
+    input = input_or_sample(machine, given)
+    if input is not given:
+        output.note(f"No --input was given, so it is {data(input)}")
+    return input

@@ -4,42 +4,16 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from perdure.chart.problems import choices
 from perdure.cli.application import Application, application
 from perdure.cli.log import log_to_stderr
 from perdure.cli.options import given
-from perdure.core.machine import Machine, load, version_numbers
+from perdure.core.machine import Machine
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.errors import StoreError, UsageError
 from perdure.service.config import read_config
 
 DEFAULT_URL = "sqlite:///perdure.db"
-
-
-def _latest(app: Application) -> dict[str, Machine]:
-    members = (each for machine in app.machines for each in machine.family())
-    return {each.id: each for each in sorted(members, key=version_numbers)}
-
-
-def machine_named(app: Application, chart: str) -> Machine:
-    """One of the application's charts by its id, or else a chart file."""
-    known = _latest(app)
-    if chart in known:
-        return known[chart]
-    if os.path.exists(chart) or chart.lower().endswith((".json", ".yaml", ".yml")):
-        return load(chart)
-    fix = choices(chart, known) or "name a chart file, or the application that has it with --app"
-    raise UsageError(f"there is no chart {chart!r}; {fix}")
-
-
-def with_functions(app: Application, chart: str) -> Machine:
-    """One of the application's charts, or a file with the functions of the application's chart of the same id."""
-    machine = machine_named(app, chart)
-    namesake = _latest(app).get(machine.id, machine)
-    if namesake is machine:
-        return machine
-    return Machine(machine.chart, machine.detached, namesake.bindings, machine.origin)
 
 
 def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:

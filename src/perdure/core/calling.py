@@ -44,6 +44,10 @@ class EffectInfo:
     cancelled: bool = False
 
 
+class ContextError(DataError):
+    """A function was not called, since the context does not fit its model. That is no failure of its work."""
+
+
 def failure_data(error: BaseException) -> dict[str, Any]:
     """Any exception as `event.error`. This never fails, whatever the exception holds."""
 
@@ -128,6 +132,11 @@ class Callee:
     def rebound(self, function: Any) -> Any:
         """What is bound when `function` replaces this callee's own."""
         return function
+
+    def check_context(self, context: Mapping[str, Any]) -> None:
+        """Raise a `DataError` if the function could not be given this context."""
+        if "context" in self.filled and "context" in self.models:
+            from_data(self.models["context"], context, "context")
 
     def mismatch(self, count: int, keys: Collection[str] | None) -> str | None:
         """Why a call with `count` arguments and these keywords cannot bind. `None` for keys known only at run time."""

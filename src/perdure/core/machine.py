@@ -17,6 +17,7 @@ from perdure.chart.problems import Problems, suggest
 from perdure.chart.records import SENDER, AnyEvent, as_event, is_model
 from perdure.chart.source import Embeddable, Source, read
 from perdure.core.bindings import KINDS, Absent, Bindings, Implementations
+from perdure.core.calling import Callee
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
 from perdure.core.models import normalised
 from perdure.core.operations import name_of
@@ -88,7 +89,24 @@ def from_definition(text: str, current: "Machine | None" = None) -> "Machine":
         tables[kind][name] = Absent if found is None else found
     bindings = Bindings(given.inline, tables, frozenset(shadowed))
     whole = Machine(chart, parts, bindings, source.problems)
+    if current:
+        _refuse_namesakes(whole, current)
     return whole.parts[stored["part"]] if stored["part"] else whole
+
+
+def _refuse_namesakes(stored: "Machine", current: "Machine") -> None:
+    """A typed chart's function, which is bound as a `Callee`, is written for one kind of use in a typed chart."""
+    problems = stored.origin.anew(stored.id)
+    # Every typed chart has the same name for its input's model.
+    is_typed = stored.chart.input_model == current.chart.input_model
+    for (kind, name), place in stored.program.compiled.bound.items():
+        if not isinstance(stored.bindings.find(kind, name), Callee):
+            continue
+        if not is_typed:
+            problems.add(place, f"{name!r} is now a function of a typed chart, and this definition is not one")
+        elif (kind, name) not in current.program.compiled.bound:
+            problems.add(place, f"{name!r} is now another kind of function")
+    problems.raise_any()
 
 
 def event_data(event: Any) -> Event:
@@ -182,7 +200,7 @@ class Machine(Embeddable):
     def _repr_svg_(self) -> str | None:
         from perdure.analysis.diagram import for_notebook
 
-        return for_notebook(self.chart)
+        return for_notebook(self.chart, machine=self)
 
     def provide(
         self,

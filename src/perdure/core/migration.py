@@ -163,7 +163,9 @@ class Migration:
                 raise DataError(f"the context must be a mapping, not {kind_name(step.context)}")
             validate_context(machine.context_model, step.context, snapshot.context, must_be_complete=True)
             fitting.pair(self.actors, self.timers)
-            fitting.carry_over(self.adapt, self.orphans, self.new_actors, self.new_timers)
+            fitting.carry_over(
+                lambda event: machine.accept(self.adapt(event)), self.orphans, self.new_actors, self.new_timers
+            )
         except MigrationError:
             raise
         except Exception as error:

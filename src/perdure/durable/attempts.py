@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 from perdure.chart.durations import milliseconds
 from perdure.chart.retry import Retry, delay_after, overridden
-from perdure.core.calling import failure_data
+from perdure.core.calling import ContextError, failure_data
 
 # succeeded    The function returned, or the message was delivered.
 # failed       It raised, and another attempt may do better.
 # refused      It raised, and another attempt would not.
-# unfit        Neither a retry nor `onError` would be right: the work was done but its output cannot be kept, or it has
-#              lost its worker too often to be tried again.
+# unfit        Neither a retry nor `onError` would be right: the work was done but its output cannot be kept, the
+#              context does not fit the function's model, or it has lost its worker too often to be tried again.
 # cancelled    It was interrupted, and gave no result.
 # unstarted    It was given back before its function was called, and does not count as an attempt.
 # no_receiver  The instance that a message is for does not exist, or has ended.
@@ -44,7 +44,7 @@ class AttemptOutcome(NamedTuple):
 
     @staticmethod
     def of_error(error: BaseException, is_retryable: bool, traceback: str | None = None) -> "AttemptOutcome":
-        return AttemptOutcome("failed" if is_retryable else "refused", fault=Fault(failure_data(error), traceback))
+        return AttemptOutcome(kind_of_error(error, is_retryable), fault=Fault(failure_data(error), traceback))
 
     @staticmethod
     def unfit(error: BaseException) -> "AttemptOutcome":
@@ -52,6 +52,10 @@ class AttemptOutcome(NamedTuple):
 
 
 SUCCEEDED = AttemptOutcome("succeeded")
+
+
+def kind_of_error(error: BaseException, is_retryable: bool) -> OutcomeKind:
+    return "unfit" if isinstance(error, ContextError) else "failed" if is_retryable else "refused"
 
 
 def retry_delay(

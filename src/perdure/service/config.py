@@ -75,6 +75,10 @@ READERS: dict[str, Reader] = {each.name: each.metadata["read"] for each in field
 _Entry = tuple[str, Any, str]
 
 
+def _beside(settings: Path, chart: str) -> str:
+    return chart if values.is_import_name(chart) else str(settings.parent / chart)
+
+
 def _from_file(path: Path) -> Iterator[_Entry]:
     try:
         source = read_file(path)
@@ -87,7 +91,7 @@ def _from_file(path: Path) -> Iterator[_Entry]:
         place = str(Problem(name, file=str(path), line=source.problems.origin_of((name,)).line))
         if name == "charts" and isinstance(value, str | list):
             files = value.split(",") if isinstance(value, str) else value
-            value = [str(path.parent / each.strip()) if isinstance(each, str) else each for each in files]
+            value = [_beside(path, each.strip()) if isinstance(each, str) else each for each in files]
         yield name, value, place
 
 

@@ -1,6 +1,7 @@
 """Readers of settings. Each takes JSON data, or the text of a variable or flag, and raises `DataError`."""
 
 import json
+import re
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from typing import Any
@@ -120,3 +121,8 @@ def retry_policy(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = mapping(lambda key: readers.get(key, duration), [it.name for it in fields(Retry)])(value)
     Retry(**found)
     return found
+
+
+def is_import_name(text: str) -> bool:
+    """Whether this is `module:name`, and not the path of a Python file."""
+    return bool(re.fullmatch(r"[\w.]+(?<!\.py):[\w.]+", text)) and not text.endswith((".json", ".yaml", ".yml"))

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, output_data
 from perdure.chart.records import as_event, from_data, is_model, to_data, types_in
-from perdure.core.calling import FILLED, Callee, EffectInfo, argument, as_failure
+from perdure.core.calling import FILLED, Callee, ContextError, EffectInfo, argument, as_failure
 from perdure.errors import DataError, Failure
 
 # What a function is for. An `item` is an actor of a fan-out, and an `entry` is a state's entry or exit action.
@@ -106,9 +106,19 @@ class TypedCallee(Callee):
         data = to_data(draft, model, "context", stored)
         return {key: value for key, value in data.items() if key not in stored or not _is_same(stored[key], value)}
 
+    def check_context(self, context: Mapping[str, Any]) -> None:
+        if "context" in self.filled:
+            self._context(context)
+
+    def _context(self, stored: Mapping[str, Any]) -> Any:
+        try:
+            return from_data(self.types.context, stored, "context")
+        except DataError as error:
+            raise ContextError(str(error), error.fields) from None
+
     def _argument(self, source: str, annotation: Any, scope: Any) -> Any:
         if source == "context":
-            return from_data(self.types.context, scope.context, "context")
+            return self._context(scope.context)
         if source == "event":
             return self._subject(scope.event, annotation)
         if source == "input" and self.role not in ("actor", "item"):
@@ -124,17 +134,24 @@ class TypedCallee(Callee):
             return _failure(event["error"], annotation)
         if not type.startswith(_DONE):
             model = self.types.events.get(type) or (annotation if types_in(annotation) else None)
+            if _is_other(model, annotation):
+                raise DataError(f"the function now takes a {annotation.__name__}, not the event {type!r}")
             return from_data(model, event, "event") if model else copy(event)
         value, output = event.get("output"), self.types.outputs.get(event.get("actorId", ""))
         if output is not None and output.collects:
             # Without the actor's own type, the handler's `list[Output | Failure]` says what an output is.
             wanted = output.annotation or next((it for it in types_in(annotation) if is_model(it)), None)
             return [_failure(it["error"], None) if it["error"] else _read(wanted, it["output"]) for it in value or ()]
-        if output is None or output.annotation is None:
+        if output is None or output.annotation is None or _is_other(output.annotation, annotation):
             return _read(annotation, value)
         return (
             [_read(output.annotation, it) for it in value or ()] if output.is_list else _read(output.annotation, value)
         )
+
+
+def _is_other(given: Any, wanted: Any) -> bool:
+    """An instance on an earlier definition may call a function in a place that has another model today."""
+    return is_model(given) and is_model(wanted) and not issubclass(given, wanted)
 
 
 def _read(annotation: Any, value: Any, name: str = "output") -> Any:

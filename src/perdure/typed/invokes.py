@@ -59,8 +59,8 @@ class Failing(Generic[Context]):
         name = kind.__name__ if isinstance(kind, type) else kind
         part, node = self._transition("onError", f"error.{name}" if name else "error", to, when, options)
         if name:
-            test = Use(_is_a(kind), "guard", name, is_named_by_place=True, identified_by=kind)
-            node["guard"] = Node(type="xstate.and", params={"guards": [test, node["guard"]]}) if when else test
+            test = Use(_is_a(kind), "guard", f"error:{name}", is_named_by_place=True, identified_by=kind)
+            node["guard"] = test if when is None else Node(type="xstate.and", params={"guards": [test, node["guard"]]})
         return Transition(part, node, "actions", "action")
 
 

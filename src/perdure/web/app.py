@@ -54,7 +54,7 @@ def create_app(
     for router in inspector.ROUTERS:
         app.include_router(router)
     responses.handle_errors(app)
-    openapi.describe(app, has_token=token is not None)
+    openapi.describe(app, Backend(engine).charts, has_token=token is not None)
     app.add_middleware(Guarded, guard=guard, refusal_page=inspector.refusal_page)
     app.add_middleware(EscapedPaths)
     return app

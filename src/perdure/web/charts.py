@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import Response
 
+from perdure.analysis.schemas import chart_schemas
 from perdure.chart.data import brief
 from perdure.core.machine import Machine
 from perdure.engine.backend import Backend
@@ -31,4 +32,4 @@ def get_chart(engine: Served, id: Segment) -> Response:
     machine = Backend(engine).charts.get(id)
     if machine is None:
         raise Refusal(404, f"there is no chart {brief(id)}")
-    return Json({**_summary(machine), "document": machine.whole.chart.document})
+    return Json({**_summary(machine), "document": machine.whole.chart.document, "schemas": chart_schemas(machine)})

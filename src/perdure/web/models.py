@@ -137,8 +137,14 @@ class Chart(_Strict):
     definition: str = Field(description="The hash that an instance names")
 
 
+class ChartSchemas(_Strict):
+    input: dict[str, Any] | None = Field(description="The JSON Schema of the input, if it has a model")
+    events: dict[str, dict[str, Any]] = Field(description="By type, that of each event that has a model")
+
+
 class ChartDocument(Chart):
     document: dict[str, Any]
+    schemas: ChartSchemas
 
 
 class Health(_Strict):

@@ -4,7 +4,7 @@ import pytest
 
 import perdure
 from perdure.testing import VirtualClock
-from tests.hosts import scenarios
+from tests.hosts import scenarios, typed
 from tests.hosts.rivet.cases import RivetCases, chart
 from tests.hosts.rivet.double import open_double
 
@@ -36,3 +36,8 @@ def test_dead_letters_keep_within_their_room(size, kept):
         host.result("a")
         expected = events[-kept:] if size < 10_000 else [{"type": "BAD"}] * kept
         assert [letter["event"] for letter in host.dead_letters("a")] == expected
+
+
+@pytest.mark.parametrize("ending", typed.RESULTS)
+def test_a_typed_chart_goes_as_on_the_engine(ending, tmp_path):
+    typed.agrees_with_the_engine(open_double, ending, tmp_path)

@@ -9,7 +9,7 @@ import pytest
 
 import perdure
 from perdure.hosts import rivet
-from tests.hosts import scenarios
+from tests.hosts import scenarios, typed
 from tests.hosts.rivet.cases import RivetCases, chart
 from tests.hosts.rivet.rig import EXAMPLE, TOKEN, Rivet
 from tests.waiting import until
@@ -172,3 +172,8 @@ def open_host(server):
 
 class TestSettling(scenarios.Settling):
     pass
+
+
+@pytest.mark.parametrize("ending", typed.RESULTS)
+def test_a_typed_chart_goes_as_on_the_engine(server, ending, tmp_path):
+    typed.agrees_with_the_engine(server.open_host, ending, tmp_path)

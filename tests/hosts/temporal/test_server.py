@@ -12,7 +12,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 import perdure
 from perdure.hosts.temporal import create_replayer
 from perdure.hosts.temporal.workflow import MachineWorkflow
-from tests.hosts import scenarios
+from tests.hosts import scenarios, typed
 from tests.hosts.temporal import cases
 from tests.hosts.temporal.cases import COUNT, machine
 from tests.hosts.temporal.real import RealHost, serving
@@ -177,3 +177,13 @@ def test_the_example_runs(server):
 
 class TestSettling(scenarios.Settling):
     pass
+
+
+@pytest.mark.parametrize("ending", typed.RESULTS)
+def test_a_typed_chart_goes_as_on_the_engine_and_replays_without_its_models(open_host, ending, tmp_path):
+    host = typed.agrees_with_the_engine(open_host, ending, tmp_path)
+
+    async def replay():
+        await create_replayer().replay_workflow(await host.handle("o").fetch_history())
+
+    host.run(replay())

@@ -18,6 +18,7 @@ from typing import Literal, get_args
 
 from perdure.analysis.diagram.dot import dot
 from perdure.analysis.diagram.mermaid import mermaid
+from perdure.analysis.diagram.names import captioned
 from perdure.analysis.diagram.picture import svg
 from perdure.analysis.diagram.xstate import xstate
 from perdure.chart.model import Chart
@@ -54,13 +55,13 @@ def draw(machine: Machine, format: Format = "svg", *, snapshot: Snapshot | None 
     active = _active(snapshot)
     if unknown := active - {state.id for state in machine.chart.states}:
         raise UsageError(f"the snapshot is not of this chart, which has no state {min(unknown)!r}")
-    return {"svg": svg, "mermaid": mermaid, "dot": dot}[format](machine.chart, active)
+    return {"svg": svg, "mermaid": mermaid, "dot": dot}[format](captioned(machine.chart, machine), active)
 
 
-def for_notebook(chart: Chart, snapshot: Snapshot | None = None) -> str | None:
+def for_notebook(chart: Chart, snapshot: Snapshot | None = None, machine: Machine | None = None) -> str | None:
     """`None` has the notebook show the plain `repr`."""
     try:
-        return svg(chart, _active(snapshot))
+        return svg(captioned(chart, machine), _active(snapshot))
     except (DataError, MissingExtraError):
         return None
 

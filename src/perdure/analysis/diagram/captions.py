@@ -58,14 +58,21 @@ def _action_label(action: Act) -> str:
             return f"assign({', '.join(key for key, _ in fields)})"
         case model.Assign(values=model.Constant(value=values)):
             return f"assign({', '.join(values)})"
+        case model.Assign(values=model.Function(name=name)) if not name.startswith("<lambda>"):
+            return name
         case model.Assign():
             return "assign"
         case model.Spawn():
             return f"spawn {action.actor.id or action.actor.src}"
         case model.Post():
-            verb = "raise" if action.to == "self" else "send"
-            return f"{verb} {action.event.value['type']}" if isinstance(action.event, model.Constant) else verb
-    return action.verb
+            return _with_event("raise" if action.to == "self" else "send", action.event)
+    return _with_event("emit", action.value) if action.verb == "emit" else action.verb
+
+
+def _with_event(verb: str, event: model.Term) -> str:
+    if isinstance(event, model.Constant):
+        return f"{verb} {event.value['type']}"
+    return f"{verb} {event.name}" if isinstance(event, model.Function) else verb
 
 
 def _action_labels(actions: Iterable[Act]) -> str:

@@ -6,9 +6,10 @@ from perdure.analysis import Finding, check
 from perdure.analysis.findings import as_error
 from perdure.cli import output, reports
 from perdure.cli.application import Application, application
+from perdure.cli.charts import is_python, machines_named, with_functions
 from perdure.cli.migrations import migration_named, migration_option
 from perdure.cli.options import given, subcommand, wants_json
-from perdure.cli.target import foreign_engine, opened, with_functions
+from perdure.cli.target import foreign_engine, opened
 from perdure.cli.text import safe
 from perdure.core.machine import Machine
 from perdure.engine.plain import plain
@@ -27,12 +28,12 @@ def check_command(
 ) -> None:
     """Find the faults of each CHART, and print nothing if it has none. Exit with 1 on errors.
 
-    CHART is a file, or the id of one of --app's charts; by default all of those are checked. With --app every name
-    needs a function, and a file gets the functions of the application's chart with the same id. With --against
-    it exits with 1 too if an instance does not fit; nothing is written there.
+    CHART is a file, module:name, or the id of one of --app's charts; by default all of those are checked. With --app
+    every name needs a function, and a file gets the functions of the application's chart with the same id. With
+    --against it exits with 1 too if an instance does not fit; nothing is written there.
     """
     if not charts and given("app") is None:
-        raise click.UsageError("name a chart file, or an application with --app")
+        raise click.UsageError("name a chart file or module:name, or an application with --app")
     if against is None and (migration is not None or replay):
         raise click.UsageError("--migration and --replay need --against")
     if against is not None and len(charts) != 1:
@@ -73,7 +74,9 @@ def _findings(charts: tuple[str, ...]) -> Iterator[Finding]:
 
 def _of_chart(app: Application, chart: str | Machine) -> list[Finding]:
     try:
+        if isinstance(chart, str) and is_python(chart):
+            return [found for each in machines_named(app, chart) for found in check(each, require_functions=True)]
         machine = chart if isinstance(chart, Machine) else with_functions(app, chart)
+        return check(machine, require_functions=bool(app.machines))
     except ChartError as error:
         return [as_error(problem, "invalid") for problem in error.problems]
-    return check(machine, require_functions=bool(app.machines))

@@ -5,8 +5,9 @@ import click
 
 from perdure.analysis.diagram import Format, draw
 from perdure.cli.application import Application, application
+from perdure.cli.charts import machine_named
 from perdure.cli.options import subcommand
-from perdure.cli.target import existing_engine, machine_named
+from perdure.cli.target import existing_engine
 from perdure.engine.backend import Backend
 from perdure.errors import UsageError
 
@@ -28,7 +29,7 @@ _ENDINGS: dict[str, Format] = {
 def diagram_command(chart: str | None, file: Path | None, format: Format | None, instance: str | None) -> None:
     """Draw CHART as SVG (.svg), Mermaid (.mmd) or DOT (.dot), or write it as XState JSON (.json).
 
-    CHART is a file, or the id of one of --app's charts. Without --output, the result is printed.
+    CHART is a file, module:name, or the id of one of --app's charts. Without --output, the result is printed.
     """
     format = format or (_ENDINGS.get(file.suffix.lower()) if file else "svg")
     if format is None:

@@ -9,9 +9,10 @@ import click
 from perdure.chart.durations import iso
 from perdure.cli import bulk, output, text
 from perdure.cli.application import application
+from perdure.cli.charts import machine_named
 from perdure.cli.log import log_to_stderr
 from perdure.cli.options import MAX_COUNT, json_option, limit_option, subcommand, wants_json
-from perdure.cli.target import engine_of, existing_engine, machine_named
+from perdure.cli.target import engine_of, existing_engine
 from perdure.core.snapshot import Status
 from perdure.engine.records import Instance
 
@@ -23,7 +24,7 @@ from perdure.engine.records import Instance
 def start_command(chart: str, id: str | None, input: Any) -> None:
     """Start an instance. If the id is taken, that instance is reported and nothing changes.
 
-    CHART is the id of one of --app's charts, or a chart file that needs no Python functions.
+    CHART is module:name, the id of one of --app's charts, or a chart file that needs no Python functions.
     """
     with application() as app:
         log_to_stderr()

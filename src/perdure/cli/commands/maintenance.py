@@ -6,9 +6,10 @@ from perdure.chart.durations import Duration, milliseconds
 from perdure.cli import output, reports, text
 from perdure.cli.application import application
 from perdure.cli.bulk import yes_flag
+from perdure.cli.charts import with_functions
 from perdure.cli.migrations import migration_named, migration_option
 from perdure.cli.options import duration_option, subcommand
-from perdure.cli.target import engine_of, existing_engine, opened, with_functions
+from perdure.cli.target import engine_of, existing_engine, opened
 
 
 @subcommand()
@@ -16,7 +17,7 @@ from perdure.cli.target import engine_of, existing_engine, opened, with_function
 @migration_option
 @click.option("--dry-run", is_flag=True, help="Only say which instances fit.")
 def migrate_command(chart: str, migration: str | None, dry_run: bool) -> None:
-    """Move live instances to CHART, which is one of --app's charts or a file. Exit with 1 if any does not fit.
+    """Move live instances to CHART: module:name, one of --app's charts, or a file. Exit with 1 if any does not fit.
 
     Those that do not fit stay as they are. It is safe beside workers, and can be run again.
     """

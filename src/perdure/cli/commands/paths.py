@@ -8,9 +8,10 @@ from perdure.analysis.search import DEFAULT_LIMIT
 from perdure.chart.durations import instant
 from perdure.cli import output
 from perdure.cli.application import application
+from perdure.cli.charts import with_functions
 from perdure.cli.inputs import parse_event
 from perdure.cli.options import bad_parameter, checked, json_option, subcommand, wants_json
-from perdure.cli.target import with_functions
+from perdure.cli.steps import sample_input
 from perdure.engine.backend import Backend
 from perdure.engine.plain import plain
 from perdure.errors import UsageError
@@ -28,7 +29,8 @@ _MAX_PRINTED = 1_000_000
 def paths_command(chart: str, events: tuple[str, ...], outputs: Any, input: Any, now: int | None, limit: int) -> None:
     """Print the shortest path to each state and transition of CHART, as steps for `perdure simulate`.
 
-    CHART is a file, or the id of one of --app's charts. Guards are called; actions and actors are not.
+    CHART is a file, module:name, or the id of one of --app's charts. Guards are called; actions and actors are not.
+    Where a model requires fields and no sample is given, they are made up.
     """
     if not isinstance(outputs, dict | None):
         raise click.BadParameter("write a JSON object with a list for each actor", param_hint="--outputs")
@@ -37,6 +39,7 @@ def paths_command(chart: str, events: tuple[str, ...], outputs: Any, input: Any,
     with application() as app:
         deps = Backend(app.engine).settings.deps if app.engine else None
         machine = with_functions(app, chart)
+        input = sample_input(machine, input)
         found = shortest_paths(
             machine, events=samples, outputs=outputs, input=input, now=now or 0, deps=deps, limit=limit
         )

@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from perdure.cli.application import Application, application
+from perdure.cli.charts import machines_in
 from perdure.cli.log import log_service
 from perdure.cli.options import Function, checked, given, subcommand
 from perdure.cli.target import engine_of
-from perdure.core.machine import load
 from perdure.service.assembly import chosen_parts, serve
 from perdure.service.config import READERS, Config, read_config
 
@@ -34,7 +34,9 @@ def worker_settings(function: Function) -> Function:
         setting("--lease", "DURATION", "How long after a worker's death its work is taken over. By default 30s."),
         setting("--max-concurrent-jobs", "N", "How many functions run at once. By default 100."),
         setting("--grace", "DURATION", "How long running functions get to finish after a signal. By default 30s."),
-        setting("--chart", "FILE", "Serve a chart that needs no Python functions.", "charts", multiple=True),
+        setting(
+            "--chart", "CHART", "Serve module:name, or a chart file that needs no functions.", "charts", multiple=True
+        ),
     ):
         function = option(function)
     return function
@@ -42,7 +44,7 @@ def worker_settings(function: Function) -> Function:
 
 def _run(app: Application, config: Config, parts: tuple[str, ...], log_format: str, until_idle: bool = False) -> None:
     log_service(config.log_level, config.log_format or log_format, config.token)
-    with engine_of(app, [load(file) for file in config.charts]) as engine:
+    with engine_of(app, [each for source in config.charts for each in machines_in(source)]) as engine:
         ended_well = serve(engine, config, parts, app.loop, until_idle)
     if not ended_well:
         raise click.exceptions.Exit(1)

@@ -7,9 +7,10 @@ import click
 from perdure.chart.durations import iso
 from perdure.cli import output, text
 from perdure.cli.application import application
+from perdure.cli.charts import machine_named
 from perdure.cli.inputs import parse_event
 from perdure.cli.options import checked, json_option, limit_option, subcommand
-from perdure.cli.target import engine_of, existing_engine, machine_named
+from perdure.cli.target import engine_of, existing_engine
 from perdure.engine.records import Missed, Schedule
 
 
@@ -17,7 +18,7 @@ from perdure.engine.records import Missed, Schedule
 @click.argument("name")
 @click.argument("cron")
 @click.option("--timezone", metavar="ZONE", default="UTC", show_default=True, help="Such as Europe/Paris.")
-@click.option("--start", metavar="CHART", help="Start one of --app's charts by its id, or a chart file.")
+@click.option("--start", metavar="CHART", help="Start module:name, one of --app's charts, or a chart file.")
 @json_option("--input", "The input for --start.")
 @click.option("--to", metavar="ID", help="Send --event to this instance.")
 @click.option("--event", metavar="EVENT", callback=checked(parse_event), help="A type or a JSON object.")

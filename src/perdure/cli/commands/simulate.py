@@ -7,10 +7,10 @@ from perdure.chart.durations import instant
 from perdure.chart.problems import choices
 from perdure.cli import output, text
 from perdure.cli.application import application
+from perdure.cli.charts import machine_named
 from perdure.cli.log import log_to_stderr
 from perdure.cli.options import checked, json_option, subcommand, wants_json
-from perdure.cli.steps import Step, parse_step, read_steps
-from perdure.cli.target import machine_named
+from perdure.cli.steps import Step, parse_step, read_steps, sample_input
 from perdure.core.machine import Machine
 from perdure.engine.backend import Backend
 from perdure.engine.plain import plain
@@ -25,13 +25,20 @@ from perdure.testing import Simulator
 @json_option("--input", "The chart's input.")
 @click.option("--now", metavar="TIME", callback=checked(instant), help="When it starts. By default 1970-01-01.")
 @click.option("--guard", "guards", metavar="NAME=true|false", multiple=True, help="Fix a named guard's answer.")
+@click.option("--dry-run", is_flag=True, help="Call no action or actor, as with a chart file.")
 def simulate_command(
-    chart: str, steps: tuple[str, ...], file: BinaryIO | None, input: Any, now: int | None, guards: tuple[str, ...]
+    chart: str,
+    steps: tuple[str, ...],
+    file: BinaryIO | None,
+    input: Any,
+    now: int | None,
+    guards: tuple[str, ...],
+    dry_run: bool,
 ) -> None:
     """Run CHART in memory, on virtual time. No database is used.
 
-    CHART is a file, whose actions are only shown and whose actors wait for a step, or the id of one of --app's charts,
-    whose functions are really called. Each step is one argument:
+    CHART is a file, whose actions are only shown and whose actors wait for a step; or module:name or the id of one of
+    --app's charts, whose functions are really called. Each step is one argument:
 
     \b
       PAY                            send an event
@@ -46,9 +53,10 @@ def simulate_command(
     with application() as app:
         log_to_stderr()
         machine = _with_answers(machine_named(app, chart), guards)
+        machine, input = _without_actions(machine) if dry_run else machine, sample_input(machine, input)
         settings = Backend(app.engine).settings if app.engine else None
         options = (settings.deps, settings.retry) if settings else (None, None)
-        reports = _run(lambda: Simulator(machine, input, now, *options), script)
+        reports = _run(lambda: Simulator(machine, input, now, *options, run_actors=not dry_run), script)
         if wants_json():
             output.as_json(list(reports))
         else:
@@ -77,7 +85,12 @@ def _with_answers(machine: Machine, guards: tuple[str, ...]) -> Machine:
     return machine.provide(guards=answers) if answers else machine
 
 
-def _always(answer: bool) -> Callable[..., bool]:
+def _without_actions(machine: Machine) -> Machine:
+    names = [name for kind, name in machine.program.compiled.bound if kind == "actions"]
+    return machine.provide(actions=dict.fromkeys(names, _always(None)))
+
+
+def _always(answer: bool | None) -> Callable[..., bool | None]:
     return lambda *args, **params: answer
 
 

@@ -141,8 +141,22 @@ def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
         is_gone = isinstance(task.effect, Action) and task.name not in compiled.actions
         if is_gone or (isinstance(task.effect, StartActor) and task.name not in compiled.actors):
             yield f"an effect has yet to call {task.name!r}, which the new chart does not name"
+        elif isinstance(task.effect, Action | StartActor):
+            yield from _unfit_context(machine, task.effect) if not task.has_ended else ()
         elif isinstance(task.effect, StopActor):
             yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
+
+
+def _unfit_context(machine: Machine, effect: Action | StartActor) -> Iterator[str]:
+    """An effect keeps the context of its own transition, which a migration does not change."""
+    compiled = machine.program.compiled
+    name = effect.type if isinstance(effect, Action) else effect.src
+    callee = compiled.actions[name] if isinstance(effect, Action) else compiled.actor_callee(name)
+    try:
+        if callee:
+            callee.check_context(effect.context)
+    except DataError as error:
+        yield f"an effect has yet to call {name!r} with the old context, so let it end first: {error}"
 
 
 def _unfit_actor(instance: LoadedInstance, machine: Machine, id: str, token: int, src: str) -> Iterator[str]:

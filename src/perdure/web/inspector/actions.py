@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 from fastapi import Request, Response
 
+from perdure.analysis.samples import samples_of
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
+from perdure.engine.records import Instance
 from perdure.errors import PerdureError
 from perdure.web.bodies import parse
+from perdure.web.inspector.formatting import compact
 from perdure.web.inspector.instances import step_of
 from perdure.web.inspector.pages import Form, Name, as_refusal, page, page_router, redirect, url
 from perdure.web.models import callers_event
@@ -59,6 +62,14 @@ def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> 
     return verb
 
 
+def _with_sample(engine: Engine, instance: Instance, form: dict[str, str]) -> dict[str, str]:
+    """The form shows which fields the event's model requires, as a hint that is not sent."""
+    samples = samples_of(Backend(engine).machine(instance.definition).event_models.get(form.get("type", "")))
+    if not samples:
+        return form
+    return form | {"sample": compact({key: value for key, value in samples[0].items() if key != "type"})}
+
+
 def _confirmation(
     request: Request, engine: Engine, id: str, verb: Confirmed, form: dict[str, str], refusal: Refusal | None = None
 ) -> Response:
@@ -71,7 +82,7 @@ def _confirmation(
         refusal.status_code if refusal else 200,
         instance=instance,
         verb=verb,
-        form=form,
+        form=_with_sample(engine, instance, form) if verb == "send" else form,
         # The key becomes the event's id, so that a form that is sent twice applies once.
         key=form["key"] if refusal and "key" in form else f"inspector {secrets.token_hex(12)}",
         step=step_of(engine, instance, _number(form, "to")) if verb == "rollback" else None,

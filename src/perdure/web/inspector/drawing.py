@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from perdure.analysis.diagram.names import captioned
 from perdure.analysis.diagram.picture import svg
 from perdure.core.machine import Machine
 from perdure.errors import DataError, MissingExtraError
@@ -25,6 +26,7 @@ def draw(
     links: Mapping[str, str] | None = None,
 ) -> Drawing:
     try:
-        return Drawing(Markup(svg(machine.chart, active, badges, link=lambda state: (links or {}).get(state.id))))
+        chart = captioned(machine.chart, machine)
+        return Drawing(Markup(svg(chart, active, badges, link=lambda state: (links or {}).get(state.id))))
     except (DataError, MissingExtraError) as error:
         return Drawing(None, str(error))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from itertools import dropwhile
 from typing import Any, NamedTuple
 
+from perdure.analysis.diagram.names import in_words
 from perdure.chart.data import dumps
 from perdure.chart.durations import in_units, iso
 from perdure.core.machine import Machine
@@ -53,12 +54,20 @@ def sentence(text: str) -> str:
 
 def timer_name(id: str) -> str:
     """The id of a state's timer has its delay, which is a name or a duration, and then the state's id."""
+    if placed := re.fullmatch(r"xstate\.after\.(deadline|delay):([^:]*):.*", id):
+        return f"{placed[1]} ({placed[2] or 'the chart'})"
     parts = re.fullmatch(r"xstate\.after\.((?:[0-9]+\.(?=[0-9]))?[^.]+)\.(.+)", id)
     if parts is None:
         return id
     is_seconds = re.fullmatch(r"[0-9]{1,15}000", parts[1])
     delay = re.sub(r" 0\w", "", span(int(parts[1]), units=4)) if is_seconds else parts[1]
     return f"{delay} ({parts[2]})"
+
+
+def function_name(name: str) -> str:
+    """A typed chart's function that is named by its place says where it is used."""
+    words = in_words(name)
+    return name if words == name else f"{words} of {name.split(':')[1] or 'the chart'}"
 
 
 def title_of(event_type: str) -> str:
@@ -76,7 +85,7 @@ def version_of(machine: Machine) -> str:
 
 
 # What the templates may apply to a value.
-FILTERS = (amount, clipped, compact, iso, pretty, sentence, span, timer_name, title_of, version_of)
+FILTERS = (amount, clipped, compact, function_name, iso, pretty, sentence, span, timer_name, title_of, version_of)
 
 
 class Difference(NamedTuple):

@@ -99,3 +99,12 @@ def test_models_with_one_name_stay_apart_and_every_reference_resolves(client):
 def test_without_models_a_start_is_described_plainly(tmp_path):
     with perdure.Engine(f"sqlite:///{tmp_path}/a.db", [ORDER]) as engine:
         assert body(create_app(engine).openapi(), "/instances") == {"$ref": "#/components/schemas/Start"}
+
+
+def test_a_422_lists_the_fields_at_fault(client):
+    refused = client.post("/instances", json={"machine": "order", "id": "a", "input": {"lines": [{"sku": "s"}]}})
+    assert (refused.status_code, list(refused.json()["fields"])) == (422, ["email", "lines[0].price"])
+    client.post("/instances", json={"machine": "order", "id": "a", "input": INPUT}).raise_for_status()
+    refused = client.post("/instances/a/events", json={**PAY, "amount": "0", "method": "cash"})
+    assert (refused.status_code, list(refused.json()["fields"])) == (422, ["amount", "method"])
+    assert list(client.post("/instances", json={"id": 1.5}).json()["fields"]) == ["machine", "id"]

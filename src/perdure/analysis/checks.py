@@ -15,10 +15,12 @@ from perdure.analysis.timers import beaten_timers
 from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, name
 from perdure.analysis.usage import Usage
 from perdure.chart.model import Chart, State, descriptors
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine, binding_problems
 from perdure.errors import ChartError
 
 
+@checks_arguments
 def check(machine: Machine, *, require_functions: bool = False) -> list[Finding]:
     """Find the faults that a chart can have although it loads. No function is called.
 

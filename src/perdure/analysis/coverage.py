@@ -9,6 +9,7 @@ from perdure.analysis.tracing import listening
 from perdure.analysis.tree import family, labels
 from perdure.chart import data
 from perdure.chart.model import Chart, Transition
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.planner import Plan
 
@@ -28,6 +29,7 @@ class Coverage:
         ```
     """
 
+    @checks_arguments
     def __init__(self, machine: Machine, *others: Machine) -> None:
         self._machines = {_identity(member.chart): member for each in (machine, *others) for member in family(each)}
         self._taken: dict[str, set[object]] = {identity: set() for identity in self._machines}

@@ -11,6 +11,7 @@ from perdure.chart import data, model
 from perdure.chart.data import Event
 from perdure.chart.problems import choices
 from perdure.chart.records import AnyEvent, is_model
+from perdure.core.arguments import checks_arguments
 from perdure.core.calling import failure_data
 from perdure.core.effects import done_event, error_event
 from perdure.core.machine import Machine, outside_event
@@ -37,6 +38,7 @@ class Step:
     value: Any
     actor: str | None = None
 
+    @checks_arguments
     def apply(self, simulator: Simulator) -> Snapshot:
         """Make the call on `simulator`, and return its snapshot. What the call raises passes through."""
         arguments = (self.value,) if self.actor is None else (self.actor, self.value)
@@ -91,6 +93,7 @@ class Path:
             last = last[0]._last
         return tuple(reversed(steps))
 
+    @checks_arguments
     def replay(self, invariant: Callable[[Snapshot], object] | None = None) -> Simulator:
         """Take the steps on a new simulator. Bound actions run, but actors get their results from the steps.
 
@@ -146,7 +149,7 @@ def _event(path: Path, step: Step) -> Event:
         return path._start.machine.accept(outside_event(step.value))
     token = path.snapshot.ledger.actors[step.actor]["token"]
     if step.kind == "resolve":
-        return done_event(step.actor, token, data.check(step.value, "output"))
+        return done_event(step.actor, token, data.output_data(step.value, "output"))
     return error_event(step.actor, token, failure_data(step.value))
 
 

@@ -15,6 +15,7 @@ from perdure.chart import data
 from perdure.chart.data import Event
 from perdure.chart.durations import instant
 from perdure.chart.records import AnyEvent
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.planner import Plan
 from perdure.errors import DataError, TransitionError
@@ -42,6 +43,7 @@ class Paths:
     hit_limit: bool
 
 
+@checks_arguments
 def shortest_paths(
     machine: Machine,
     *,

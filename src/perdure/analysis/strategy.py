@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from perdure.analysis.moves import Choice, Moves, Path, Start, Step, extended, failing, first_path, is_one_sample
 from perdure.analysis.tracing import listening_alone
 from perdure.chart.durations import instant
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.errors import DataError, TransitionError, extra
 
@@ -17,6 +18,7 @@ _DRAWS_PER_STRATEGY = 3
 _USUAL_LENGTH = 30
 
 
+@checks_arguments
 def random_paths(
     machine: Machine,
     *,

@@ -7,9 +7,10 @@ whose types say how their data is read back.
 
 import json
 import math
+from collections.abc import Mapping
 from typing import Any
 
-from perdure.chart.records import SCALARS, dump, is_model, to_data
+from perdure.chart.records import SCALARS, dump, is_model, model_data, to_data
 from perdure.errors import DataError, path_text
 
 MAX_DEPTH = 100
@@ -45,9 +46,11 @@ _ADVICE = {
 
 
 class _RefusedError(Exception):
-    def __init__(self, reason: str, whole: bool = False) -> None:
+    def __init__(self, reason: str, whole: bool = False, fields: Mapping[str, str] | None = None) -> None:
+        """`fields` are the faults inside a model."""
         self.reason = reason
         self.whole = whole
+        self.fields = fields or {"": reason}
         self.keys: list[str | int] = []
 
 
@@ -57,16 +60,19 @@ class Meter:
     __slots__ = ("left", "limit", "takes_scalars")
 
     def __init__(self, limit: int, takes_scalars: bool = False) -> None:
-        """With `takes_scalars`, a `Decimal`, a time, a `UUID` or an enum outside a model becomes its JSON form."""
+        """With `takes_scalars`, one of the `SCALARS` that is outside any model becomes its JSON form."""
         self.limit = self.left = limit
         self.takes_scalars = takes_scalars
 
     def check(self, value: Any, name: str) -> Any:
+        if value.__class__ not in _JSON and isinstance(value, Mapping) and not is_model(value.__class__):
+            value = dict(value)
         try:
             return self._copy(value, MAX_DEPTH)
         except _RefusedError as refusal:
             keys = [] if refusal.whole else refusal.keys[::-1]
-            raise DataError(f"{path_text(keys, name)} {refusal.reason}", {path_text(keys): refusal.reason}) from None
+            fields = {joined_path(path_text(keys), inner): reason for inner, reason in refusal.fields.items()}
+            raise DataError(f"{path_text(keys, name)} {refusal.reason}", fields) from None
 
     def _copy(self, value: Any, depth: int) -> Any:
         kind = value.__class__
@@ -88,7 +94,10 @@ class Meter:
                 raise _RefusedError(f"is {value}, which JSON cannot hold")
         elif value is not None and kind is not bool:
             if is_model(kind):
-                return self._copy(to_data(value, kind, kind.__name__), depth)
+                try:
+                    return self._copy(model_data(value, kind.__name__), depth)
+                except DataError as error:
+                    raise _RefusedError(f"cannot be stored: {error}", fields=error.fields) from None
             if self.takes_scalars and isinstance(value, SCALARS):
                 return self._copy(dump(value, Any, kind.__name__), depth)
             advice = _ADVICE.get(kind.__name__, "use text, a number, a boolean, None, a list or a dict")
@@ -113,6 +122,10 @@ class Meter:
         return copied
 
 
+def joined_path(outer: str, inner: str) -> str:
+    return f"{outer}.{inner}" if outer and inner and not inner.startswith("[") else outer + inner
+
+
 def check(value: Any, name: str, limit: int = MAX_EVENT_SIZE) -> Any:
     """Return a copy of `value`, or raise `DataError` with the path of what would not come back as it went in."""
     return value.copy() if is_slight(value) else Meter(limit).check(value, name)
@@ -125,10 +138,13 @@ def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_
     """
     try:
         return value.copy() if is_slight(value) else Meter(limit, takes_scalars=True).check(value, name)
-    except DataError:
+    except DataError as error:
         if annotation in (None, Any, object):
             raise
-    return check(to_data(value, annotation, name), name, limit)
+        try:
+            return check(to_data(value, annotation, name), name, limit)
+        except DataError as declared:
+            raise declared if declared.fields else error from None
 
 
 def is_slight(value: Any) -> bool:
@@ -165,6 +181,7 @@ def copy(value: Any) -> Any:
 
 
 _CONTAINERS = frozenset({dict, list})
+_JSON = _CONTAINERS | {str, int, float, bool, type(None)}
 
 
 def is_unicode(text: str) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from typing import Any
 
 from perdure.chart.data import brief
@@ -91,6 +91,8 @@ def instant(moment: Any) -> int:
         if moment.tzinfo is None:
             raise DataError(f"{moment.isoformat()!r} has no time zone; add one, such as 'Z'")
         moment = (moment - EPOCH) // MILLISECOND
+    elif isinstance(moment, date):
+        moment = (moment - EPOCH.date()) // MILLISECOND
     if not isinstance(moment, int | float) or isinstance(moment, bool):
         raise DataError(f"{brief(moment)} is not a time; write epoch milliseconds or ISO 8601")
     if not MIN_INSTANT <= moment <= MAX_INSTANT:

@@ -5,22 +5,27 @@ excluded fields out, and writes a `Decimal` in a field of type `Any` as text. So
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
-from functools import cache, lru_cache
-from typing import Any, ClassVar, Protocol, get_args, get_origin, is_typeddict
+from functools import lru_cache
+from pathlib import PurePath
+from typing import Any, ClassVar, NoReturn, Protocol, get_args, get_origin, get_type_hints, is_typeddict
 from uuid import UUID
 
 from perdure.errors import DataError, path_text
 
 # The standard library's values whose JSON form is plain.
-SCALARS = (Decimal, date, time, timedelta, UUID, Enum)
+SCALARS = (Decimal, date, time, timedelta, UUID, Enum, PurePath)
 # The field that says which detached sub-machine an event came from.
 SENDER = "xstate.sender"
 
-_JSON = (str, int, float, bool, type(None), list, dict)
+_SEQUENCES = (list, tuple, deque)
+# The key under which `contents` gives a model's class.
+_CLASS = "__class__"
 
 
 class _Dataclass(Protocol):
@@ -33,7 +38,7 @@ class _PydanticModel(Protocol):
 
 Record = _Dataclass | _PydanticModel
 # An event as a caller may give it.
-AnyEvent = str | Mapping[str, Any] | Record
+AnyEvent = str | Enum | Mapping[str, Any] | Record
 
 
 def is_model(annotation: Any) -> bool:
@@ -68,8 +73,11 @@ def event_type(model: Any) -> str:
     """The class's name, unless it has a class variable `type` or a field `type` that allows one value."""
     if "type" not in field_keys(model):
         declared = getattr(model, "type", None)
-        return str.__str__(declared if isinstance(declared, str) else model.__name__)
-    field = adapter(model).json_schema().get("properties", {}).get("type", {})
+        return str(as_text(declared) if isinstance(declared, str | Enum) else model.__name__)
+    schema = adapter(model).json_schema()
+    if "$ref" in schema:  # The model contains itself.
+        schema = schema["$defs"][schema["$ref"].rpartition("/")[2]]
+    field = schema.get("properties", {}).get("type", {})
     declared = field.get("const", field.get("default"))
     if not isinstance(declared, str):
         fix = "rename that field, or give it one value, as in type: Literal['PAY'] = 'PAY'"
@@ -77,7 +85,7 @@ def event_type(model: Any) -> str:
     return declared
 
 
-@cache
+@lru_cache(maxsize=1000)
 def adapter(annotation: Any) -> Any:
     from pydantic import TypeAdapter  # It is slow to import, and many charts have no model.
 
@@ -94,13 +102,28 @@ def from_data(annotation: Any, value: Any, name: str) -> Any:
         value = {key: member for key, member in value.items() if key != SENDER and (has_type or key != "type")}
     try:
         # It is validated as JSON, since a strict model would refuse a date given as Python text.
-        return adapter(annotation).validate_json(to_json(value))
+        is_pydantic = isinstance(annotation, type) and _is_pydantic(annotation)
+        return (annotation.model_validate_json if is_pydantic else adapter(annotation).validate_json)(to_json(value))
     except Exception as error:  # Pydantic passes on whatever a validator raises.
         faults: list[Any] = getattr(error, "errors", list)()
         reasons = "; ".join(f"{'.'.join(map(str, (name, *fault['loc'])))}: {fault['msg']}" for fault in faults)
         wanted = " or ".join(each.__name__ for each in types_in(annotation)) or _name_of(annotation)
-        fields = {path_text(fault["loc"]): fault["msg"] for fault in faults}
-        raise DataError(f"{name} does not fit {wanted}: {reasons or repr(error)}", fields) from None
+        raise DataError(f"{name} does not fit {wanted}: {reasons or repr(error)}", fields_of(faults, value)) from None
+
+
+def fields_of(faults: Iterable[Mapping[str, Any]], value: Any) -> dict[str, str]:
+    """Pydantic's faults by their paths in `value`. Its own paths also name the members of unions, which data lacks."""
+    reasons: dict[str, dict[str, None]] = {}
+    for fault in faults:
+        keys, inner = [], value
+        for position, key in enumerate(fault["loc"], 1):
+            if (isinstance(inner, dict) and key in inner) or (isinstance(inner, list) and key in range(len(inner))):
+                keys.append(key)
+                inner = inner[key]
+            elif position == len(fault["loc"]) and fault["type"].startswith("missing"):
+                keys.append(key)
+        reasons.setdefault(path_text(keys), {})[fault["msg"]] = None
+    return {path: "; ".join(each) for path, each in reasons.items()}
 
 
 def _name_of(annotation: Any) -> str:
@@ -108,113 +131,183 @@ def _name_of(annotation: Any) -> str:
 
 
 def contents(value: Any) -> Any:
-    """A value in a form that can be compared. A model's own `==` may look at too little, or at private attributes."""
+    """A value in a form that is equal only to that of the same value of the same type.
+
+    Python's own `==` takes an enum for its value, and a model's may look at too little, or at private attributes.
+    """
     kind = value.__class__
     if kind is str or kind is int or value is None:
         return value
-    if isinstance(value, list | tuple):
-        return [contents(member) for member in value]
-    if isinstance(value, datetime):
-        return value.isoformat()  # Python takes a time in the hour that repeats for unequal to that in any other zone.
-    members = _members(value)
-    return value if members is None else {key: contents(member) for key, member in members.items()}
-
-
-def _members(value: Any) -> Mapping[Any, Any] | None:
-    """A mapping's members, or a model's fields by their keys."""
     if isinstance(value, dict):
+        return {(_kind(key), key): contents(member) for key, member in value.items()}
+    if isinstance(value, _SEQUENCES):
+        return kind, [contents(member) for member in value]
+    if isinstance(value, set | frozenset):
+        return kind, {member: contents(member) for member in value}
+    if isinstance(value, datetime):
+        # Python takes a time in the hour that repeats for unequal to that in any other zone.
+        return datetime, value.isoformat()
+    if (members := members_of(value)) is not None:
+        return {_CLASS: _kind(value)} | {key: contents(member) for key, member in members.items()}
+    return _kind(value), str(value) if kind is Decimal else value
+
+
+def _kind(value: Any) -> Any:
+    """A value's class. That of a generic model is the same with and without its parameters."""
+    return getattr(value.__class__, "__pydantic_generic_metadata__", {}).get("origin") or value.__class__
+
+
+def members_of(value: Any) -> Mapping[Any, Any] | None:
+    """A mapping's members, a sequence's by their positions, or a model's fields by their keys."""
+    if isinstance(value, Mapping):
         return value
+    if isinstance(value, _SEQUENCES):
+        return dict(enumerate(value))
     if not is_model(model := value.__class__):
         return None
     fields = {key: getattr(value, name, None) for name, key in field_keys(model).items()}
     return fields | (getattr(value, "__pydantic_extra__", None) or {})
 
 
-def dump(value: Any, annotation: Any, name: str) -> Any:
-    """Pydantic's own JSON form of a value, which need not read back the same."""
+def dump(value: Any, annotation: Any, name: str, round_trip: bool = True) -> Any:
+    """Pydantic's own JSON form of a value, which need not read back the same. `round_trip` omits computed fields."""
     try:
-        return adapter(annotation).dump_python(value, mode="json", by_alias=True, round_trip=True, warnings=False)
+        if not round_trip and _is_pydantic(value.__class__):
+            return value.model_dump(mode="json", by_alias=True)  # A model may override it.
+        return adapter(annotation).dump_python(value, mode="json", by_alias=True, round_trip=round_trip, warnings=False)
     except Exception as error:
         raise DataError(f"{name} is a {_name_of(annotation)}, which cannot be written as JSON: {error}") from None
 
 
-def to_data(value: Any, annotation: Any, name: str, stored: Mapping[str, Any] | None = None) -> Any:
-    """The JSON data that reads back as `value`, once that has been validated.
+def model_data(value: Any, name: str) -> Any:
+    """The JSON data of a model's instance. That of a generic dataclass has its parameters only as an attribute."""
+    return to_data(value, getattr(value, "__orig_class__", value.__class__), name)
 
-    `stored` is the data that an earlier state of the value was read from. The fields that have not changed keep it.
+
+def to_data(value: Any, annotation: Any, name: str, stored: Mapping[str, Any] | None = None) -> Any:
+    """The JSON data that reads back as `value`, or as its fields' declared types convert it.
+
+    With `stored`, the value is a draft that was read from that data and then changed, so its validators may amend it.
     """
-    form = dump(value, annotation, name)
     try:
-        if contents(from_data(annotation, form, name)) == contents(value):
-            return form
+        form = dump(value, annotation, name)
+        is_exact = contents(from_data(annotation, form, name)) == contents(value)
     except DataError:
-        pass  # The fields themselves may still fit, and otherwise give the better message.
-    before = contents(from_data(annotation, stored, name)) if stored else {}
+        is_exact = False  # The fields themselves may still fit, and otherwise give the better message.
+    try:
+        form = form if is_exact else _from_fields(value, annotation, name, stored)
+    except RecursionError:
+        raise DataError(f"{name} nests too deeply, or contains itself") from None
+    computed = stored.keys() & getattr(annotation, "model_computed_fields", {}).keys() if stored else ()
+    if computed:  # An input's computed fields are stored with it, so they have to follow a change.
+        fresh = dump(from_data(annotation, form, name), annotation, name, round_trip=False)
+        form |= {key: fresh[key] for key in fresh if key in computed}
+    return form
+
+
+def _from_fields(value: Any, annotation: Any, name: str, stored: Mapping[str, Any] | None) -> Any:
+    """As `to_data`, where pydantic's own form will not do. A draft's unchanged fields keep their stored form."""
+    before = {} if stored is None else contents(from_data(annotation, stored, name))
 
     def written(it: Any) -> Any:
-        plain = _plain(it)
+        plain = _plain(it, name, ())
         if not stored:
             return plain
         now = contents(it)
         return plain | {key: stored[key] for key in stored.keys() & now.keys() if before.get(key) == now[key]}
 
     valid = from_data(annotation, written(value), name)
-    for keys, was in _losses(value, valid, ()):
-        _refuse(name, keys, f"is a {type(was).__name__}, which would not come back as one; declare that as its type")
+    for keys, old, new in _differences(value, valid, (), annotation):
+        if _kind(old) is not _kind(new) and not (stored is not None and (old is None or new is None)):
+            kinds = f"is a {_kind(old).__name__}, which would come back as a {_kind(new).__name__}"
+            _refuse(name, keys, f"{kinds}; declare a type that tells them apart")
+        if stored is None:
+            _refuse(name, keys, "would be changed when it is read, so it would not come back as it is")
     form = written(valid)
-    for keys, _ in _differences(valid, from_data(annotation, form, name), ()):
+    for keys, _, _ in _differences(valid, from_data(annotation, form, name), (), Any):
         _refuse(name, keys, "changes each time that it is validated, so it would not come back as it is")
     return form
 
 
-def _refuse(name: str, keys: tuple[Any, ...], reason: str) -> None:
-    raise DataError(f"{path_text(keys, name)} {reason}", {path_text(keys): reason})
+def _refuse(name: str, keys: tuple[Any, ...], reason: str) -> NoReturn:
+    raise DataError(f"{path_text(keys, name)} {reason}", {path_text(keys): reason}) from None
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, name: str, keys: tuple[Any, ...]) -> Any:
     """A value's JSON form as its fields hold it, without its serialisers."""
     from pydantic_core import to_jsonable_python
 
     if hasattr(value, "get_secret_value"):
-        return _plain(value.get_secret_value())
+        return _plain(value.get_secret_value(), name, keys)
     if getattr(value, "__pydantic_root_model__", False):
-        return _plain(value.root)
-    if isinstance(value, list | tuple):
-        return [_plain(member) for member in value]
-    if (members := _members(value)) is not None:
-        value = {key: _plain(member) for key, member in members.items()}
-    return to_jsonable_python(value, serialize_unknown=True, bytes_mode="utf8")
+        return _plain(value.root, name, keys)
+    if isinstance(value, (*_SEQUENCES, set, frozenset)):
+        return [_plain(member, name, (*keys, index)) for index, member in enumerate(value)]
+    if (members := members_of(value)) is not None:
+        value = {key: _plain(member, name, (*keys, key)) for key, member in members.items()}
+    try:
+        return to_jsonable_python(value, serialize_unknown=True, bytes_mode="utf8")
+    except (ValueError, TypeError) as error:
+        _refuse(name, keys, f"cannot be written as JSON: {error}")
 
 
-def _differences(old: Any, new: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, Any]]]:
-    """The innermost places at which two values differ."""
+def _differences(
+    old: Any, new: Any, keys: tuple[Any, ...], declared: Any
+) -> Iterator[tuple[tuple[Any, ...], Any, Any]]:
+    """The innermost places at which `new` differs from what the `declared` type makes of `old`, with both values."""
     if contents(old) == contents(new):
         return
-    olds, news = (dict(enumerate(it)) if isinstance(it, list | tuple) else _members(it) for it in (old, new))
-    if olds is None or news is None or olds.keys() != news.keys():
-        yield keys, (old, new)
-    else:
+    with suppress(Exception):  # A value that its type does not convert is compared as it is.
+        old = adapter(declared).validate_python(old)
+    if contents(old) == contents(new):
+        return
+    olds, news = members_of(old), members_of(new)
+    if _kind(old) is not _kind(new):
+        yield keys, old, new
+    elif olds is not None and news is not None and contents(list(olds)) == contents(list(news)):
         for key in olds:
-            yield from _differences(olds[key], news[key], (*keys, key))
+            yield from _differences(olds[key], news[key], (*keys, key), _field_types(old.__class__).get(key, Any))
+    else:
+        # A key, or a member of a set, may have come back as another type.
+        kinds = {_kind(each) for each in new} if isinstance(new, dict | set | frozenset) else ()
+        lost = [each for each in old if _kind(each) not in kinds] if kinds else ()
+        yield (keys, lost[0], next(iter(new))) if lost else (keys, old, new)
 
 
-def _losses(given: Any, valid: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Where validation did not convert a value but lost its type, as `Any` and a base class do."""
-    for place, (old, new) in _differences(given, valid, keys):
-        is_poorer = new.__class__ in _JSON or isinstance(old, new.__class__)
-        if old.__class__ not in _JSON and old.__class__ is not new.__class__ and is_poorer:
-            yield place, old
+@lru_cache(maxsize=1000)
+def _field_types(model: Any) -> dict[str, Any]:
+    """The declared type of each of a model's fields, by its key."""
+    if not is_model(model):
+        return {}
+    types = {name: field.annotation for name, field in model.model_fields.items()} if _is_pydantic(model) else {}
+    with suppress(NameError):  # Pydantic may have resolved a name that only the class's surroundings have.
+        types = types or get_type_hints(model)
+    return {key: types.get(name, Any) for name, key in field_keys(model).items()}
+
+
+def as_text(value: Any) -> Any:
+    """The text that an enum, a whole number or a `UUID` stands for as a name. Anything else is left as it is."""
+    if isinstance(value, Enum):
+        return as_text(value.value)
+    if isinstance(value, str):
+        return str.__str__(value)
+    is_number = isinstance(value, int) and not isinstance(value, bool) and value.bit_length() < 2000
+    return str(value) if is_number or isinstance(value, UUID) else value
 
 
 def as_event(event: Any) -> Any:
-    """An event as a mapping, if it was given as its type or as a model. Anything else is left for a check to refuse."""
-    if isinstance(event, str):
-        return {"type": str.__str__(event)}
+    """An event as a dict, if it was given as its type, a mapping or a model. Anything else is for a check to refuse."""
+    if event.__class__ is dict and event.get("type").__class__ is str:
+        return event
+    if isinstance(event, str | Enum):
+        return {"type": as_text(event)}
+    if isinstance(event, Mapping):
+        return {**event, "type": as_text(event["type"])} if isinstance(event.get("type"), str | Enum) else {**event}
     if is_model(event):
         raise DataError(f"{event.__name__} is a class, and an event is one of its instances; write {event.__name__}(…)")
     if is_model(model := event.__class__):
-        fields = to_data(event, model, "event")
+        fields = model_data(event, "event")
         if not isinstance(fields, dict):
             raise DataError(f"{model.__name__} cannot be an event, since it has no fields of its own")
-        return {"type": event_type(model)} | fields | {"type": event_type(model)}
+        return {"type": fields["type"] if "type" in fields else event_type(model)} | fields
     return event

@@ -5,13 +5,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from datetime import timedelta
+from datetime import date, timedelta
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from perdure.chart import data
-from perdure.chart.durations import milliseconds
+from perdure.chart.durations import iso, milliseconds
 from perdure.chart.problems import Place, Problems
 from perdure.chart.retry import Retry
 from perdure.errors import DataError
@@ -186,6 +186,8 @@ class _Flattener:
         try:
             if isinstance(value, timedelta):
                 return milliseconds(value)
+            if isinstance(value, date) and place[:1] == ("delays",) and place[-1] == "at":
+                return iso(value)
             return self.meter.check(str.__str__(value) if isinstance(value, str) else value, "value")
         except DataError as error:
             problems.add(place, str(error))

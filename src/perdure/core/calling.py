@@ -1,22 +1,26 @@
 """Calling a user's function with what its parameters ask for."""
 
+import difflib
 import inspect
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from types import SimpleNamespace
-from typing import Any, TypeGuard, get_type_hints
+from types import SimpleNamespace, UnionType
+from typing import Any, TypeGuard, Union, get_args, get_origin, get_type_hints
 
-from perdure.chart.data import check, copy
+from perdure.chart.data import copy, output_data
 from perdure.chart.durations import to_datetime
 from perdure.chart.problems import suggest
-from perdure.chart.records import from_data, types_in
+from perdure.chart.records import from_data, is_model, types_in
 from perdure.errors import DataError, Failure
 
 FILLED = ("context", "event", "input", "now", "deps", "effect")
 _MAX_MESSAGE = 10_000
+_MAX_LAYERS = 100
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 @dataclass(slots=True)
@@ -60,7 +64,7 @@ def failure_data(error: BaseException) -> dict[str, Any]:
     if not _is_failure(error):
         return {"type": type(error).__name__, "message": as_text(error), "data": None}
     try:
-        data = check(error.data, "data")
+        data = output_data(error.data, "data")
     except DataError:
         data = as_text(error.data)
     return {"type": as_text(error.type), "message": as_text(error.message), "data": data}
@@ -90,6 +94,52 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
     return copy(value) if annotation is None else from_data(annotation, value, name)
 
 
+def _is_read_as_model(annotation: Any) -> bool:
+    """Whether a parameter is given models in place of JSON data.
+
+    Functions have always been given JSON where an annotation has only scalars, or allows a dict beside a dataclass.
+    """
+    models = [each for each in types_in(annotation) if is_model(each)]
+    if any(hasattr(each, "model_validate") for each in models):
+        return True
+    choices = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else ()
+    return bool(models) and not any(
+        (get_origin(each) or each) in (dict, Mapping, Any) and not types_in(each) for each in choices
+    )
+
+
+def _layers(function: Any) -> Iterator[Any]:
+    """A callable, and then each one that it stands for as a partial, a decorator's wrapper or a callable object."""
+    for _ in range(_MAX_LAYERS):
+        yield function
+        if isinstance(function, partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif inspect.isroutine(function):
+            return
+        else:
+            function = type(function).__call__
+
+
+def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
+    """What a function is called with, and whether a decorator may supply some of those parameters itself."""
+    try:
+        inner = inspect.signature(function)
+    except ValueError:  # Some built-ins have no signature.
+        return inspect.signature(lambda *args, **params: None), False
+    outer = inner
+    with suppress(ValueError):
+        outer = inspect.signature(function, follow_wrapped=False)
+    own = [each for each in outer.parameters.values() if each.kind not in _VARIADIC]
+    if outer == inner or len(own) == len(outer.parameters):
+        return outer, False
+    # This wrapper passes its arguments on to the function inside, and may need some for itself.
+    needed = [each for each in own if each.name in FILLED and each.default is each.empty]
+    added = [each.replace(kind=each.KEYWORD_ONLY) for each in needed if each.name not in inner.parameters]
+    return inner.replace(parameters=sorted([*inner.parameters.values(), *added], key=lambda each: each.kind)), True
+
+
 class Callee:
     """A user's function. It gets copies, so that nothing it does can change a snapshot."""
 
@@ -101,14 +151,12 @@ class Callee:
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         self.is_generator = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
-        try:
-            self.signature = inspect.signature(function)
-        except ValueError:  # Some built-ins have no signature.
-            self.signature = inspect.signature(lambda *args, **params: None)
+        self.signature, self.is_decorated = _signature_of(function)
         parameters = self.signature.parameters.values()
         self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        self.filled = tuple(each.name for each in named if each.name in FILLED)
+        bound = {name for each in _layers(function) if isinstance(each, partial) for name in each.keywords}
+        self.filled = tuple(each.name for each in named if each.name in FILLED and each.name not in bound)
         # The function, if it has no parameters at all.
         self.bare = None if parameters else function
         # By parameter, or under "return": the annotations that resolve, and the text of those that do not.
@@ -116,12 +164,12 @@ class Callee:
         self.unresolved: dict[str, str] = {}
         written = {each.name: each.annotation for each in parameters} | {"return": self.signature.return_annotation}
         self._resolve({name: it for name, it in written.items() if it is not inspect.Parameter.empty}, names or {})
-        self.models = {name: it for name, it in self.annotations.items() if name != "return" and types_in(it)}
+        self.models = {name: it for name, it in self.annotations.items() if name != "return" and _is_read_as_model(it)}
         self.takes_only_context = self.filled == ("context",) and not self.models
 
     def _resolve(self, written: Mapping[str, Any], names: Mapping[str, Any]) -> None:
-        function = inspect.unwrap(self.function.func if isinstance(self.function, partial) else self.function)
-        module = getattr(function if inspect.isroutine(function) else type(function).__call__, "__globals__", {})
+        *_, innermost = _layers(self.function)
+        module = getattr(innermost, "__globals__", {})
         for name, annotation in written.items():
             try:
                 holder = SimpleNamespace(__annotations__={name: annotation})
@@ -147,15 +195,24 @@ class Callee:
         self, count: int, given: Collection[str], keys: Collection[str] = (), is_partial: bool = False
     ) -> str | None:
         """Why a call with `count` arguments and the keywords `given` cannot bind. `keys` are the chart's own."""
-        # A decorator may supply parameters itself, while its wrapper shows the signature of the function inside.
-        is_partial = is_partial or hasattr(self.function, "__wrapped__")
+        bind = self.signature.bind_partial if is_partial or self.is_decorated else self.signature.bind
         try:
-            (self.signature.bind_partial if is_partial else self.signature.bind)(*range(count), **dict.fromkeys(given))
+            bound = bind(*range(count), **dict.fromkeys(given)).arguments
         except TypeError as error:
             unknown = next((key for key in keys if key not in self.signature.parameters), None)
             near = suggest(unknown, self.signature.parameters) if unknown else None
             return f"{error}; {near or 'only ' + ', '.join(FILLED) + ' are filled in by name'}"
+        for name, each in () if is_partial else self.signature.parameters.items():
+            # What is still missing is left to a decorator, unless it looks like a slip.
+            if name not in bound and each.default is each.empty and each.kind not in _VARIADIC:
+                for near in difflib.get_close_matches(name, set(FILLED) - set(given), 1, 0.8):
+                    return f"nothing fills {name!r}; did you mean {near!r}? If a decorator does, give it a default"
         return None
+
+    def call_with(self, *args: Any, name: str) -> Any:
+        """Call it with exactly these arguments. The last is data called `name`, for which it may declare a model."""
+        model = self.models.get(self.positional[len(args) - 1]) if len(args) <= len(self.positional) else None
+        return self.function(*args[:-1], argument(name, args[-1], model))
 
     def call(self, args: Sequence[Any], params: Any, scope: Any) -> Any:
         """`scope` has an attribute for each name in `FILLED`."""
@@ -169,7 +226,7 @@ class Callee:
         for name, model in models.items():
             if name in taken:
                 values[taken.index(name)] = from_data(model, values[taken.index(name)], name)
-            elif name in keywords:
+            elif name in keywords and name not in ("deps", "effect"):
                 keywords[name] = from_data(model, keywords[name], name)
         for name in self.filled:
             if name not in keywords and name not in taken:

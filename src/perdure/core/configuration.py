@@ -5,10 +5,11 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from perdure.chart.data import dumps, loads
+from perdure.chart.data import dumps, kind_name, loads
 from perdure.chart.model import Chart, State
 from perdure.chart.problems import choices
-from perdure.errors import SnapshotError
+from perdure.chart.records import as_text
+from perdure.errors import DataError, SnapshotError
 
 StateValue = str | dict[str, Any]
 
@@ -52,7 +53,7 @@ class Configuration:
 
     def matches(self, pattern: str | Mapping[str, Any], index: int = 0) -> bool:
         children = {_composed(child.key): child.index for child in self.children.get(index, ())}
-        if not isinstance(pattern, str):
+        if isinstance(pattern, Mapping):
             keys = {_composed(key): inner for key, inner in pattern.items()}
             return all(key in children and self.matches(inner, children[key]) for key, inner in keys.items())
         path = _composed(pattern)
@@ -61,8 +62,10 @@ class Configuration:
         )
 
 
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
+def _composed(name: Any) -> str:
+    if not isinstance(text := as_text(name), str):
+        raise DataError(f"a state's name must be text, not {kind_name(name)}")
+    return unicodedata.normalize("NFC", text)
 
 
 class Configurations:

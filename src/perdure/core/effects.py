@@ -1,12 +1,13 @@
 """What a transition asks its host to do. Effects are data, and can be written as JSON and run elsewhere."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
 from perdure.chart.data import Event, dumps, output_data
-from perdure.core.calling import Callee, EffectInfo
-from perdure.errors import UsageError
+from perdure.core.calling import Callee, EffectInfo, failure_data
+from perdure.errors import DataError, UsageError
 from perdure.logs import logger, one_line
 
 LOG = "xstate.log"
@@ -134,17 +135,19 @@ class StartActor(_Serialisable):
         """Make the event that tells the chart that this actor has succeeded.
 
         Args:
-            output: JSON data, which the chart sees as `event.output`.
+            output: What the function returned. The chart sees its JSON data as `event.output`.
         """
+        with suppress(DataError):  # The transition refuses it, unless the host's own encoding has mended it by then.
+            output = self.output(output)
         return done_event(self.id, self.token, output)
 
-    def failed(self, error: Mapping[str, Any]) -> Event:
+    def failed(self, error: Mapping[str, Any] | BaseException) -> Event:
         """Make the event that tells the chart that this actor has failed for good.
 
         Args:
-            error: A mapping with `type`, `message` and `data`, which the chart sees as `event.error`.
+            error: An exception, or a mapping with `type`, `message` and `data`, which the chart sees as `event.error`.
         """
-        return error_event(self.id, self.token, error)
+        return error_event(self.id, self.token, failure_data(error) if isinstance(error, BaseException) else error)
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ from perdure.chart.model import Chart, State
 from perdure.chart.problems import Problems, suggest
 from perdure.chart.records import SENDER, AnyEvent, as_event, is_model
 from perdure.chart.source import Embeddable, Source, read
+from perdure.core.arguments import checks_arguments
 from perdure.core.bindings import KINDS, Absent, Bindings, Implementations
 from perdure.core.calling import Callee
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
@@ -34,6 +35,7 @@ _blank = object.__new__
 Replay = Iterable[Any] | Callable[[str], Any]
 
 
+@checks_arguments
 def load(
     chart: str | os.PathLike[str] | Mapping[str, Any],
     *,
@@ -113,7 +115,8 @@ def event_data(event: Any) -> Event:
     """A checked copy of an event."""
     checked = data.check(as_event(event), "event")
     if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
-        raise DataError("an event is text, or a mapping with text as its 'type', or a model")
+        fields = {"type": "must be text"} if isinstance(checked, dict) else None
+        raise DataError("an event is text, or a mapping with text as its 'type', or a model", fields)
     if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
         name_of(checked["type"], "an event's type")
     return checked
@@ -202,6 +205,7 @@ class Machine(Embeddable):
 
         return for_notebook(self.chart, machine=self)
 
+    @checks_arguments
     def provide(
         self,
         *,

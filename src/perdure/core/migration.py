@@ -1,14 +1,16 @@
 """Moving a snapshot to another version of its chart. No entry or exit action runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from perdure.chart import expressions
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, copy, kind_name
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, kind_name
 from perdure.chart.durations import instant
-from perdure.chart.records import AnyEvent
+from perdure.chart.records import AnyEvent, Record, as_event, as_text, is_model
+from perdure.core.arguments import checks_arguments
+from perdure.core.calling import Callee
 from perdure.core.context import validate_context
 from perdure.core.effects import Effect
 from perdure.core.fitting import Fitting
@@ -37,6 +39,8 @@ def _value(template: Any, scope: Step | None) -> Any:
 class Migration:
     """How one version of a chart becomes another. Whatever it does not name keeps its name.
 
+    A function gets the context or the event as a model if its parameter is annotated with one, and may return a model.
+
     Attributes:
         states: Maps a state's path, and the paths inside it, to a new path, to `None` for a region that is gone, or to
             a list of `{"when": expression, "to": path}`. A function is given each active leaf's path and the context.
@@ -59,11 +63,11 @@ class Migration:
         ```
     """
 
-    states: Mapping[str, Target] | Callable[[str, dict[str, Any]], str | None] = field(default_factory=dict)
-    context: Mapping[str, Any] | Callable[[dict[str, Any]], dict[str, Any]] = field(default_factory=dict)
+    states: Mapping[str, Target] | Callable[[str, Any], str | None] = field(default_factory=dict)
+    context: Mapping[str, Any] | Callable[[Any], Mapping[str, Any] | Record] = field(default_factory=dict)
     _: KW_ONLY
-    drop: Sequence[str] = ()
-    events: Mapping[str, str | Mapping[str, Any] | Callable[[Event], Event]] = field(default_factory=dict)
+    drop: Iterable[str] = ()
+    events: Mapping[str, str | Mapping[str, Any] | Callable[[Any], AnyEvent]] = field(default_factory=dict)
     timers: Mapping[str, str] = field(default_factory=dict)
     actors: Mapping[str, str] = field(default_factory=dict)
     orphans: Literal["refuse", "cancel"] = "refuse"
@@ -81,8 +85,10 @@ class Migration:
                 raise DataError(f"a migration's {name} must be a mapping, not {kind_name(given)}")
         if type(self.from_version) not in (str, int, type(None)):
             raise DataError(f"from_version is {self.from_version!r:.60}, but must be text; put it in quotes")
-        if not isinstance(self.drop, list | tuple):
+        if isinstance(self.drop, str | bytes | Mapping) or not isinstance(self.drop, Iterable):
             raise DataError("a migration's drop must be a list of the context's fields")
+        if not isinstance(self.drop, list | tuple):
+            object.__setattr__(self, "drop", tuple(self.drop))
         for template in (self.context, self.events):
             _value(template, None)
         for path, target in () if callable(self.states) else self.states.items():
@@ -93,11 +99,19 @@ class Migration:
                     raise DataError(f"states[{path!r}] must be a path, null, or a list of {{when, to}}")
                 _parse(parts.get("when", "true"))
 
+    @cached_property
+    def _callees(self) -> dict[int, Callee]:
+        """Each of the functions, by its `id()`."""
+        return {id(each): Callee(each) for each in (self.states, self.context, *self.events.values()) if callable(each)}
+
+    def _call(self, function: Callable[..., Any], *args: Any, name: str) -> Any:
+        return (self._callees.get(id(function)) or Callee(function)).call_with(*args, name=name)
+
     def adapt(self, event: AnyEvent) -> Event:
         """Turn an event of the old version into one of the new, as `events` says.
 
         Args:
-            event: Its type, or a mapping with `type`.
+            event: Its type, a mapping with `type`, or a model.
 
         Returns:
             The adapted event, or a copy if `events` does not name its type.
@@ -113,11 +127,14 @@ class Migration:
         scope.context, scope.event = {}, given
         try:
             if isinstance(adapter, str):
-                return event_of({**given, "type": adapter})
-            return event_of(check(adapter(given) if callable(adapter) else _value(adapter, scope), "event"))
+                return event_of({**given, "type": as_text(adapter)})
+            adapted = self._call(adapter, given, name="event") if callable(adapter) else _value(adapter, scope)
+            return event_of(check(as_event(adapted), "event"))
         except Exception as error:
-            raise DataError(f"the adapter of the event {scope.event.get('type')!r} failed: {error!r}") from error
+            fields = error.fields if isinstance(error, DataError) else None
+            raise DataError(f"the adapter of the event {given['type']!r} failed: {error!r}", fields) from error
 
+    @checks_arguments
     def apply(
         self, snapshot: Snapshot, machine: Machine, now: Any = None, deps: Any = None
     ) -> tuple[Snapshot, list[Effect]]:
@@ -173,14 +190,17 @@ class Migration:
         return fitting
 
     def _context(self, step: Step) -> Any:
-        context = (
-            self.context(copy(step.context)) if callable(self.context) else step.context | _value(self.context, step)
-        )
+        if callable(self.context):
+            context = self._call(self.context, step.context, name="context")
+        else:
+            context = step.context | _value(self.context, step)
+        if is_model(context.__class__):
+            context = check(context, "context", MAX_SNAPSHOT_SIZE)
         return {key: value for key, value in context.items() if key not in self.drop} if self.drop else context
 
-    def _path(self, path: str, is_leaf: bool, step: Step) -> str | None:
+    def _path(self, path: str, is_leaf: bool, step: Step) -> Any:
         if callable(self.states):
-            return self.states(path, copy(step.context)) if is_leaf else path
+            return as_text(self._call(self.states, path, step.context, name="context")) if is_leaf else path
         old = max((each for each in self.states if path == each or path.startswith(f"{each}.")), key=len, default=None)
         if old is None:
             return path

@@ -3,18 +3,24 @@
 from typing import Any
 
 from perdure.chart.data import check
-from perdure.chart.records import contents, dump, from_data
+from perdure.chart.records import dump, from_data, members_of
 from perdure.errors import DataError
+
+
+def _contents(value: Any) -> Any:
+    """For comparing two readings by one model. Types do not count, since a default need not have its field's type."""
+    members = members_of(value)
+    return value if members is None else {key: _contents(member) for key, member in members.items()}
 
 
 def normalised(model: Any, value: Any, name: str) -> Any:
     """The model's JSON, as far as that reads back the same. Functions read the stored form with the model again."""
     parsed = from_data(model, value, name)
-    wanted, written = contents(parsed), check(dump(parsed, model, name), name)
+    wanted, written = _contents(parsed), check(dump(parsed, model, name, round_trip=False), name)
 
     def misread(form: Any) -> set[str]:
         try:
-            found = contents(from_data(model, form, name))
+            found = _contents(from_data(model, form, name))
         except DataError:
             return {name, *wanted}
         return {key for key in wanted.keys() | found.keys() if wanted.get(key) != found.get(key)}

@@ -1,14 +1,14 @@
 """Compiling the parts of a chart that do something. Each becomes a function that changes a step."""
 
-from collections.abc import Callable, Iterable
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Set, ValuesView
+from itertools import groupby, islice
 from typing import Any
 
 from perdure.chart import model
 from perdure.chart.data import MAX_NAME_LENGTH, SMALL, Event, brief, is_slight, kind_name
 from perdure.chart.model import Act, After, Call, Chart, Invoke, State, Term, Transition
 from perdure.chart.problems import Place, Problems
-from perdure.chart.records import SENDER, is_model
+from perdure.chart.records import SENDER, as_text, is_model
 from perdure.chart.source import Embeddable
 from perdure.core import fanout
 from perdure.core.bindings import Bindings
@@ -37,7 +37,7 @@ def event_of(value: Any) -> Event:
 
 
 def name_of(value: Any, what: str) -> str:
-    name = str(value) if value.__class__ is int else value
+    name = value if value.__class__ is str else as_text(value)
     if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH or "\0" in name:
         raise DataError(f"{what} must be text of 1 to {MAX_NAME_LENGTH} characters with no NUL, not {brief(value)}")
     return name
@@ -135,7 +135,7 @@ class Operations(TermCompiler):
         input, callee = self.data(invoke.input, "input"), self.actor_callee(invoke.src)
         if invoke.each is None:
             return lambda step: step.start(invoke.id, input(step), actor, invoke.retry, callee)
-        each = self.term(invoke.each)
+        each = self.term(invoke.each, _items)
         item_input = input if invoke.input else lambda step: step.check(step.item, "item")
         return lambda step: fanout.begin(step, invoke, actor, each(step), item_input, callee)
 
@@ -295,6 +295,13 @@ class Operations(TermCompiler):
                 step.start(name, input(step), actor, spawn.actor.retry, callee)
 
         return start
+
+
+def _items(answer: Any, step: Step) -> Any:
+    """A function may give a fan-out's items as any collection, or as a generator."""
+    if isinstance(answer, tuple | range | Set | ValuesView | Iterator):
+        answer = list(islice(answer, fanout.MAX_ITEMS + 1))  # One more is enough for the limit to refuse them.
+    return step.check(answer, "each")
 
 
 def _patch(answer: Any, step: Step) -> Any:

@@ -1,7 +1,7 @@
 """Compiling the parts of a chart that give a value: data, guards and delays."""
 
-from collections.abc import Callable
-from datetime import datetime
+from collections.abc import Callable, Mapping
+from datetime import date
 from types import CoroutineType
 from typing import Any
 
@@ -21,9 +21,9 @@ Evaluate = Callable[[Step], Any]
 
 def timing(value: Any) -> int | dict[str, Any]:
     """A delay as milliseconds, or as `{"at": moment}` where no moment means that the deadline is not set."""
-    if isinstance(value, datetime):
+    if isinstance(value, date):
         return {"at": instant(value)}
-    if isinstance(value, dict) and list(value) == ["at"]:
+    if isinstance(value, Mapping) and list(value) == ["at"]:
         return {"at": None if value["at"] is None else instant(value["at"])}
     return milliseconds(value)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from perdure.chart.data import Event
 from perdure.chart.records import AnyEvent
+from perdure.core.arguments import checks_arguments
 from perdure.core.calling import EffectInfo, as_failure
 from perdure.core.effects import Action, Effect, StartActor
 from perdure.core.machine import Machine
@@ -111,6 +112,7 @@ class Durable:
         ```
     """
 
+    @checks_arguments
     def __init__(
         self,
         machine: Machine,
@@ -206,6 +208,7 @@ class Durable:
             for position, effect in enumerate(effects)
         ]
 
+    @checks_arguments
     async def execute_effects(self, effects: Iterable[DurableEffect]) -> None:
         """Hand effects to the host's callbacks, each once the one before it has been accepted.
 
@@ -239,6 +242,7 @@ class Durable:
             raise UnsupportedOperationError(f"effect {meta.id} needs {effect.kind}, which this host's runtime lacks")
         await awaited(operation(effect))
 
+    @checks_arguments
     async def wait_for_event(self, snapshot: Snapshot | None = None) -> str | Event:
         """Wait for the event to apply next.
 

@@ -27,7 +27,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from perdure.chart.data import Event
 from perdure.chart.retry import Retry
-from perdure.core.effects import Action, CancelTimer, ScheduleTimer, Send, StartActor, StopActor
+from perdure.core.effects import Action, CancelTimer, ScheduleTimer, Send, StartActor, StopActor, done_event
 from perdure.core.snapshot import Snapshot, next_timer
 from perdure.core.step import Step
 from perdure.durable.agenda import Agenda, AnyTask, Arrival, Child, Command, Ending, Parent, Task, Work
@@ -345,7 +345,7 @@ def attempt_ended(instance: Instance[AnyTask], task: AnyTask, outcome: AttemptOu
         return _attempt_failed(instance, task, is_actor, outcome, now)
     if is_actor and isinstance(effect, StartActor):
         task.error = None
-        _end_actor(instance, task, effect.done(outcome.output), None, now)
+        _end_actor(instance, task, done_event(effect.id, effect.token, outcome.output), None, now)
     elif isinstance(effect, StopActor):
         if kind == "no_receiver":
             task.is_stopped = True

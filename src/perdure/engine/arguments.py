@@ -1,11 +1,12 @@
 """Checks of the ids and numbers that callers give, and the types of their keyword options."""
 
-import uuid
 from datetime import datetime
 from typing import Any, TypedDict
 
 from perdure.chart.data import is_unicode
 from perdure.chart.durations import Duration
+from perdure.chart.records import as_text
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Status
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.errors import DataError
@@ -14,8 +15,8 @@ MAX_NUMBER = 1 << 62
 
 
 def identifier(value: Any, name: str) -> str:
-    """Ids are often a table's own keys, so whole numbers and UUIDs stand for their text."""
-    text = value if value.__class__ is str else str(value) if type(value) in (int, uuid.UUID) else value
+    """Ids are often a table's own keys, so whole numbers, UUIDs and enums stand for their text."""
+    text = value if value.__class__ is str else as_text(value)
     fits = isinstance(text, str) and 0 < len(text) <= MAX_ID_LENGTH and "\0" not in text
     if fits and (text.isascii() or is_unicode(text)):
         return str.__str__(text)
@@ -24,6 +25,13 @@ def identifier(value: Any, name: str) -> str:
 
 def instance_key(value: Any) -> str:
     return identifier(value, "an instance's id")
+
+
+def chart_id(chart: Any) -> str | None:
+    """For a filter, which is a machine, its id or nothing."""
+    if chart is None or isinstance(chart, str):
+        return chart and str.__str__(chart)
+    return chart.id if isinstance(chart, Machine) else identifier(chart, "chart")
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:
@@ -40,7 +48,7 @@ def page_bounds(after: Any, limit: Any) -> tuple[str, int]:
 class Filters(TypedDict, total=False):
     """The filters of `Engine.list`, as the calls that act on many instances take them."""
 
-    chart: str | None
+    chart: str | Machine | None
     state: str | None
     status: Status | None
     older_than: Duration | None
@@ -56,6 +64,6 @@ class SendOptions(TypedDict, total=False):
     source: str | None
     timestamp: int | str | datetime | None
     expected_version: int | None
-    start: str | None
+    start: str | Machine | None
     input: Any
     traceparent: str | None

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, Unpack
 
-from perdure.chart.data import check
+from perdure.chart.data import output_data
 from perdure.core.machine import Machine
 from perdure.engine.admin import dead_letters, schedules
 from perdure.engine.admin.dead_letters import Undeliverable
@@ -195,7 +195,7 @@ class Backend:
         return self._runtime.read(query)
 
     def skip_at(self, id: str, seen: int, output: Any) -> None:
-        checked = check(output, "output")
+        checked = output_data(output, "output")
         self._operate_at(id, seen, lambda it: incidents.skip(it, checked))
 
     def rollback_at(self, id: str, seen: int, to: int, restart_actors: bool) -> None:

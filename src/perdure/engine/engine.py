@@ -2,16 +2,18 @@
 
 import asyncio
 import builtins
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from datetime import datetime
+from datetime import date, datetime, tzinfo
 from functools import partial
 from typing import Any, Self, Unpack
 
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
@@ -39,7 +41,7 @@ class Engine(AdminCalls):
     Every call raises `StoreError` if the database cannot be used within `store_timeout`.
 
     Args:
-        url: A `sqlite://` or `postgresql://` URL.
+        url: A `sqlite://` or `postgresql://` URL, or the `Path` of a SQLite file.
         machines: The machines to run, with every name bound. Without any it can still read, queue events, and
             retry, skip or cancel.
         deps: Given to each function that has a `deps` parameter.
@@ -70,9 +72,10 @@ class Engine(AdminCalls):
             engine.work(until_idle=True)
     """
 
+    @checks_arguments
     def __init__(
         self,
-        url: str = "sqlite:///perdure.db",
+        url: str | os.PathLike[str] = "sqlite:///perdure.db",
         machines: Iterable[Machine] = (),
         *,
         deps: Any = None,
@@ -130,7 +133,7 @@ class Engine(AdminCalls):
         Args:
             chart: The id of one of the engine's machines, or the machine.
             id: The instance's id, of up to 255 characters. The default is a random one.
-            input: JSON data from which the chart makes its context.
+            input: JSON data or a model, from which the chart makes its context.
             connection: Your own connection to the same database. The call then joins your transaction, and you
                 commit.
 
@@ -156,7 +159,7 @@ class Engine(AdminCalls):
         source: str | None = None,
         timestamp: int | str | datetime | None = None,
         expected_version: int | None = None,
-        start: str | None = None,
+        start: str | Machine | None = None,
         input: Any = None,
         traceparent: str | None = None,
         strict: bool = False,
@@ -165,7 +168,7 @@ class Engine(AdminCalls):
 
         Args:
             id: The instance's id.
-            event: A type, such as `"PAY"`, or a mapping with a `type` and a payload.
+            event: A model, a type such as `"PAY"`, or a mapping with a `type` and a payload.
             event_id: A name for this event. A second one with the same name is a `duplicate`, so repeating the call
                 is safe.
             sequence_id: Its number among the events from `source`. One that comes early waits for those before it.
@@ -241,6 +244,7 @@ class Engine(AdminCalls):
         receipt: Receipt = self._runtime.one(request, connection)
         return receipt
 
+    @checks_arguments
     def send_many(
         self, messages: Iterable[Message | tuple[str, AnyEvent]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
@@ -273,7 +277,7 @@ class Engine(AdminCalls):
     def list(
         self,
         *,
-        chart: str | None = None,
+        chart: str | Machine | None = None,
         state: str | None = None,
         status: Status | None = None,
         older_than: Duration | None = None,
@@ -287,7 +291,7 @@ class Engine(AdminCalls):
         """Find the instances that match all the filters given.
 
         Args:
-            chart: A chart's id.
+            chart: A chart, or its id.
             state: A state's path. It also matches the states inside it.
             status: `active`, `done`, `error` or `stopped`.
             older_than: The least time spent in the present state.
@@ -376,7 +380,7 @@ class Engine(AdminCalls):
         event: AnyEvent,
         *,
         after: Duration | None = None,
-        at: int | str | datetime | None = None,
+        at: int | str | date | None = None,
         name: str | None = None,
         event_id: str | None = None,
     ) -> Schedule:
@@ -386,7 +390,7 @@ class Engine(AdminCalls):
             id: The instance's id.
             event: As for `send`.
             after: The delay.
-            at: In place of `after`, the time, as epoch milliseconds, ISO text or a datetime.
+            at: In place of `after`, the time, as epoch milliseconds, ISO text, a datetime, or a date for midnight UTC.
             name: A name for `unschedule`. One that is waiting under this name is replaced.
             event_id: As for `send`.
 
@@ -403,9 +407,9 @@ class Engine(AdminCalls):
         self,
         name: str,
         cron: str,
-        timezone: str = "UTC",
+        timezone: str | tzinfo = "UTC",
         *,
-        start: str | None = None,
+        start: str | Machine | None = None,
         input: Any = None,
         to: str | None = None,
         event: AnyEvent | None = None,
@@ -416,7 +420,7 @@ class Engine(AdminCalls):
         Args:
             name: The schedule's name. One that has this name is replaced.
             cron: Five fields, or a shorthand such as `@daily`.
-            timezone: The zone of the expression, such as `Europe/Paris`.
+            timezone: The zone of the expression, such as `Europe/Paris` or a `ZoneInfo`.
             start: The chart to start at each firing.
             input: The input for `start`.
             to: In place of `start`, the id of the instance that is sent `event`.
@@ -431,7 +435,8 @@ class Engine(AdminCalls):
             DataError: The expression or the zone cannot be read.
             UsageError: It has both or neither of `start` and `to`.
         """
-        return schedules.repeat(self._runtime, name, Rule(cron, timezone, missed, start, input, to), event)
+        rule = Rule(cron, schedules.zone_name(timezone), missed, input=input, to=to)
+        return schedules.repeat(self._runtime, name, rule, start, event)
 
     def schedules(self, *, after: str | None = None, limit: int = 100) -> builtins.list[Schedule]:
         """List the schedules and delayed events, by name.

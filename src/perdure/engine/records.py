@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from perdure.chart.data import Event
 from perdure.chart.records import AnyEvent
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, Status, copied
 from perdure.errors import PerdureError, Refusal
 
@@ -28,7 +29,7 @@ class Message:
     source: str | None = None
     timestamp: int | str | datetime | None = None
     expected_version: int | None = None
-    start: str | None = None
+    start: str | Machine | None = None
     input: Any = None
     traceparent: str | None = None
     strict: bool = False

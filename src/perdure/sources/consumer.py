@@ -15,6 +15,7 @@ from hashlib import sha256
 from itertools import count
 from typing import Any
 
+from perdure.core.arguments import checks_arguments
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend, DatabaseError, LockedError, Undeliverable
@@ -50,6 +51,7 @@ class Consumer:
         UsageError: The URL or an option is unfit, or the broker's extra is not installed.
     """
 
+    @checks_arguments
     def __init__(
         self,
         engine: Engine | AsyncEngine,

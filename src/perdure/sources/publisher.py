@@ -5,6 +5,7 @@ import threading
 from contextlib import suppress
 
 from perdure.chart.data import Event, dumps
+from perdure.core.arguments import checks_arguments
 from perdure.core.calling import EffectInfo
 from perdure.errors import Failure
 from perdure.sources.address import Address
@@ -24,6 +25,7 @@ class Publisher:
         UsageError: The URL is unfit, or the broker's extra is not installed.
     """
 
+    @checks_arguments
     def __init__(self, url: str) -> None:
         self._address = Address(url)
         broker_at(self._address)  # a bad URL is refused now

@@ -15,9 +15,11 @@ from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.calling import EffectInfo, failure_data, is_retryable
 from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.machine import Machine, expect_machine, outside_event, strict_event
+from perdure.core.operations import name_of
 from perdure.core.refusals import Verdict, log_line, reason_for, verdict_of
 from perdure.core.snapshot import STOP, Ledger, Snapshot
 from perdure.core.step import Step
@@ -99,6 +101,7 @@ class Simulator:
 
     _id = "simulation"
 
+    @checks_arguments
     def __init__(
         self,
         machine: Machine,
@@ -240,6 +243,7 @@ class Simulator:
         return step
 
     def _find(self, name: str) -> tuple[_Instance, StartActor]:
+        name = name_of(name, "an actor's name") if name.__class__ is not str else name
         if name in self._actors:
             return self._actors[name]
         found = [id for id, (_, start) in self._actors.items() if name in (start.id, start.src)]

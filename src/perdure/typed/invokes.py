@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import update_wrapper
 from typing import Any, Concatenate, Generic, TypeVar, Unpack, overload
 
+from perdure.chart.data import kind_name
 from perdure.chart.durations import Duration
 from perdure.core.machine import Machine
 from perdure.errors import Failure
@@ -83,6 +84,8 @@ class Invoke(Failing[Context], Generic[Context, Result]):
     def __init__(self, state: Target[Context], actor: Any, each: Any, input: Any, options: Mapping[str, Any]) -> None:
         actor = actor._actor if isinstance(actor, Invoke) else actor
         invokes = state._node.get("invoke", [])
+        if not isinstance(options.get("id", ""), str):
+            refuse(f"an invoke's id must be text, not {kind_name(options['id'])}")
         self._state = state
         self._actor: Any = actor
         self.id: str = options.get("id", f"{len(invokes)}.{state._id}")

@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 from fastapi import FastAPI
 
+from perdure.core.arguments import checks_arguments
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
@@ -14,6 +15,7 @@ from perdure.web.guard import Guard, Guarded
 from perdure.web.paths import EscapedPaths
 
 
+@checks_arguments
 def create_app(
     engine: Engine | AsyncEngine,
     *,

@@ -158,6 +158,7 @@ class Problem(BaseModel):
     status: int
     detail: str
     code: str = Field("", description="The class of the engine's error, such as ConflictError")
+    fields: dict[str, str] = Field({}, description="With 422, what is wrong with each field at fault, by its path")
     error: dict[str, Any] = Field({}, description="The failure that ended the instance whose result was asked for")
     reason: dict[str, Any] = Field({}, description="The `kind`, `guard` and `message` of a strict send's refusal")
     checks: dict[str, bool] = Field({}, description="From /readyz")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from http import HTTPStatus
+from itertools import islice
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
@@ -11,7 +12,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Match
 
 from perdure import errors
-from perdure.chart.data import dumps
+from perdure.chart.data import dumps, joined_path
+from perdure.chart.records import fields_of
 from perdure.engine.backend import Scan
 from perdure.engine.plain import plain, plain_reason
 from perdure.errors import path_text
@@ -23,6 +25,7 @@ PROBLEM = "application/problem+json"
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 _MAX_FAULTS = 10
+_MAX_FIELDS = 100
 _STATUSES: dict[type, int] = {
     errors.InstanceNotFoundError: 404,
     errors.ConflictError: 409,
@@ -67,6 +70,9 @@ def page(found: Scan[Item] | Iterable[Item], limit: int, cursor: Callable[[Item]
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> Response:
     body = {"type": "about:blank", "title": HTTPStatus(status).phrase, "status": status, "detail": detail}
+    if status == 422:
+        faults = islice(members.get("fields", {}).items(), _MAX_FIELDS)
+        members["fields"] = {path[:200]: reason for path, reason in faults if path}
     return _Problem({**body, **members}, status, headers)
 
 
@@ -103,7 +109,15 @@ async def _refused(request: Request, error: HTTPException) -> Response:
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
     faults = [f"{path_text(each['loc']):.100}: {each['msg']}" for each in error.errors()[:_MAX_FAULTS]]
-    return problem(422, "; ".join(faults))
+    fields: dict[str, str] = {}
+    for place in dict.fromkeys(each["loc"][0] for each in error.errors()):
+        found = [{**each, "loc": each["loc"][1:]} for each in error.errors() if each["loc"][0] == place]
+        fields |= fields_of(found, error.body) if place == "body" else {each["loc"][0]: each["msg"] for each in found}
+    for each in error.errors():
+        if isinstance(cause := each.get("ctx", {}).get("error"), errors.DataError) and cause.fields:
+            fields.pop(outer := path_text(each["loc"][1:]), None)
+            fields |= {joined_path(outer, inner): reason for inner, reason in cause.fields.items()}
+    return problem(422, "; ".join(faults), fields=fields)
 
 
 async def _failed(request: Request, error: errors.PerdureError) -> Response:
@@ -114,6 +128,8 @@ async def _failed(request: Request, error: errors.PerdureError) -> Response:
         )
     if isinstance(error, errors.Refusal):
         return problem(status, str(error), code=code, reason=plain_reason(error))
+    if isinstance(error, errors.DataError):
+        return problem(status, str(error), code=code, fields=error.fields)
     if status >= 500:
         logger.error("A request failed: %s", error)
     return problem(status, str(error), {"Retry-After": "1"} if status == 503 else None, code=code)

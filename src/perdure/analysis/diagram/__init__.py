@@ -23,6 +23,7 @@ from perdure.analysis.diagram.picture import svg
 from perdure.analysis.diagram.xstate import xstate
 from perdure.chart.model import Chart
 from perdure.chart.problems import choices
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
 from perdure.errors import DataError, MissingExtraError, UsageError
@@ -30,6 +31,7 @@ from perdure.errors import DataError, MissingExtraError, UsageError
 Format = Literal["svg", "mermaid", "dot", "xstate"]
 
 
+@checks_arguments
 def draw(machine: Machine, format: Format = "svg", *, snapshot: Snapshot | None = None) -> str:
     """Draw a chart.
 

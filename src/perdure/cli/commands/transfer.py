@@ -1,11 +1,6 @@
 """Moving a database to and from JSON Lines."""
 
-import os
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
 import click
@@ -16,8 +11,7 @@ from perdure.cli.inputs import located, name_of
 from perdure.cli.options import subcommand
 from perdure.cli.reports import counted
 from perdure.cli.target import engine_of, existing_engine
-from perdure.engine.backend import Backend
-from perdure.errors import DataError
+from perdure.errors import DataError, UsageError
 
 
 @subcommand(has_json=False)
@@ -28,32 +22,13 @@ def export_command(file: str) -> None:
         if file == "-":
             engine.export_to(cast(TextIO, click.open_file("-", "w", encoding="utf-8")))
             return
-        path, database = Path(file).resolve(), Backend(engine).sqlite_path
-        own = [f"{Path(database).resolve()}{end}" for end in ("", "-wal", "-shm") if database]
-        if str(path) in own or (path.exists() and not path.is_file()):
-            raise click.UsageError(f"{file!r} is part of the database, or not a plain file; name another, or -")
         try:
-            with _replacing(path) as stream:
-                engine.export_to(stream)
-        except OSError as error:
-            raise click.ClickException(f"cannot write {file!r}: {error.strerror}") from None
+            engine.export_to(file)
+        except UsageError as error:
+            if isinstance(error.__cause__, OSError):
+                raise
+            raise click.UsageError(f"{error}, or -") from None
     output.line("Exported to ", (file, "bold"))
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
-    """The file takes the place of `path` only once all of it is on disk."""
-    descriptor, draft = tempfile.mkstemp(".partial", ".perdure-", path.parent)
-    try:
-        with open(descriptor, "w", encoding="utf-8", newline="\n") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(descriptor)
-        if path.exists():
-            shutil.copymode(path, draft)
-        os.replace(draft, path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
 
 
 @subcommand()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from perdure.chart.records import as_text
 from perdure.engine.admin.sweeps import tally
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import views
@@ -20,7 +21,7 @@ def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[Loa
     def apply(listed: Instance, instance: LoadedInstance) -> bool:
         matches = (
             instance.row.execution == listed.execution_id
-            and (filters.get("state") is None or views.is_in(instance.snapshot.state, filters["state"]))
+            and (filters.get("state") is None or views.is_in(instance.snapshot.state, as_text(filters["state"])))
             and filters.get("status") in (None, instance.snapshot.status)
             and (filters.get("older_than") is None or instance.entered_at == listed.entered_at)
             and (filters.get("version") is None or instance.hash == listed.definition)

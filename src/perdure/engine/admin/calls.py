@@ -1,13 +1,16 @@
 """The public calls with which an operator repairs, changes, checks and moves instances."""
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TextIO, Unpack
 
-from perdure.chart.data import check
+from perdure.chart.data import check, output_data
 from perdure.chart.durations import Duration, milliseconds
+from perdure.chart.records import Record, as_text
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
-from perdure.engine.admin import bulk, dead_letters, migrate, retention, transfer, verify
+from perdure.engine.admin import bulk, dead_letters, files, migrate, retention, transfer, verify
 from perdure.engine.arguments import Filters, instance_key, whole
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, incidents
@@ -55,7 +58,7 @@ class AdminCalls:
             UsageError: It has no incident.
             InstanceNotFoundError: There is no such instance.
         """
-        checked = check(output, "output")
+        checked = output_data(output, "output")
         return self._operate(id, lambda it: incidents.skip(it, checked))
 
     def cancel(self, id: str) -> Instance:
@@ -116,10 +119,11 @@ class AdminCalls:
         """Let a paused instance go on. The argument, result and errors are those of `pause`."""
         return self._operate(id, lambda it: edits.pause(it, False))
 
+    @checks_arguments
     def edit(
         self,
         id: str,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, Any] | Record,
         *,
         reason: str,
         drop: Iterable[str] = (),
@@ -129,7 +133,7 @@ class AdminCalls:
 
         Args:
             id: The instance's id.
-            fields: The new values, by the name of a top-level field.
+            fields: The new values, by the name of a top-level field, or a model that has them.
             reason: Why, for the journal.
             drop: The names of fields to remove.
             expected_version: Edit only if the instance is at this version.
@@ -142,10 +146,9 @@ class AdminCalls:
             ConflictError: The instance is not at `expected_version`.
             InstanceNotFoundError: There is no such instance.
         """
-        change = check(
-            {"fields": fields, "drop": [drop] if isinstance(drop, str) else [*drop], "reason": reason}, "edit"
-        )
-        if not (isinstance(fields, dict) and isinstance(reason, str) and reason.strip()):
+        values, names = check(fields, "edit.fields"), [drop] if isinstance(drop, str) else drop
+        change = check({"fields": values, "drop": [as_text(each) for each in names], "reason": reason}, "edit")
+        if not (isinstance(values, dict) and isinstance(reason, str) and reason.strip()):
             raise DataError("an edit needs a mapping of fields, and text as its reason")
         return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version))
 
@@ -167,6 +170,7 @@ class AdminCalls:
         version = whole(to, "to")
         return self._operate(id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors))
 
+    @checks_arguments
     def migrate(
         self,
         chart: str | Machine,
@@ -203,6 +207,7 @@ class AdminCalls:
             )
         return migrate.migrate(self._runtime, machine, migration or Migration(), progress)
 
+    @checks_arguments
     def verify(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
         """Replay journals, and compare each with the stored state.
 
@@ -215,6 +220,7 @@ class AdminCalls:
         """
         return verify.verify(self._runtime, id, progress)
 
+    @checks_arguments
     def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
         """Restore stored state from the journal. The arguments are those of `verify`.
 
@@ -223,7 +229,7 @@ class AdminCalls:
         """
         return verify.rebuild(self._runtime, id, progress)
 
-    def purge(self, older_than: Duration, *, chart: str | None = None) -> int:
+    def purge(self, older_than: Duration, *, chart: str | Machine | None = None) -> int:
         """Delete finished instances that have nothing pending, with their journals and children.
 
         Args:
@@ -235,27 +241,35 @@ class AdminCalls:
         """
         return retention.purge(self._runtime, milliseconds(older_than), chart)
 
-    def export_to(self, file: TextIO) -> None:
+    @checks_arguments
+    def export_to(self, file: TextIO | str | os.PathLike[str]) -> None:
         """Write the whole database, as of one moment, as JSON Lines.
 
         Args:
-            file: A file that is open for writing text.
-        """
-        file.writelines(transfer.dump(self._runtime))
+            file: A file that is open for writing text, or a path, which only a whole export replaces.
 
-    def import_from(self, file: Iterable[str]) -> int:
+        Raises:
+            UsageError: The path cannot be written, or is the database's own.
+        """
+        with files.writing(file, self._runtime.store) as stream:
+            stream.writelines(transfer.dump(self._runtime))
+
+    @checks_arguments
+    def import_from(self, file: Iterable[str] | os.PathLike[str]) -> int:
         """Add all of an export, or none of it.
 
         Args:
-            file: The lines that `export_to` wrote.
+            file: The lines that `export_to` wrote, or the path of their file.
 
         Returns:
             The number of instances.
 
         Raises:
             DataError: The file is damaged or cut short, or one of its ids is taken.
+            UsageError: The path cannot be read.
         """
-        return transfer.restore(self._runtime, file)
+        with files.reading(file) as lines:
+            return transfer.restore(self._runtime, lines)
 
     def dead_letters(
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
@@ -269,6 +283,7 @@ class AdminCalls:
         """
         return self._runtime.read_all(dead_letters.select(instance_id, after, limit))
 
+    @checks_arguments
     def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
         """Queue a dead letter's event again.
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from perdure.chart.data import MAX_EVENT_SIZE, check
 from perdure.chart.durations import instant
+from perdure.chart.records import as_event, as_text
 from perdure.durable.agenda import Arrival
 from perdure.durable.ids import digest
-from perdure.engine.arguments import identifier, instance_key, page_bounds
+from perdure.engine.arguments import chart_id, identifier, instance_key, page_bounds
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import views
 from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, storable
@@ -44,7 +45,10 @@ def _data(message: Message | None) -> dict[str, Any] | None:
     try:
         fields = {name: getattr(message, name) for name in Message.__slots__ if getattr(message, name) is not None}
         del fields["strict"]  # A letter is retried by queueing it.
-        fields["event"] = {"type": message.event} if isinstance(message.event, str) else message.event
+        fields["event"] = as_event(message.event)
+        fields |= {name: as_text(fields[name]) for name in fields.keys() & {"instance_id", "event_id", "source"}}
+        if "start" in fields:
+            fields["start"] = chart_id(fields["start"])
         if "timestamp" in fields:
             fields["timestamp"] = instant(fields["timestamp"])
         found: dict[str, Any] = check(fields, "message", 3 * MAX_EVENT_SIZE)

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from perdure.core.machine import Machine
 from perdure.engine.admin.sweeps import pages_of
-from perdure.engine.arguments import identifier
+from perdure.engine.arguments import chart_id, identifier
 from perdure.engine.instance import codec
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import scans
@@ -24,9 +25,9 @@ def _idle(session: Session, rows: list[Row]) -> list[Row]:
     return [row for row in rows if row.parent not in starting and not _is_busy(row)]
 
 
-def purge(runtime: Runtime, age: int, chart: str | None) -> int:
+def purge(runtime: Runtime, age: int, chart: str | Machine | None) -> int:
     """A parent goes only after its children. If its id were started again, it would take them for its own."""
-    chart = None if chart is None else identifier(chart, "chart")
+    id = None if chart is None else identifier(chart_id(chart), "chart")
     finished = Scan(finished_by=runtime.now() - age)
 
     def sweep(scan: Scan) -> int:
@@ -40,4 +41,4 @@ def purge(runtime: Runtime, age: int, chart: str | None) -> int:
         kept = runtime.read(scans.having_children, ids)
         return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
 
-    return sweep(replace(finished, chart=chart))
+    return sweep(replace(finished, chart=id))

@@ -5,7 +5,8 @@ import secrets
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
+from datetime import timezone as fixed_zone
 from itertools import starmap
 from typing import Any, get_args
 from zoneinfo import ZoneInfo, available_timezones
@@ -13,7 +14,8 @@ from zoneinfo import ZoneInfo, available_timezones
 from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, instant, milliseconds, to_datetime
 from perdure.chart.problems import suggest
-from perdure.chart.records import AnyEvent
+from perdure.chart.records import AnyEvent, as_text
+from perdure.core.machine import Machine
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, page_bounds
 from perdure.engine.records import Missed, Schedule
@@ -31,6 +33,15 @@ _SHORTHANDS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+
+
+def zone_name(zone: Any) -> Any:
+    """The name under which a `tzinfo` is stored. Anything that has none is left for `firings` to refuse."""
+    if not isinstance(zone, fixed_zone):
+        return getattr(zone, "key", None) or getattr(zone, "zone", None) or as_text(zone)  # pytz has `zone`.
+    hours, rest = divmod(zone.utcoffset(None), timedelta(hours=1))
+    # The signs of these names are the reverse of ISO 8601's.
+    return zone if rest else f"Etc/GMT{-hours:+}" if hours else "UTC"
 
 
 def firings(cron: str | None, timezone: str, after: int) -> Iterator[int]:
@@ -106,12 +117,12 @@ def delay(
     return _set(runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after))
 
 
-def repeat(runtime: Runtime, name: str, rule: Rule, event: AnyEvent | None) -> Schedule:
+def repeat(runtime: Runtime, name: str, rule: Rule, start: str | Machine | None, event: AnyEvent | None) -> Schedule:
     """Setting a cron schedule that is there already changes nothing, so a program may do that at every start."""
-    if rule.start is not None and rule.to is None and event is None:
-        creation = runtime.requests.creation(rule.start, rule.input)
+    if start is not None and rule.to is None and event is None:
+        creation = runtime.requests.creation(start, rule.input)
         rule.start, rule.input = creation.machine.id, creation.input
-    elif rule.start is None and rule.input is None and rule.to is not None and event is not None:
+    elif start is None and rule.input is None and rule.to is not None and event is not None:
         post = runtime.requests.post(True, rule.to, event)
         rule.to, rule.event = post.instance, post.event
     else:

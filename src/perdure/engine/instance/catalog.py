@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.chart.problems import choices, suggest
+from perdure.chart.records import as_text
 from perdure.core.machine import Machine, from_definition, refuse_unfit, version_numbers
 from perdure.engine.store.base import Session
 from perdure.errors import ChartError, StoreError, UsageError
@@ -34,7 +35,7 @@ class Catalog:
     def named(self, chart: Any) -> Machine:
         if isinstance(chart, Machine) and chart.hash in self.known and self.known[chart.hash].works:
             return self.known[chart.hash].machine
-        id = chart.id if isinstance(chart, Machine) else str(chart)
+        id = chart.id if isinstance(chart, Machine) else str(as_text(chart))
         if id not in self.current:
             fix = choices(id, self.current) or "pass it in Engine(machines=[...])"
             raise UsageError(f"this engine has no chart {id!r}; {fix}")

@@ -5,8 +5,9 @@ from contextlib import suppress
 from typing import Any, get_args
 
 from perdure.chart.durations import Duration, milliseconds
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Status
-from perdure.engine.arguments import MAX_NUMBER, identifier, whole
+from perdure.engine.arguments import MAX_NUMBER, chart_id, identifier, whole
 from perdure.engine.instance import views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.records import Instance
@@ -22,7 +23,7 @@ MAX_PREFIX_MATCHES = 10_000
 
 def select(
     runtime: Runtime,
-    chart: str | None = None,
+    chart: str | Machine | None = None,
     state: str | None = None,
     status: Status | None = None,
     older_than: Duration | None = None,
@@ -38,6 +39,7 @@ def select(
     if status is not None and status not in get_args(Status):
         raise UsageError(f"status is {status!r}, but must be one of {', '.join(get_args(Status))}")
     whole(limit, "limit")
+    chart, state = chart_id(chart), state if state is None or isinstance(state, str) else identifier(state, "state")
     parent = None if parent is None else identifier(parent, "parent")
     prefix = None if id_prefix is None else identifier(id_prefix, "id_prefix")
     version = None if version is None else identifier(version, "version")

@@ -4,7 +4,7 @@ from perdure.engine.store.base import Store
 from perdure.engine.store.urls import SqliteUrl, read_url
 
 
-def open_store(url: str, migrate: bool = True, schema: str = "perdure", timeout: int = 30_000) -> Store:
+def open_store(url: object, migrate: bool = True, schema: str = "perdure", timeout: int = 30_000) -> Store:
     """Nothing is connected yet. `timeout` is the milliseconds that a statement may take unless its session says."""
     address = read_url(url, schema)
     if isinstance(address, SqliteUrl):

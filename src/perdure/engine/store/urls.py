@@ -4,7 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from perdure.chart.problems import suggest
 from perdure.errors import UsageError, extra
@@ -64,6 +64,8 @@ def read_url(url: Any, schema: str) -> SqliteUrl | PostgresUrl:
 
 def _text_of(url: Any) -> str:
     """SQLAlchemy's objects hide their password from `str`, and write a space in a parameter as a plus."""
+    if isinstance(url, os.PathLike):
+        return f"sqlite:///{quote(os.fsdecode(url))}"
     if not hasattr(url, "render_as_string"):
         return str(url)
     text: str = url.render_as_string(hide_password=False)

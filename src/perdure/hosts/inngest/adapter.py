@@ -6,7 +6,9 @@ import inngest
 
 from perdure import durable
 from perdure.chart.durations import Duration
+from perdure.chart.records import as_text
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine, refuse_unfit
 from perdure.core.operations import name_of
 from perdure.errors import UsageError
@@ -23,6 +25,7 @@ def _run_id(step: inngest.Step) -> str:
         raise UsageError("this step does not tell its run's id; pass execution_id=ctx.run_id") from None
 
 
+@checks_arguments
 def create_adapter(
     *,
     step: inngest.Step,
@@ -59,11 +62,11 @@ def create_adapter(
         raise UsageError("a chart needs an Inngest function that is defined with async def")
     if runtime is not None and not callable(runtime):
         raise UsageError("runtime must be a function of (meta, effect) that returns the runtime")
-    name_of(event, "event")
-    if instance_id is not None and name_of(instance_id, "instance_id") != instance_id:
+    if isinstance(instance_id, int):
         raise UsageError("instance_id must be text, as the data.actorId of its events is")
+    event, instance_id = name_of(event, "event"), None if instance_id is None else name_of(instance_id, "instance_id")
     steps = Steps(step, retry or Retry())
-    inbox = Inbox(steps, event, timeout, if_exp, instance_id, execution_id or _run_id(step))
+    inbox = Inbox(steps, event, timeout, if_exp, instance_id, as_text(execution_id) or _run_id(step))
     effects = Runtime(steps, inbox, runtime)
     return {
         "execute_action": effects.execute_action,

@@ -7,7 +7,8 @@ import inngest
 
 from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, milliseconds
-from perdure.chart.records import AnyEvent
+from perdure.chart.records import AnyEvent, as_text
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import event_data, outside_event
 from perdure.durable import WaitMeta
 from perdure.errors import DataError, PerdureError
@@ -19,6 +20,7 @@ class WaitTimeoutError(PerdureError, TimeoutError):
     """No event came before the wait's `timeout`."""
 
 
+@checks_arguments
 def message(
     name: str, event: AnyEvent, *, to: str, id: str | None = None, reply_to: str | None = None
 ) -> inngest.Event:
@@ -44,8 +46,13 @@ def message(
     """
     checked = outside_event(event) if reply_to is None else event_data(event)
     # The id goes in the data. Inngest drops a repeat of an event's own id, even when the first copy was lost.
-    data = {"actorId": to, "event_json": dumps(checked), "event_id": id, "reply_to": reply_to}
-    return inngest.Event(name=name, data={key: value for key, value in data.items() if value is not None})
+    data = {"actorId": _stored_id(to), "event_json": dumps(checked), "event_id": _stored_id(id), "reply_to": reply_to}
+    return inngest.Event(name=as_text(name), data={key: value for key, value in data.items() if value is not None})
+
+
+def _stored_id(id: Any) -> Any:
+    """A number stays one, since a function's own `if_exp` may compare it."""
+    return id if id.__class__ is int else as_text(id)
 
 
 def _id_of(arrival: inngest.Event) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from perdure.chart.data import loads
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine, refuse_unfit
 from perdure.durable.rules import Policy
 from perdure.errors import UsageError
@@ -70,6 +71,7 @@ class Adapter:
         return {"text": encode_outcome(token, task.attempts, outcome)}
 
 
+@checks_arguments
 def create_adapter(machines: Iterable[Machine], *, deps: Any = None, retry: Retry | None = None) -> Adapter:
     """Make an adapter for a loop or a transport of your own. `create_app` serves one to the actor in this package.
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from perdure.chart.data import dumps
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.errors import PerdureError, UsageError
 from perdure.hosts.rivet.adapter import create_adapter
@@ -38,6 +39,7 @@ def checked_token(token: str) -> str:
     return token
 
 
+@checks_arguments
 def create_app(
     machines: Iterable[Machine], *, token: str, deps: Any = None, retry: Retry | None = None
 ) -> Callable[[Message, Receive, Send], Awaitable[None]]:

@@ -15,8 +15,10 @@ from urllib.request import Request, urlopen
 from perdure.chart.data import brief, check, dumps
 from perdure.chart.durations import Duration, patience
 from perdure.chart.records import AnyEvent
+from perdure.core.arguments import checks_arguments
 from perdure.core.calling import as_failure
 from perdure.core.machine import Machine, outside_event
+from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.durable.ids import digest
 from perdure.durable.loop import output_of
@@ -55,6 +57,7 @@ class Client:
         ```
     """
 
+    @checks_arguments
     def __init__(
         self,
         url: str,
@@ -75,11 +78,11 @@ class Client:
         self._namespace, self._rivet_token = namespace, rivet_token
         self._credentials = json.dumps({"token": checked_token(token)})
 
-    def start(self, chart: str, id: str, input: Any = None) -> None:
+    def start(self, chart: str | Machine, id: str, input: Any = None) -> None:
         """Start an instance, and return once Rivet has stored the start.
 
         Args:
-            chart: The id of one of this client's machines.
+            chart: One of this client's machines, or its id.
             id: The new instance's id. An id that is started again keeps its first run.
             input: The chart's input, as JSON data.
 
@@ -88,8 +91,9 @@ class Client:
             DataError: The id or the input is invalid, or too large.
             RivetError: Rivet could not be reached, or refused.
         """
-        self._machine(chart).accept_input(input)
-        fields = {"id": checked_id(id, "an id"), "chart": chart, "execution": uuid.uuid4().hex}
+        machine = self._machine(chart.id if isinstance(chart, Machine) else name_of(chart, "a chart's id"))
+        machine.accept_input(input)
+        fields = {"id": checked_id(id, "an id"), "chart": machine.id, "execution": uuid.uuid4().hex}
         self._deliver(id, {"start": fields, "input": check(input, "input")}, "the input", None)
 
     def send(self, id: str, event: AnyEvent, event_id: str | None = None) -> None:

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from perdure.chart.data import dumps, is_unicode, loads
+from perdure.chart.records import as_text
 from perdure.core.effects import CancelTimer, ScheduleTimer, StartActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import STOP, next_timer
@@ -199,7 +201,8 @@ def add_dead_letter(letters: list[Data], event: Data, error: Data) -> None:
         del letters[0]
 
 
-def checked_id(id: str, name: str) -> str:
+def checked_id(given: Any, name: str) -> str:
+    id = as_text(given)
     if not isinstance(id, str) or not 0 < len(id) <= MAX_ID_LENGTH or not is_unicode(id):
         raise DataError(f"{name} must be text of 1 to {MAX_ID_LENGTH} characters")
     return id

@@ -24,6 +24,10 @@ from perdure.hosts.temporal.workflow import DESCRIBE, SEND, WORKFLOW, outcome_in
 _CUT_SHORT = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
 
 
+def _workflow_id(id: Any) -> str:
+    return name_of(id, "an instance's id")
+
+
 @contextmanager
 def _finding(id: str) -> Iterator[None]:
     try:
@@ -85,12 +89,12 @@ class MachineClient:
         """
         if isinstance(chart, Machine):
             chart.accept_input(input)
-            chart = chart.id
+        chart = chart.id if isinstance(chart, Machine) else name_of(chart, "a chart's id")
         try:
             await self._client.start_workflow(
                 WORKFLOW,
-                pack(State(name_of(chart, "a chart's id"), check(input, "input"))),
-                id=name_of(id, "an instance's id"),
+                pack(State(chart, check(input, "input"))),
+                id=_workflow_id(id),
                 task_queue=self._task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=chart[:50],
@@ -115,7 +119,7 @@ class MachineClient:
             DataError: The event is invalid, or too large.
         """
         event_id = None if event_id is None else name_of(event_id, "an event's id")
-        return await signal(self._client, id, {"event": outside_event(event), "id": event_id})
+        return await signal(self._client, _workflow_id(id), {"event": outside_event(event), "id": event_id})
 
     async def cancel(self, id: str) -> bool:
         """Stop an instance, after the events that were sent before.
@@ -152,7 +156,7 @@ class MachineClient:
             if found["waiting_for"]:
                 raise UsageError(f"instance {id!r} cannot start yet: {found['waiting_for']}")
             with _finding(id):
-                if (await self._client.get_workflow_handle(id).describe()).status in _CUT_SHORT:
+                if (await self._client.get_workflow_handle(_workflow_id(id)).describe()).status in _CUT_SHORT:
                     await self.result(id)
             await asyncio.sleep(0.05)
         return bare_machine(found["definition"]).restore(found["snapshot"])
@@ -190,7 +194,7 @@ class MachineClient:
         try:
             async with asyncio.timeout(None if timeout is None else patience(timeout)):
                 with _finding(id):
-                    return loads(await self._client.get_workflow_handle(id).result())
+                    return loads(await self._client.get_workflow_handle(_workflow_id(id)).result())
         except TimeoutError:
             raise ResultTimeoutError(f"instance {id!r} has not finished") from None
         except WorkflowFailureError as error:
@@ -203,4 +207,4 @@ class MachineClient:
 
     async def _describe(self, id: str) -> Data:
         with _finding(id):
-            return dict(loads(await self._client.get_workflow_handle(id).query(DESCRIBE)))
+            return dict(loads(await self._client.get_workflow_handle(_workflow_id(id)).query(DESCRIBE)))

@@ -13,6 +13,7 @@ from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxR
 from perdure.chart.data import dumps, loads
 from perdure.chart.durations import Duration
 from perdure.chart.retry import Retry
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.hosts.temporal.client import signal
 from perdure.hosts.temporal.services import Services
@@ -22,6 +23,7 @@ from perdure.hosts.temporal.workflow import DECIDE, PERFORM, MachineWorkflow, as
 _HEARTBEAT = timedelta(milliseconds=500)
 
 
+@checks_arguments
 def create_worker(
     client: Client,
     *,

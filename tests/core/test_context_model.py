@@ -6,7 +6,7 @@ import pytest
 
 import perdure
 from perdure import DataError, Migration, MigrationError, TransitionError
-from perdure.core.machine import from_definition
+from perdure.core.definitions import from_definition
 from perdure.testing import Simulator
 
 

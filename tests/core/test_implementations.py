@@ -14,7 +14,7 @@ import pytest
 
 import perdure
 from perdure.core.calling import failure_data
-from perdure.core.machine import refuse_unfit
+from perdure.core.definitions import refuse_unfit
 from perdure.errors import ChartError, DataError, Failure, UsageError
 from perdure.testing import Simulator
 from tests.chart.shorthand import assign, chart, expr, problems, row

@@ -6,7 +6,7 @@ import pytest
 
 import perdure
 from perdure.chart import data
-from perdure.core.machine import from_definition
+from perdure.core.definitions import from_definition
 from perdure.core.snapshot import next_timer
 from perdure.errors import PerdureError, SnapshotError, TransitionError
 from tests.chart.shorthand import assign, chart, expr, raise_, row, spawn

@@ -5,7 +5,8 @@ import perdure
 from perdure.analysis import draw
 from perdure.analysis.diagram.captions import arrows, caption
 from perdure.analysis.diagram.names import captioned
-from perdure.core.machine import Machine, from_definition
+from perdure.core.definitions import from_definition
+from perdure.core.machine import Machine
 from perdure.testing import Simulator
 from tests.typed_order import ORDER, PAY, Declined, Extend, Order, Pay, Ship, order
 

@@ -16,7 +16,8 @@ from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, nam
 from perdure.analysis.usage import Usage
 from perdure.chart.model import Chart, State, descriptors
 from perdure.core.arguments import checks_arguments
-from perdure.core.machine import Machine, binding_problems
+from perdure.core.definitions import binding_problems
+from perdure.core.machine import Machine
 from perdure.errors import ChartError
 
 

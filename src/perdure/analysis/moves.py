@@ -14,7 +14,8 @@ from perdure.chart.records import AnyEvent, is_model
 from perdure.core.arguments import checks_arguments
 from perdure.core.calling import failure_data
 from perdure.core.effects import done_event, error_event
-from perdure.core.machine import Machine, outside_event
+from perdure.core.events import outside_event
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, next_timer
 from perdure.errors import DataError, Failure, LoopError, UsageError
 from perdure.testing.simulator import MAX_STEPS_AT_ONE_TIME, Simulator

@@ -8,7 +8,8 @@ from pathlib import Path
 from perdure.chart.data import kind_name
 from perdure.chart.problems import choices
 from perdure.cli.application import Application, imported, loading
-from perdure.core.machine import Machine, load, version_numbers
+from perdure.core.definitions import version_numbers
+from perdure.core.machine import Machine, load
 from perdure.errors import UsageError
 from perdure.service.values import is_import_name
 

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 from perdure.chart.data import MAX_DEPTH, MAX_INTEGER_BITS, Event, brief, check, kind_name
 from perdure.chart.problems import choices
-from perdure.core.machine import outside_event
+from perdure.core.events import outside_event
 from perdure.engine.plain import unique_keys
 from perdure.engine.records import Message
 from perdure.errors import DataError

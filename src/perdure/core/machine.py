@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -13,20 +12,19 @@ from perdure.chart.data import Event
 from perdure.chart.durations import instant
 from perdure.chart.load import read_chart
 from perdure.chart.model import Chart, State
-from perdure.chart.problems import Problems, suggest
-from perdure.chart.records import SENDER, AnyEvent, as_event, is_model
-from perdure.chart.source import Embeddable, Source, read
+from perdure.chart.problems import Problems
+from perdure.chart.records import SENDER, AnyEvent, is_model
+from perdure.chart.source import Embeddable, read
 from perdure.core.arguments import checks_arguments
-from perdure.core.bindings import KINDS, Absent, Bindings, Implementations
-from perdure.core.calling import Callee
+from perdure.core.bindings import Bindings, Implementations
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
+from perdure.core.events import event_data
 from perdure.core.models import normalised
-from perdure.core.operations import name_of
 from perdure.core.program import Program
 from perdure.core.restore import restore
-from perdure.core.snapshot import STOP, Snapshot
+from perdure.core.snapshot import Snapshot
 from perdure.core.step import Scratch, Step
-from perdure.errors import ChartError, DataError, Problem, UsageError
+from perdure.errors import DataError, UsageError
 
 _MAX_PLAIN_TYPES = 1000
 _blank = object.__new__
@@ -75,69 +73,6 @@ def load(
         actions=actions, guards=guards, actors=actors, delays=delays, models=models
     )
     return Machine(*read_chart(source), bindings, source.problems)
-
-
-def from_definition(text: str, current: "Machine | None" = None) -> "Machine":
-    """Rebuild a stored definition with the functions of today's machine, or with none, which is enough to replay."""
-    stored = data.loads(text)
-    source = Source(stored["chart"], Problems(), stored["stem"])
-    chart, parts = read_chart(source)
-    shadowed = {tuple(each) for each in stored["shadowed"]}
-    given = current.bindings if current else Bindings()
-    # A name that replaced a built-in when the definition was stored must still do so, whatever is bound today.
-    tables = {kind: dict(given.tables.get(kind, {})) for kind in KINDS}
-    for kind, name in shadowed:
-        found = given.find(kind, name)
-        tables[kind][name] = Absent if found is None else found
-    bindings = Bindings(given.inline, tables, frozenset(shadowed))
-    whole = Machine(chart, parts, bindings, source.problems)
-    if current:
-        _refuse_namesakes(whole, current)
-    return whole.parts[stored["part"]] if stored["part"] else whole
-
-
-def _refuse_namesakes(stored: "Machine", current: "Machine") -> None:
-    """A typed chart's function, which is bound as a `Callee`, is written for one kind of use in a typed chart."""
-    problems = stored.origin.anew(stored.id)
-    # Every typed chart has the same name for its input's model.
-    is_typed = stored.chart.input_model == current.chart.input_model
-    for (kind, name), place in stored.program.compiled.bound.items():
-        if not isinstance(stored.bindings.find(kind, name), Callee):
-            continue
-        if not is_typed:
-            problems.add(place, f"{name!r} is now a function of a typed chart, and this definition is not one")
-        elif (kind, name) not in current.program.compiled.bound:
-            problems.add(place, f"{name!r} is now another kind of function")
-    problems.raise_any()
-
-
-def event_data(event: Any) -> Event:
-    """A checked copy of an event."""
-    checked = data.check(as_event(event), "event")
-    if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
-        fields = {"type": "must be text"} if isinstance(checked, dict) else None
-        raise DataError("an event is text, or a mapping with text as its 'type', or a model", fields)
-    if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
-        name_of(checked["type"], "an event's type")
-    return checked
-
-
-def outside_event(event: Any) -> Event:
-    """A checked copy of an event from outside, which cannot pass for a timer or an actor's result."""
-    if event.__class__ is str and event.isidentifier() and len(event) <= 100:
-        return {"type": event}
-    checked = event_data(event)
-    if checked["type"].startswith("xstate.") and checked["type"] != STOP:
-        raise DataError(f"{data.brief(checked['type'])} is reserved: only the machine itself makes 'xstate.' events")
-    return checked
-
-
-def strict_event(event: Any) -> Event:
-    """As `outside_event`, for what a client may have sent. That cannot stop the machine either."""
-    checked = outside_event(event)
-    if checked["type"] == STOP:
-        raise DataError(f"{STOP!r} is reserved: a strict send takes no 'xstate.' event; cancel the instance instead")
-    return checked
 
 
 class Machine(Embeddable):
@@ -464,45 +399,3 @@ def _answer_source(replay: Replay | None) -> Callable[[str], Any] | None:
         return replay
     answers = iter(replay)
     return lambda name: next(answers)
-
-
-def version_numbers(machine: Machine) -> list[int]:
-    return [int(number) for number in re.findall(r"\d{1,18}", str(machine.version))]
-
-
-def expect_machine(given: Any) -> Machine:
-    if not isinstance(given, Machine):
-        raise UsageError(f"expected a machine from perdure.load(), or a perdure.Chart, not {data.kind_name(given)}")
-    return given
-
-
-def refuse_unfit(machines: Iterable[Machine], several_versions: bool = False) -> dict[str, Machine]:
-    """The machines and their children by id. A host has to find every function again by its name, after a restart."""
-    family: dict[str, Machine] = {}
-    found: list[Problem] = []
-    for given in machines:
-        for machine in expect_machine(given).family():
-            if machine.id in family:
-                other = family[machine.id]
-                if other.hash == machine.hash:
-                    continue
-                if not several_versions or version_numbers(other) == version_numbers(machine):
-                    raise UsageError(f"two different charts have the id {machine.id!r}; give each its own 'id'")
-            family[machine.id] = max(family.get(machine.id, machine), machine, key=version_numbers)
-            found += binding_problems(machine)
-    if found:
-        raise ChartError(found)
-    return family
-
-
-def binding_problems(machine: Machine) -> list[Problem]:
-    problems = machine.origin.anew(machine.id)
-    compiled = machine.program.compiled
-    for (kind, name), place in compiled.unbound.items():
-        table = "actions" if kind == "functions" else kind
-        near = suggest(name, machine.bindings.tables.get(table, {}).keys() - {name, *(n for _, n in compiled.bound)})
-        problems.add(place, f"nothing is bound to the {kind[:-1]} {name!r}", near or f"pass it in {table}=")
-    for (_, name), place in compiled.bound.items():
-        if name.startswith("<lambda>"):
-            problems.add(place, "a lambda in a chart has no name to be found by", "use a function defined with def")
-    return list(problems.found)

@@ -13,8 +13,9 @@ from perdure.core.arguments import checks_arguments
 from perdure.core.calling import Callee
 from perdure.core.context import validate_context
 from perdure.core.effects import Effect
+from perdure.core.events import event_data
 from perdure.core.fitting import Fitting
-from perdure.core.machine import Machine, event_data
+from perdure.core.machine import Machine
 from perdure.core.operations import event_of
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step

@@ -1,4 +1,4 @@
-"""The engine, for plain code. It inherits the calls that operators use from `admin/calls.py`."""
+"""The engine, for plain code. It inherits the calls for operators and for schedules from `admin/`."""
 
 import asyncio
 import builtins
@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from datetime import date, datetime, tzinfo
+from datetime import datetime
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -18,14 +18,14 @@ from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
-from perdure.engine.admin import firing, schedules
+from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
-from perdure.engine.admin.schedules import Rule
-from perdure.engine.arguments import SendOptions, identifier, instance_key
+from perdure.engine.admin.schedule_calls import ScheduleCalls
+from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.queries import listing, results, verdicts
-from perdure.engine.records import Instance, JournalEntry, Message, Missed, Receipt, Schedule
+from perdure.engine.records import Instance, JournalEntry, Message, Receipt
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
 from perdure.engine.store import open_store
@@ -35,7 +35,7 @@ from perdure.engine.worker.worker import Worker
 from perdure.errors import UsageError
 
 
-class Engine(AdminCalls):
+class Engine(AdminCalls, ScheduleCalls):
     """Runs machines durably on a database. Making one does no I/O, and threads may share it.
 
     Every call raises `StoreError` if the database cannot be used within `store_timeout`.
@@ -373,84 +373,6 @@ class Engine(AdminCalls):
             return journal.moment_at(session, self._runtime.catalog, key, wanted).snapshot
 
         return self._runtime.read(query)
-
-    def send_later(
-        self,
-        id: str,
-        event: AnyEvent,
-        *,
-        after: Duration | None = None,
-        at: int | str | date | None = None,
-        name: str | None = None,
-        event_id: str | None = None,
-    ) -> Schedule:
-        """Have a worker queue an event after a delay or at a time.
-
-        Args:
-            id: The instance's id.
-            event: As for `send`.
-            after: The delay.
-            at: In place of `after`, the time, as epoch milliseconds, ISO text, a datetime, or a date for midnight UTC.
-            name: A name for `unschedule`. One that is waiting under this name is replaced.
-            event_id: As for `send`.
-
-        Returns:
-            The delayed event, with its name and due time.
-
-        Raises:
-            UsageError: Both or neither of `after` and `at` were given.
-            DataError: The event is unfit.
-        """
-        return schedules.delay(self._runtime, id, event, after, at, name, event_id)
-
-    def schedule(
-        self,
-        name: str,
-        cron: str,
-        timezone: str | tzinfo = "UTC",
-        *,
-        start: str | Machine | None = None,
-        input: Any = None,
-        to: str | None = None,
-        event: AnyEvent | None = None,
-        missed: Missed = "once",
-    ) -> Schedule:
-        """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
-
-        Args:
-            name: The schedule's name. One that has this name is replaced.
-            cron: Five fields, or a shorthand such as `@daily`.
-            timezone: The zone of the expression, such as `Europe/Paris` or a `ZoneInfo`.
-            start: The chart to start at each firing.
-            input: The input for `start`.
-            to: In place of `start`, the id of the instance that is sent `event`.
-            event: The event for `to`.
-            missed: What to do about firings that no worker was there for: make one (`once`), none (`skip`) or
-                `all`.
-
-        Returns:
-            The schedule, with its next due time.
-
-        Raises:
-            DataError: The expression or the zone cannot be read.
-            UsageError: It has both or neither of `start` and `to`.
-        """
-        rule = Rule(cron, schedules.zone_name(timezone), missed, input=input, to=to)
-        return schedules.repeat(self._runtime, name, rule, start, event)
-
-    def schedules(self, *, after: str | None = None, limit: int = 100) -> builtins.list[Schedule]:
-        """List the schedules and delayed events, by name.
-
-        Args:
-            after: The name of the last one of the page before.
-            limit: The size of the page.
-        """
-        return self._runtime.read_all(schedules.select(after, limit))
-
-    def unschedule(self, name: str) -> bool:
-        """End the schedule, or withdraw the delayed event, that has this name. Returns whether there was one."""
-        key = identifier(name, "a schedule's name")
-        return self._runtime.read(lambda session: session.remove_schedule(key))
 
     def _create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
         return self._runtime.create_worker(loop, partial(firing.fire, self._runtime))

@@ -7,7 +7,7 @@ from typing import Any
 
 from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, kind_name
 from perdure.chart.durations import instant
-from perdure.core.machine import outside_event
+from perdure.core.events import outside_event
 from perdure.engine.arguments import identifier, instance_key
 from perdure.engine.plain import unique_keys
 from perdure.engine.records import Message

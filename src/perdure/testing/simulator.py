@@ -17,8 +17,10 @@ from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.arguments import checks_arguments
 from perdure.core.calling import EffectInfo, failure_data, is_retryable
+from perdure.core.definitions import expect_machine
 from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
-from perdure.core.machine import Machine, expect_machine, outside_event, strict_event
+from perdure.core.events import outside_event, strict_event
+from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.core.refusals import Verdict, log_line, reason_for, verdict_of
 from perdure.core.snapshot import STOP, Ledger, Snapshot

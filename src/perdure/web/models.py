@@ -6,7 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchema, create_model
 
 from perdure.chart.data import Event
-from perdure.core.machine import outside_event
+from perdure.core.events import outside_event
 from perdure.core.snapshot import STOP, Status
 from perdure.engine import records
 from perdure.errors import DataError, RefusalKind

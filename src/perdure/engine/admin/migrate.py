@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from perdure.chart.problems import choices
+from perdure.core.definitions import version_numbers
 from perdure.core.effects import Action, StartActor
-from perdure.core.machine import Machine, version_numbers
+from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step

@@ -10,7 +10,7 @@ from typing import Any
 from perdure.chart.data import check
 from perdure.chart.durations import instant
 from perdure.chart.records import SENDER
-from perdure.core.machine import outside_event, strict_event
+from perdure.core.events import outside_event, strict_event
 from perdure.engine.arguments import identifier, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Request, SendEvent, Start
 from perdure.engine.instance.catalog import Catalog

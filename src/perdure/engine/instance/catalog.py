@@ -6,7 +6,8 @@ from typing import Any
 
 from perdure.chart.problems import choices, suggest
 from perdure.chart.records import as_text
-from perdure.core.machine import Machine, from_definition, refuse_unfit, version_numbers
+from perdure.core.definitions import from_definition, refuse_unfit, version_numbers
+from perdure.core.machine import Machine
 from perdure.engine.store.base import Session
 from perdure.errors import ChartError, StoreError, UsageError
 from perdure.logs import logger

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
+from perdure.core.definitions import from_definition
 from perdure.core.effects import StopActor
-from perdure.core.machine import Machine, from_definition
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Ledger, Snapshot, Status
 from perdure.durable.agenda import Stage
 from perdure.engine.instance import codec, snapshots

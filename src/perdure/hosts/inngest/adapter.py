@@ -9,7 +9,8 @@ from perdure.chart.durations import Duration
 from perdure.chart.records import as_text
 from perdure.chart.retry import Retry
 from perdure.core.arguments import checks_arguments
-from perdure.core.machine import Machine, refuse_unfit
+from perdure.core.definitions import refuse_unfit
+from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.errors import UsageError
 from perdure.hosts.inngest.inbox import Inbox

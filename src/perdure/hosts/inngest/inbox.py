@@ -9,7 +9,7 @@ from perdure.chart.data import Event, dumps, loads
 from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.records import AnyEvent, as_text
 from perdure.core.arguments import checks_arguments
-from perdure.core.machine import event_data, outside_event
+from perdure.core.events import event_data, outside_event
 from perdure.durable import WaitMeta
 from perdure.errors import DataError, PerdureError
 from perdure.hosts.inngest.steps import Steps

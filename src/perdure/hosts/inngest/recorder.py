@@ -4,8 +4,10 @@ import time
 from typing import Any
 
 from perdure.chart.data import check, dumps
+from perdure.core.definitions import refuse_unfit
 from perdure.core.effects import Action, Effect, ScheduleTimer, StartActor
-from perdure.core.machine import Machine, event_data, refuse_unfit
+from perdure.core.events import event_data
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.durable.answers import answered, ask, unaided

@@ -7,7 +7,8 @@ from typing import Any
 from perdure.chart.data import loads
 from perdure.chart.retry import Retry
 from perdure.core.arguments import checks_arguments
-from perdure.core.machine import Machine, refuse_unfit
+from perdure.core.definitions import refuse_unfit
+from perdure.core.machine import Machine
 from perdure.durable.rules import Policy
 from perdure.errors import UsageError
 from perdure.hosts.rivet.state import Setting

@@ -17,7 +17,8 @@ from perdure.chart.durations import Duration, patience
 from perdure.chart.records import AnyEvent
 from perdure.core.arguments import checks_arguments
 from perdure.core.calling import as_failure
-from perdure.core.machine import Machine, outside_event
+from perdure.core.events import outside_event
+from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.durable.ids import digest

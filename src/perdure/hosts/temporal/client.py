@@ -13,7 +13,8 @@ from temporalio.service import RPCError, RPCStatusCode
 from perdure.chart.data import check, loads
 from perdure.chart.durations import Duration, patience
 from perdure.chart.records import AnyEvent
-from perdure.core.machine import Machine, outside_event
+from perdure.core.events import outside_event
+from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.errors import Failure, InstanceCancelledError, InstanceNotFoundError, ResultTimeoutError, UsageError

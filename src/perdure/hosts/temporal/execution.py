@@ -15,7 +15,7 @@ from perdure.chart.data import brief, dumps, loads
 from perdure.chart.retry import Retry, delay_after
 from perdure.core.calling import failure_data
 from perdure.core.effects import Send, StartActor, StopActor
-from perdure.core.machine import outside_event
+from perdure.core.events import outside_event
 from perdure.core.snapshot import STOP
 from perdure.core.step import Step
 from perdure.durable import rules

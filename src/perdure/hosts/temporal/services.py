@@ -11,8 +11,9 @@ from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.retry import Retry
 from perdure.core.calling import Callee, EffectInfo, failure_data
+from perdure.core.definitions import binding_problems, from_definition, refuse_unfit
 from perdure.core.effects import Action, Emit, StartActor
-from perdure.core.machine import Machine, binding_problems, from_definition, refuse_unfit
+from perdure.core.machine import Machine
 from perdure.durable.answers import ask
 from perdure.errors import ChartError, InstanceNotFoundError, TransitionError, UsageError
 from perdure.hosts.attempts import Attempt

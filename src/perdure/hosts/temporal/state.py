@@ -6,8 +6,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from perdure.chart.retry import Retry
+from perdure.core.definitions import from_definition
 from perdure.core.effects import StartActor
-from perdure.core.machine import Machine, from_definition
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
 from perdure.durable.agenda import Agenda, Task, Work
 from perdure.durable.rules import Policy

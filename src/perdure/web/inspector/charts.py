@@ -6,7 +6,8 @@ from fastapi import Request, Response
 
 from perdure.chart.data import brief
 from perdure.chart.model import State
-from perdure.core.machine import Machine, version_numbers
+from perdure.core.definitions import version_numbers
+from perdure.core.machine import Machine
 from perdure.engine.backend import Backend, PlaceCount, Tally, is_in, total
 from perdure.web.inspector.drawing import draw
 from perdure.web.inspector.formatting import amount, span

@@ -60,6 +60,8 @@ def _is_kept(annotation: Any) -> bool:
 
 def _noun(kind: Any) -> str:
     name = getattr(kind, "__name__", str(kind))
+    if name == "Machine":
+        return "a machine (from perdure.load or perdure.Chart)"
     return _NOUNS.get(kind) or f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
 
 
@@ -68,7 +70,7 @@ def _faults(name: str, value: Any, annotation: Any) -> Iterator[str]:
     fitting = [each for each in _choices(annotation) if _is_instance(value, _class_of(each))]
     if not fitting:
         wanted = " or ".join(dict.fromkeys(_noun(_class_of(each)) for each in _choices(annotation)))
-        yield f"{name} must be {wanted}, not {kind_name(value)}"
+        yield f"{name}: expected {wanted}, not {kind_name(value)}"
     elif len(fitting) == 1 and (inner := get_args(fitting[0])):
         if _class_of(fitting[0]) is Mapping:
             for key, member in value.items():

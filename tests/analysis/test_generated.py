@@ -89,7 +89,8 @@ def test_a_step_that_raises_is_kept_for_the_replay():
 
 
 def test_hypothesis_is_optional():
-    code = "import sys; sys.modules['hypothesis'] = None; import perdure.analysis as a; a.random_paths(None)"
+    code = "import sys; sys.modules['hypothesis'] = None; import perdure as p, perdure.analysis as a; "
+    code += "a.random_paths(p.load({'initial': 'a', 'states': {'a': {}}}))"
     assert (
         "pip install '.[testing]'" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr.decode()
     )

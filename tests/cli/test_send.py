@@ -91,7 +91,7 @@ def test_a_malformed_event_is_a_usage_error(perdure, arguments):
 
 
 def test_an_ignored_event_says_why(perdure):
-    assert "did you mean 'OPEN'?" in perdure("send front OPNE").stdout
+    assert "did you mean 'OPEN'?" in perdure("send front OPNE").stderr
     assert perdure.json("send front CLOSE")["reason"]["kind"] == "state"
 
 

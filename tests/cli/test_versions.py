@@ -147,14 +147,14 @@ def test_an_export_moves_a_database_whole_or_not_at_all(perdure, doors, url):
 
 
 def test_a_failed_export_leaves_the_last_one(perdure, doors, monkeypatch):
-    def fail(self, file):
-        file.write(json.dumps({"perdure": "export"}))
+    def fail(runtime):
+        yield json.dumps({"perdure": "export"})
         raise StoreError("the connection is lost")
 
     doors()
     perdure("export perdure.db", status=2)
     perdure("export all.jsonl")
     whole = Path("all.jsonl").read_bytes()
-    monkeypatch.setattr(Engine, "export_to", fail)
+    monkeypatch.setattr("perdure.engine.admin.transfer.dump", fail)
     perdure("export all.jsonl", status=1)
     assert (Path("all.jsonl").read_bytes(), list(Path().glob("*.partial"))) == (whole, [])

@@ -16,12 +16,12 @@ PACKAGES = ["", ".analysis", ".durable", ".sources", ".testing", ".web"]
 PACKAGES += [f".hosts.{name}" for name in ("inngest", "rivet", "temporal")]
 
 # What hosts use across packages, and users do not.
-OF_HOSTS = {"accept", "accept_input", "begin", "child", "definition", "family", "paths", "step"}
+OF_HOSTS = {"accept", "accept_input", "begin", "child", "definition", "family", "is_typed", "paths", "step"}
 INTERNAL = {
     "Machine": {*OF_HOSTS, "__init__"},
     "Chart": OF_HOSTS,
     "Snapshot": {"configuration", "ledger", "__init__"},
-    "Migration": {"fit"},
+    "Migration": {"context_for", "fit"},
     "Action": {"callee", "__init__"},
     "StartActor": {"callee", "__init__"},
     "State": {"__init__"},

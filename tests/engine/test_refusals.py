@@ -10,6 +10,7 @@ import pytest
 
 import perdure
 from perdure import Message, Refusal
+from perdure.testing import Simulator
 from tests.engine.charts import Flaky
 from tests.engine.test_transactions import driver
 
@@ -217,3 +218,27 @@ def test_the_async_engine_has_them_all(url):
             assert (await engine.send("c", HIGH, "click", strict=True)).outcome == "applied"
 
     asyncio.run(main())
+
+
+def test_a_client_cannot_say_that_a_sub_machine_has_ended(engines):
+    check = {
+        "states": {"open": {}, "ok": {"final": True}},
+        "transitions": [{"from": "open", "event": "ok", "to": "ok"}],
+    }
+    states = {"review": {"children": {"check": check}}, "paid": {"final": True}}
+    table = perdure.load(
+        {"id": "t", "states": states, "transitions": [{"from": "review", "event": "review.done", "to": "paid"}]}
+    )
+    engine = engines(table)
+    engine.start("t", "c")
+    assert [refusal_of(engine, type).kind for type in ("review.done", "check.done")] == ["unknown"] * 2
+    assert not Simulator(table).can("review.done")
+    assert engine.send("c", "ok", strict=True).snapshot.state == "paid"
+
+
+def test_a_process_without_the_contexts_model_cannot_judge(engines):
+    chart = {"id": "claim", "on": {"SET": {"context": {"limit": {"@expr": "event.limit"}}}}}
+    newer = perdure.load({**chart, "version": 2, "schemas": {"context": "Approve"}}, models={"Approve": Approve})
+    engines(newer).start("claim", "c", {"limit": 1})
+    with pytest.raises(perdure.ConflictError, match="cannot judge"):
+        engines(perdure.load({**chart, "version": 1})).send("c", {"type": "SET", "limit": "lots"}, strict=True)

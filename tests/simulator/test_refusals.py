@@ -57,7 +57,7 @@ def test_each_kind_has_its_reason_and_its_own_line_in_the_log(caplog):
     assert caplog.messages == [
         "No transition defined for event 'FINSH' in state 'a'",
         "Event 'FINISH' is not taken in state 'a', only in others",
-        f"Event 'GO' was refused in state 'a' by the guard 'event.ok': {reasons[2].message!r}",
+        "Event 'GO' was refused in state 'a' by the guard 'event.ok'",
         "Event 'FINISH' came after the instance had finished in state 'c'",
     ]
 

@@ -148,3 +148,12 @@ def test_a_wrapper_may_supply_a_parameter(function):
 def test_a_misspelt_parameter_is_found_under_a_decorator():
     with pytest.raises(perdure.ChartError, match="did you mean 'context'"):
         job(passing_on(lambda contxt, session: None))
+
+
+def test_a_wrappers_own_option_is_left_alone_and_a_partials_keyword_is_filled_in():
+    @functools.wraps(lambda input: None)
+    def wrapper(input, now=None):
+        return now
+
+    assert Simulator(job(wrapper), now=5).snapshot.output is None
+    assert Simulator(job(functools.partial(lambda deps: deps, deps=None)), deps="db").snapshot.output == "db"

@@ -277,6 +277,8 @@ def test_a_typed_chart():
 
 
 def test_the_error_names_the_argument_and_is_a_type_error_too():
-    with pytest.raises(perdure.UsageError, match=r"Engine\(\): retry: expected a Retry or None, not a number") as caught:
+    with pytest.raises(
+        perdure.UsageError, match=r"Engine\(\): retry: expected a Retry or None, not a number"
+    ) as caught:
         perdure.Engine("sqlite:///:memory:", retry=3)
     assert isinstance(caught.value, TypeError)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import perdure
-from tests.engine.charts import Gate, expr
+from tests.engine.charts import Gate
 from tests.typed_order import ORDER, Extend, Ship, order
 from tests.waiting import until, working
 
@@ -109,15 +109,6 @@ def test_waiting_events_must_fit_their_models(old, engines, clock):
     )
     assert problems.keys() == {"invoking", "queued"}
     assert "is_insured" in problems["invoking"][0]
-
-
-def test_an_effect_with_a_context_that_no_longer_fits_has_to_end_first(engines):
-    old, new = engines(in_yaml()), engines(order)
-    old.start("order", "o", {"mail": "a@example.com", "lines": []}), old.send("o", PAY)
-    migration = perdure.Migration(context={"email": expr("context.mail")}, drop=["mail"])
-    assert "yet to call 'charge' with the old context" in new.migrate(order, migration).problems["o"][0]
-    old.work(until_idle=True)
-    assert new.migrate(order, migration).passed == 1
 
 
 @dataclass

@@ -130,7 +130,8 @@ def _unhandled_failures(machine: Machine, reach: Reach) -> Iterator[Finding]:
             events = descriptors(f"xstate.error.actor.{invoke.id}")
             if not any(_any_beside(reach.chart, state, handlers[event]) for event in events):
                 message = f"the invoke of {invoke.src!r} has no error path, so its failure halts the instance"
-                yield finding(machine, "no-error-path", invoke.place, message, "add 'onError'")
+                fix = "declare its error()" if machine.is_typed else "add 'onError'"
+                yield finding(machine, "no-error-path", invoke.place, message, fix)
 
 
 def _any_beside(chart: Chart, state: State, others: list[int]) -> bool:

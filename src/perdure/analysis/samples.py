@@ -54,7 +54,10 @@ def _values(schema: dict[str, Any], models: dict[str, Any], depth: int) -> list[
         return [_values(each, models, depth)[0] for each in options]
     match schema.get("type"):
         case "object" if depth:
-            fields = {key: schema.get("properties", {}).get(key, {}) for key in schema.get("required", ())}
+            # A union tells its members apart by a constant field, even if that has a default.
+            known = schema.get("properties", {})
+            tags = [key for key, each in known.items() if "const" in each and depth < _MAX_DEPTH]
+            fields = {key: known.get(key, {}) for key in (*schema.get("required", ()), *tags)}
             choices = {key: _values(each, models, depth - 1) for key, each in fields.items()}
             first = {key: each[0] for key, each in choices.items()}
             return [first, *({**first, key: it} for key, each in choices.items() for it in each[1:])][:_MAX_SAMPLES]

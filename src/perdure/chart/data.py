@@ -10,7 +10,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from perdure.chart.records import SCALARS, dump, is_model, model_data, to_data
+from perdure.chart.records import SCALARS, dump, is_model, model_data, to_data, types_in
 from perdure.errors import DataError, path_text
 
 MAX_DEPTH = 100
@@ -136,6 +136,8 @@ def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_
 
     That is what `check` takes, the standard library's scalars, and whatever the function's `annotation` declares.
     """
+    if annotation is not None and _has_model(value) and any(map(is_model, types_in(annotation))):
+        return check(to_data(value, annotation, name), name, limit)  # It will be read as the annotation says.
     try:
         return value.copy() if is_slight(value) else Meter(limit, takes_scalars=True).check(value, name)
     except DataError as error:
@@ -145,6 +147,18 @@ def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_
             return check(to_data(value, annotation, name), name, limit)
         except DataError as declared:
             raise declared if declared.fields else error from None
+
+
+def _has_model(value: Any) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else (value,)
+    return any(is_model(each.__class__) for each in members)
+
+
+def is_same(old: Any, new: Any) -> bool:
+    """Whether two values are the same JSON. Python takes `1` and `True` for equal, and ignores the order of keys."""
+    if old.__class__ is not new.__class__ or old != new:
+        return False
+    return old is new or old.__class__ not in _CONTAINERS or dumps(old) == dumps(new)
 
 
 def is_slight(value: Any) -> bool:

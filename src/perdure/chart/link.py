@@ -71,6 +71,7 @@ class Outline:
     input_model: str | None = None
     context_model: str | None = None
     event_models: dict[str, str] = field(default_factory=dict)
+    endings: set[str] = field(default_factory=set)
 
 
 def named(drafts: Mapping[str, Draft], name: str) -> Draft | None:
@@ -106,6 +107,7 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
         input_model=outline.input_model,
         context_model=outline.context_model,
         event_models=outline.event_models,
+        endings=frozenset(outline.endings),
         document=document,
     )
 

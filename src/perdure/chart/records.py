@@ -50,6 +50,10 @@ def _is_pydantic(model: type) -> bool:
     return hasattr(model, "model_validate")
 
 
+def allows_extra(model: Any) -> bool:
+    return bool(getattr(model, "model_config", {}).get("extra") == "allow")
+
+
 def types_in(annotation: Any) -> list[type]:
     """The models and scalars in an annotation such as `list[Order] | None`. JSON has to be read to give these."""
     if is_model(annotation) or (isinstance(annotation, type) and issubclass(annotation, SCALARS)):
@@ -207,7 +211,8 @@ def to_data(value: Any, annotation: Any, name: str, stored: Mapping[str, Any] | 
 
 def _from_fields(value: Any, annotation: Any, name: str, stored: Mapping[str, Any] | None) -> Any:
     """As `to_data`, where pydantic's own form will not do. A draft's unchanged fields keep their stored form."""
-    before = {} if stored is None else contents(from_data(annotation, stored, name))
+    original = None if stored is None else from_data(annotation, stored, name)
+    before = {} if stored is None else contents(original)
 
     def written(it: Any) -> Any:
         plain = _plain(it, name, ())
@@ -218,6 +223,8 @@ def _from_fields(value: Any, annotation: Any, name: str, stored: Mapping[str, An
 
     valid = from_data(annotation, written(value), name)
     for keys, old, new in _differences(value, valid, (), annotation):
+        if _is_set_in_vain(value, original, keys):
+            _refuse(name, keys, "is in a field with init=False, which cannot be read back; remove that option")
         if _kind(old) is not _kind(new) and not (stored is not None and (old is None or new is None)):
             kinds = f"is a {_kind(old).__name__}, which would come back as a {_kind(new).__name__}"
             _refuse(name, keys, f"{kinds}; declare a type that tells them apart")
@@ -227,6 +234,16 @@ def _from_fields(value: Any, annotation: Any, name: str, stored: Mapping[str, An
     for keys, _, _ in _differences(valid, from_data(annotation, form, name), (), Any):
         _refuse(name, keys, "changes each time that it is validated, so it would not come back as it is")
     return form
+
+
+def _is_set_in_vain(value: Any, original: Any, keys: tuple[Any, ...]) -> bool:
+    """Whether a draft has changed a dataclass's field that only the class itself sets, on the way to these keys."""
+    for key in keys if original is not None else ():
+        fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        value, original = ((members_of(each) or {}).get(key) for each in (value, original))
+        if any(each.name == key and not each.init for each in fields):
+            return bool(contents(value) != contents(original))
+    return False
 
 
 def _refuse(name: str, keys: tuple[Any, ...], reason: str) -> NoReturn:
@@ -244,11 +261,23 @@ def _plain(value: Any, name: str, keys: tuple[Any, ...]) -> Any:
     if isinstance(value, (*_SEQUENCES, set, frozenset)):
         return [_plain(member, name, (*keys, index)) for index, member in enumerate(value)]
     if (members := members_of(value)) is not None:
-        value = {key: _plain(member, name, (*keys, key)) for key, member in members.items()}
+        value = _nested(value.__class__, {key: _plain(member, name, (*keys, key)) for key, member in members.items()})
     try:
         return to_jsonable_python(value, serialize_unknown=True, bytes_mode="utf8")
     except (ValueError, TypeError) as error:
         _refuse(name, keys, f"cannot be written as JSON: {error}")
+
+
+def _nested(model: Any, fields: dict[Any, Any]) -> dict[Any, Any]:
+    """A field whose alias is a path of keys is read from the end of that path."""
+    for name, field in model.model_fields.items() if _is_pydantic(model) else ():
+        path = getattr(field.validation_alias, "path", ())
+        if path and all(isinstance(key, str) for key in path):
+            value, inner = fields.pop(name), fields
+            for key in path[:-1]:
+                inner = inner.setdefault(key, {})
+            inner[path[-1]] = value
+    return fields
 
 
 def _differences(
@@ -265,7 +294,11 @@ def _differences(
     if _kind(old) is not _kind(new):
         yield keys, old, new
     elif olds is not None and news is not None and contents(list(olds)) == contents(list(news)):
-        for key in olds:
+        # Such a model has an enum's value in place of the enum, except as a default.
+        keeps_values = getattr(old, "model_config", {}).get("use_enum_values")
+        for key in (
+            it for it in olds if not (keeps_values and isinstance(olds[it], Enum) and olds[it].value == news[it])
+        ):
             yield from _differences(olds[key], news[key], (*keys, key), _field_types(old.__class__).get(key, Any))
     else:
         # A key, or a member of a set, may have come back as another type.

@@ -33,8 +33,6 @@ class TableReader(Reader):
         self.events: set[str] = set()
         # The names that rows use for the results of invokes, and the interpreter's event types for them.
         self.results: dict[str, tuple[str, Place]] = {}
-        # The events that say that a sub-machine has ended.
-        self.endings: set[str] = set()
 
     def read(self, document: dict[str, Any]) -> Outline:
         self.mapping(document, (), _ROOT_KEYS)
@@ -46,7 +44,7 @@ class TableReader(Reader):
     def chart(self, config: dict[str, Any]) -> None:
         self.machine(self.outline.root, config)
         for name, (_, place) in self.results.items():
-            if name in self.endings:
+            if name in self.outline.endings:
                 self.problems.add(place, f"{name!r} is also the end of a sub-machine", "give the invoke another 'id'")
         # Rows take a result itself, not an event raised for it, so a failure that no row takes stays unhandled.
         for edge in (edge for draft in self.outline.root.walk() for edge in draft.edges):
@@ -106,7 +104,7 @@ class TableReader(Reader):
             self.results[unicodedata.normalize("NFC", f"{id}.{outcome}")] = f"xstate.{outcome}.actor.{id}", place
 
     def ending(self, key: str, place: Place) -> tuple[Act, ...]:
-        self.endings.add(unicodedata.normalize("NFC", f"{key}.done"))
+        self.outline.endings.add(unicodedata.normalize("NFC", f"{key}.done"))
         return self.post(Constant({"type": f"{key}.done"}), place)
 
     def compose(self, draft: Draft) -> None:

@@ -6,7 +6,6 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from types import SimpleNamespace, UnionType
 from typing import Any, TypeGuard, Union, get_args, get_origin, get_type_hints
@@ -20,6 +19,7 @@ from perdure.errors import DataError, Failure
 FILLED = ("context", "event", "input", "now", "deps", "effect")
 _MAX_MESSAGE = 10_000
 _MAX_LAYERS = 100
+_CLASSES = "_perdure_classes"
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -61,13 +61,25 @@ def failure_data(error: BaseException) -> dict[str, Any]:
         except Exception:
             return f"<a {type(value).__name__} that cannot be printed>"
 
+    classes = {"classes": found} if (found := getattr(error, _CLASSES, None)) else {}
     if not _is_failure(error):
-        return {"type": type(error).__name__, "message": as_text(error), "data": None}
+        return {"type": type(error).__name__, "message": as_text(error), "data": None, **classes}
     try:
         data = output_data(error.data, "data")
     except DataError:
         data = as_text(error.data)
-    return {"type": as_text(error.type), "message": as_text(error.message), "data": data}
+    return {"type": as_text(error.type), "message": as_text(error.message), "data": data, **classes}
+
+
+def class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def note_classes(error: BaseException) -> None:
+    """Have an exception's data name its class and that one's bases. A `Failure` with a type of its own goes by that."""
+    if not _is_failure(error) or error.type == type(error).__name__:
+        kinds = (each for each in type(error).__mro__ if issubclass(each, BaseException))
+        vars(error)[_CLASSES] = [class_name(each) for each in kinds if each not in (Exception, BaseException)]
 
 
 def as_failure(error: Mapping[str, Any]) -> Failure:
@@ -88,10 +100,15 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
     if name == "now":
         if value is None:
             raise DataError("a function asks for 'now', but the host gave no time")
-        return to_datetime(value) if annotation is datetime else value
+        return to_datetime(value) if _wants_datetime(annotation) else value
     if name in ("deps", "effect"):
         return value
     return copy(value) if annotation is None else from_data(annotation, value, name)
+
+
+def _wants_datetime(annotation: Any) -> bool:
+    choices = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    return int not in choices and any(getattr(it, "__name__", "") in ("datetime", "AwareDatetime") for it in choices)
 
 
 def _is_read_as_model(annotation: Any) -> bool:
@@ -132,8 +149,13 @@ def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
     with suppress(ValueError):
         outer = inspect.signature(function, follow_wrapped=False)
     own = [each for each in outer.parameters.values() if each.kind not in _VARIADIC]
-    if outer == inner or len(own) == len(outer.parameters):
+    if outer == inner:
         return outer, False
+    if len(own) == len(outer.parameters):
+        # A wrapper's own option is not filled in, unless the function inside asks for it too.
+        options = [it for it in own if it.name in FILLED and it.default is not it.empty]
+        kept = [it for it in own if it not in options or it.name in inner.parameters]
+        return outer.replace(parameters=kept), False
     # This wrapper passes its arguments on to the function inside, and may need some for itself.
     needed = [each for each in own if each.name in FILLED and each.default is each.empty]
     added = [each.replace(kind=each.KEYWORD_ONLY) for each in needed if each.name not in inner.parameters]
@@ -155,8 +177,7 @@ class Callee:
         parameters = self.signature.parameters.values()
         self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        bound = {name for each in _layers(function) if isinstance(each, partial) for name in each.keywords}
-        self.filled = tuple(each.name for each in named if each.name in FILLED and each.name not in bound)
+        self.filled = tuple(each.name for each in named if each.name in FILLED)
         # The function, if it has no parameters at all.
         self.bare = None if parameters else function
         # By parameter, or under "return": the annotations that resolve, and the text of those that do not.
@@ -180,11 +201,6 @@ class Callee:
     def rebound(self, function: Any) -> Any:
         """What is bound when `function` replaces this callee's own."""
         return function
-
-    def check_context(self, context: Mapping[str, Any]) -> None:
-        """Raise a `DataError` if the function could not be given this context."""
-        if "context" in self.filled and "context" in self.models:
-            from_data(self.models["context"], context, "context")
 
     def mismatch(self, count: int, keys: Collection[str] | None) -> str | None:
         """Why a call with `count` arguments and these keywords cannot bind. `None` for keys known only at run time."""

@@ -36,12 +36,10 @@ def from_definition(text: str, current: Machine | None = None) -> Machine:
 def _refuse_namesakes(stored: Machine, current: Machine) -> None:
     """A typed chart's function, which is bound as a `Callee`, is written for one kind of use in a typed chart."""
     problems = stored.origin.anew(stored.id)
-    # Every typed chart has the same name for its input's model.
-    is_typed = stored.chart.input_model == current.chart.input_model
     for (kind, name), place in stored.program.compiled.bound.items():
         if not isinstance(stored.bindings.find(kind, name), Callee):
             continue
-        if not is_typed:
+        if not stored.is_typed:
             problems.add(place, f"{name!r} is now a function of a typed chart, and this definition is not one")
         elif (kind, name) not in current.program.compiled.bound:
             problems.add(place, f"{name!r} is now another kind of function")

@@ -19,13 +19,15 @@ from perdure.core.arguments import checks_arguments
 from perdure.core.bindings import Bindings, Implementations
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
 from perdure.core.events import event_data
-from perdure.core.models import normalised
+from perdure.core.models import normalised, refuse_unread
 from perdure.core.program import Program
 from perdure.core.restore import restore
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Scratch, Step
 from perdure.errors import DataError, UsageError
 
+# The name of a typed chart's context under `schemas`, by which its stored definition is known too.
+TYPED = "perdure.Chart"
 _MAX_PLAIN_TYPES = 1000
 _blank = object.__new__
 
@@ -289,8 +291,13 @@ class Machine(Embeddable):
         Raises:
             DataError: The input is not JSON data, or does not fit its model.
         """
-        input = data.check(input, "input")
-        return normalised(self.input_model, {} if input is None else input, "input") if self.input_model else input
+        model, given = self.input_model, data.check(input, "input")
+        if model is None:
+            return given
+        stored = normalised(model, {} if given is None else given, "input")
+        if is_model(input.__class__) and input.__class__ is not model:
+            refuse_unread(model, given, stored, "input", f"give a {model.__name__}")
+        return stored
 
     def accept(self, event: Event) -> Event:
         """Fit a checked event to its model. Hosts record the result, so that a replay needs no model."""
@@ -365,6 +372,11 @@ class Machine(Embeddable):
         for src in self.program.compiled.actors:
             if child := self.child(src):
                 yield from child.family()
+
+    @property
+    def is_typed(self) -> bool:
+        """Whether its functions read the whole context as its model, as those of a `Chart` do."""
+        return self.chart.context_model == TYPED
 
     @cached_property
     def paths(self) -> dict[str, State]:

@@ -11,7 +11,7 @@ from perdure.chart.durations import instant
 from perdure.chart.records import AnyEvent, Record, as_event, as_text, is_model
 from perdure.core.arguments import checks_arguments
 from perdure.core.calling import Callee
-from perdure.core.context import validate_context
+from perdure.core.context import typed_context, validate_context
 from perdure.core.effects import Effect
 from perdure.core.events import event_data
 from perdure.core.fitting import Fitting
@@ -176,10 +176,7 @@ class Migration:
         step.event, step.effects, step.now, step.deps = {"type": "perdure.migrate"}, [], now, deps
         try:
             fitting = Fitting(machine, step, lambda path, is_leaf: self._path(path, is_leaf, step))
-            step.context = check(self._context(step), "context", MAX_SNAPSHOT_SIZE)
-            if not isinstance(step.context, dict):
-                raise DataError(f"the context must be a mapping, not {kind_name(step.context)}")
-            validate_context(machine.context_model, step.context, snapshot.context, must_be_complete=True)
+            step.context = self.context_for(machine, step)
             fitting.pair(self.actors, self.timers)
             fitting.carry_over(
                 lambda event: machine.accept(self.adapt(event)), self.orphans, self.new_actors, self.new_timers
@@ -189,6 +186,16 @@ class Migration:
         except Exception as error:
             raise MigrationError([str(error) if isinstance(error, ValueError) else repr(error)]) from error
         return fitting
+
+    def context_for(self, machine: Machine, step: Step) -> dict[str, Any]:
+        """What the step's context becomes on the new chart. It is for hosts."""
+        context = check(self._context(step), "context", MAX_SNAPSHOT_SIZE)
+        if not isinstance(context, dict):
+            raise DataError(f"the context must be a mapping, not {kind_name(context)}")
+        if machine.is_typed and machine.context_model:
+            return typed_context(machine.context_model, context)
+        validate_context(machine.context_model, context, step.context, must_be_complete=True)
+        return context
 
     def _context(self, step: Step) -> Any:
         if callable(self.context):

@@ -1,10 +1,11 @@
 """The form in which input and events are stored, once they have been fitted to their models."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from perdure.chart.data import check
 from perdure.chart.records import dump, from_data, members_of
-from perdure.errors import DataError
+from perdure.errors import DataError, path_text
 
 
 def _contents(value: Any) -> Any:
@@ -37,3 +38,19 @@ def normalised(model: Any, value: Any, name: str) -> Any:
         if not left or left < wrong or (left == wrong and key not in value):
             value, wrong = form, left
     return value
+
+
+def refuse_unread(model: Any, given: Any, stored: Any, name: str, fix: str) -> None:
+    """A model passes over a field that it does not know, which would lose that data without a word."""
+    if paths := [path_text(keys) for keys in _unread(given, stored, ())]:
+        reason = f"{model.__name__} has no such field"
+        raise DataError(f"{name}.{paths[0]}: {reason}; {fix}", dict.fromkeys(paths, reason))
+
+
+def _unread(given: Any, stored: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if isinstance(given, dict) and isinstance(stored, dict):
+        for key in given:
+            yield from _unread(given[key], stored[key], (*keys, key)) if key in stored else [(*keys, key)]
+    elif isinstance(given, list) and isinstance(stored, list):
+        for index, pair in enumerate(zip(given, stored, strict=False)):
+            yield from _unread(*pair, (*keys, index))

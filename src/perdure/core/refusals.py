@@ -1,5 +1,6 @@
 """Why an event was not taken. This is worked out afterwards from the step, and asks no guard again."""
 
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -50,6 +51,13 @@ def finished(type: str, state: str, status: str) -> Refusal:
     return refusal("finished", type, state, f"{type!r} came after the instance had finished, with the status {status}")
 
 
+def refuse_ending(machine: Machine, type: str, state: str) -> None:
+    """A client must not be able to say that a table's sub-machine has ended, and so pass it by."""
+    name = unicodedata.normalize("NFC", type)
+    if any(name in chart.endings for chart in (machine.chart, *machine.detached.values())):
+        raise refusal("unknown", type, state, f"{type!r} comes only from the chart itself, when a sub-machine ends")
+
+
 def reason_for(machine: Machine, step: Step) -> Refusal:
     """The reason why a step has ignored its event."""
     type, state = step.event["type"], step.configuration.text
@@ -78,8 +86,11 @@ def _by_guard(objection: Objection, type: str, state: str) -> Refusal:
     guard, raised = objection.guard, objection.refusal
     name = guard.name if isinstance(guard, model.Call) and guard.fallback is None else wording(guard)
     given = failure_data(raised)["message"] if raised is not None else ""
-    message = given or f"the guard {name!r} refused {type!r} in state {state!r}"
-    return refusal("guard", type, state, message, name, raised)
+    return refusal("guard", type, state, given or _plainly_false(name, type, state), name, raised)
+
+
+def _plainly_false(guard: str | None, type: str | None, state: str | None) -> str:
+    return f"the guard {guard!r} refused {type!r} in state {state!r}"
 
 
 # Looking for a near spelling takes longer than a transition, and a producer may repeat its mistake many times.
@@ -100,6 +111,8 @@ def log_line(reason: Refusal) -> tuple[str, *tuple[object, ...]]:
     match reason.kind:
         case "unknown":
             return "No transition defined for event %r in state %r", *about
+        case "guard" if reason.message == _plainly_false(reason.guard, *about):
+            return "Event %r was refused in state %r by the guard %r", *about, reason.guard
         case "guard":
             return "Event %r was refused in state %r by the guard %r: %r", *about, reason.guard, reason.message
         case "finished":

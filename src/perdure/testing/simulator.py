@@ -22,7 +22,7 @@ from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartAc
 from perdure.core.events import outside_event, strict_event
 from perdure.core.machine import Machine
 from perdure.core.operations import name_of
-from perdure.core.refusals import Verdict, log_line, reason_for, verdict_of
+from perdure.core.refusals import Verdict, log_line, reason_for, refuse_ending, verdict_of
 from perdure.core.snapshot import STOP, Ledger, Snapshot
 from perdure.core.step import Step
 from perdure.durable import rules
@@ -238,8 +238,9 @@ class Simulator:
         return instance
 
     def _strict_step(self, instance: _Instance, event: AnyEvent) -> Step:
-        machine = instance.machine
-        step = machine.step(instance.snapshot, machine.accept(strict_event(event)), self.now, self._deps)
+        machine, checked = instance.machine, strict_event(event)
+        refuse_ending(machine, checked["type"], instance.snapshot.state)
+        step = machine.step(instance.snapshot, machine.accept(checked), self.now, self._deps)
         if step.outcome == "ignored":
             raise reason_for(machine, step)
         return step
@@ -389,7 +390,8 @@ class Simulator:
         try:
             output = work.output(output) if isinstance(work, StartActor) else None
         except DataError as error:
-            return self._fail(instance, task, AttemptOutcome.unfit(error), error)
+            named = DataError(f"the output of {task.name!r} cannot be kept: {error}", error.fields)
+            return self._fail(instance, task, AttemptOutcome.unfit(error), named)
         rules.attempt_ended(instance, task, AttemptOutcome("succeeded", output), self.now)
 
     def _start_child(self, instance: _Instance, task: Task, start: StartActor, machine: Machine) -> None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Unpack, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, Unpack, overload
 
 from perdure.chart.durations import Duration
 from perdure.chart.records import AnyEvent, as_event, is_model
 from perdure.core.machine import Machine
+from perdure.typed.calling import Output, Role
 from perdure.typed.document import Node, Part, refusing_bad_data
 from perdure.typed.signatures import (
     AttemptOptions,
@@ -20,9 +21,6 @@ from perdure.typed.signatures import (
     TakesDeps,
     TakesNow,
 )
-
-if TYPE_CHECKING:
-    from perdure.typed.calling import Role
 
 More = ParamSpec("More")
 
@@ -160,6 +158,8 @@ class Actions(Generic[Context, *Rest, Event]):
             self._value(id, "spawn.id"),
             self._value(input, "input"),
         )
+        if isinstance(id, str):
+            self._part.draft.outputs.append((id, src, Output(None)))
         return self._add(Node(type="@perdure.spawn", src=src, id=id, input=given, detached=detached or None, **options))
 
     def stop(self, id: str | Function[Context, *Rest, object, Event]) -> Self:
@@ -176,6 +176,10 @@ class Transition(Actions[Context, Event, Event], Generic[Context, Event]):
     ) -> Callable[Concatenate[Context, Event, More], Result]: ...
     @overload
     def __call__(self, function: Callable[[Context], Result], /) -> Callable[[Context], Result]: ...
+    @overload
+    def __call__(self, function: TakesNow[Context, Result], /) -> TakesNow[Context, Result]: ...
+    @overload
+    def __call__(self, function: TakesDeps[Context, Result], /) -> TakesDeps[Context, Result]: ...
     def __call__(self, function: Any, /) -> Any:
         self._add(self._assignment(function), is_first=True)
         return function

@@ -1,13 +1,13 @@
 """Calling a typed chart's function with models, and turning what it gives back into JSON data."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, KeysView, Mapping, Sequence, ValuesView
+from collections.abc import Awaitable, Callable, Collection, Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass, field
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NotRequired, TypedDict, get_args
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, output_data
-from perdure.chart.records import as_event, from_data, is_model, to_data, types_in
-from perdure.core.calling import FILLED, Callee, ContextError, EffectInfo, argument, as_failure
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, is_same, output_data
+from perdure.chart.records import allows_extra, as_event, from_data, is_model, to_data, types_in
+from perdure.core.calling import FILLED, Callee, ContextError, EffectInfo, argument, as_failure, note_classes
 from perdure.errors import DataError, Failure
 
 # What a function is for. An `item` is an actor of a fan-out, and an `entry` is a state's entry or exit action.
@@ -18,6 +18,13 @@ _SECOND: dict[Role, str] = {"entry": "effect", "actor": "effect", "item": "input
 # What a function may give in place of a list, such as the items of a fan-out.
 _SEQUENCES = (tuple, range, Iterator, KeysView, ValuesView)
 _DONE, _ERROR = ("xstate.done.actor.", "xstate.done.state."), "xstate.error.actor."
+
+
+class StoredFailure(TypedDict):
+    """A failure as the chart has it. `classes` is there if a typed chart's function raised it."""
+
+    type: str
+    classes: NotRequired[list[str]]
 
 
 @dataclass
@@ -86,8 +93,15 @@ class TypedCallee(Callee):
 
     def call(self, args: Sequence[Any], params: Any, scope: Any) -> Any:
         values = [self._argument(source, self.annotations.get(name), scope) for name, source in self.sources.items()]
-        result = self.function(*values[: self.count], **dict(zip(self.keywords, values[self.count :], strict=True)))
+        try:
+            result = self.function(*values[: self.count], **dict(zip(self.keywords, values[self.count :], strict=True)))
+        except Exception as error:
+            if self.role in ("actor", "item"):
+                note_classes(error)
+            raise
         match self.role:
+            case "actor" | "item" if inspect.isawaitable(result):
+                return _noting_classes(result)
             case "update":
                 return self._changes(values[self.filled.index("context")] if result is None else result, scope.context)
             case "value":
@@ -104,11 +118,9 @@ class TypedCallee(Callee):
         if not isinstance(draft, model):
             raise DataError(f"an update changes the context or returns a new {model.__name__}, not {draft!r:.60}")
         data = to_data(draft, model, "context", stored)
-        return {key: value for key, value in data.items() if key not in stored or not _is_same(stored[key], value)}
-
-    def check_context(self, context: Mapping[str, Any]) -> None:
-        if "context" in self.filled:
-            self._context(context)
+        if allows_extra(model) and (removed := stored.keys() - data.keys()):
+            raise DataError(f"an update cannot remove the field {min(removed)!r}; set it to None")
+        return {key: value for key, value in data.items() if key not in stored or not is_same(stored[key], value)}
 
     def _context(self, stored: Mapping[str, Any]) -> Any:
         try:
@@ -131,7 +143,7 @@ class TypedCallee(Callee):
         """What a function is told of an event: its model, an actor's output, or an actor's failure."""
         type = event["type"]
         if type.startswith(_ERROR):
-            return _failure(event["error"], annotation)
+            return copy(event["error"]) if annotation is StoredFailure else _failure(event["error"], annotation)
         if not type.startswith(_DONE):
             model = self.types.events.get(type) or (annotation if types_in(annotation) else None)
             if _is_other(model, annotation):
@@ -158,9 +170,12 @@ def _read(annotation: Any, value: Any, name: str = "output") -> Any:
     return copy(value) if annotation in (None, Any, object) else from_data(annotation, value, name)
 
 
-def _is_same(old: Any, new: Any) -> bool:
-    """Python takes `1`, `1.0` and `True` for equal, and JSON does not."""
-    return bool(old == new) and old.__class__ is new.__class__
+async def _noting_classes(result: Awaitable[Any]) -> Any:
+    try:
+        return await result
+    except Exception as error:
+        note_classes(error)
+        raise
 
 
 def _failure(error: Mapping[str, Any], annotation: Any) -> Failure:

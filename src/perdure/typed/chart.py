@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from perdure.chart.data import check, kind_name
 from perdure.chart.load import read_chart
 from perdure.chart.records import field_keys, from_data, is_model, to_data
-from perdure.core.machine import Machine
+from perdure.core.machine import TYPED, Machine
 from perdure.errors import UsageError
 from perdure.typed.calling import Types
 from perdure.typed.document import Draft, Node, Use, bind, refuse, source_of
@@ -64,7 +64,7 @@ class Chart(Machine, State[Context]):
         root = Node(id=id, version=version, type="parallel" if parallel else None, description=description)
         State.__init__(self, Draft(Types(context, input or context)), root, id, "", id)
         if input is not None:
-            root["context"] = Use(self._first_context, "value", "initial context", is_named_by_place=True)
+            root["context"] = Use(self._first_context, "value", "initial context", given_name="initial context")
 
     if not TYPE_CHECKING:  # With it, a type checker would allow any attribute.
 
@@ -80,7 +80,10 @@ class Chart(Machine, State[Context]):
     def _first_context(self, input: Any) -> Any:
         types = self._draft.types
         given = to_data(input, types.input, "input")
-        fields = {key: given[key] for key in field_keys(types.context).values() if key in given}
+        sources = field_keys(types.input)
+        fields = {
+            key: given[sources[name]] for name, key in field_keys(types.context).items() if sources.get(name) in given
+        }
         return from_data(types.context, check(fields, "input"), "context")
 
     def _compile(self) -> None:
@@ -100,8 +103,8 @@ class Chart(Machine, State[Context]):
         types, root = self._draft.types, self._node
         if not root.get("states"):
             refuse("the chart has no states", "add them with state() before the chart is used", root.origin)
-        root["schemas"] = {"input": "input", "context": "context", "events": {it: f"event {it}" for it in types.events}}
-        models = {"input": types.input, "context": types.context} | {f"event {k}": v for k, v in types.events.items()}
+        root["schemas"] = {"input": "input", "context": TYPED, "events": {it: f"event {it}" for it in types.events}}
+        models = {"input": types.input, TYPED: types.context} | {f"event {k}": v for k, v in types.events.items()}
         bindings, source = bind(root, self._draft).extended(models=models), source_of(root)
         machine = Machine(*read_chart(source), bindings, source.problems)
         list(machine.family())  # A child's faults show now too.

@@ -80,7 +80,8 @@ class Use:
     place: str
     # The model of the event that it is called with. `NoneType` if that is no event of the user's.
     event: Any = None
-    is_named_by_place: bool = False
+    # What stands for the function's own name, if that is not the user's.
+    given_name: str | None = None
     # What tells it from another function of the same name, if that is not the function itself.
     identified_by: Any = None
     site: Site = field(default_factory=caller)
@@ -105,7 +106,7 @@ class Use:
         if isinstance(self.target, Machine):
             return self.target.id
         name = getattr(self.target, "__name__", "")
-        return name if name.isidentifier() and name != "_" and not self.is_named_by_place else None
+        return self.given_name or (name if name.isidentifier() and name != "_" else None)
 
 
 @dataclass

@@ -8,10 +8,11 @@ from typing import Any, Concatenate, Generic, TypeVar, Unpack, overload
 
 from perdure.chart.data import kind_name
 from perdure.chart.durations import Duration
+from perdure.core.calling import class_name
 from perdure.core.machine import Machine
 from perdure.errors import Failure
 from perdure.typed.actions import Eventless, Transition
-from perdure.typed.calling import Output
+from perdure.typed.calling import Output, StoredFailure
 from perdure.typed.document import Node, Part, Use, refuse
 from perdure.typed.signatures import Context, Function, OfContext, Result, TransitionOptions
 from perdure.typed.transitions import Condition, Target, Targets, declare
@@ -60,18 +61,26 @@ class Failing(Generic[Context]):
         name = kind.__name__ if isinstance(kind, type) else kind
         part, node = self._transition("onError", f"error.{name}" if name else "error", to, when, options)
         if name:
-            test = Use(_is_a(kind), "guard", f"error:{name}", is_named_by_place=True, identified_by=kind)
+            in_full = class_name(kind) if isinstance(kind, type) else repr(kind)
+            test = Use(_is_a(kind), "guard", f"error:{in_full}", given_name=f"error:{name}", identified_by=kind)
             node["guard"] = test if when is None else Node(type="xstate.and", params={"guards": [test, node["guard"]]})
         return Transition(part, node, "actions", "action")
 
 
-def _is_a(kind: Any) -> Callable[[Failure], bool]:
-    """A failure is stored with only the name of its class, so subclasses are looked up when it is judged."""
+def _is_a(kind: Any) -> Callable[[StoredFailure], bool]:
+    """A failure that does not say its classes, such as a loaded child's, goes by the names of those known here."""
 
     def names(it: Any) -> set[str]:
         return {it} if isinstance(it, str) else {it.__name__}.union(*map(names, it.__subclasses__()))
 
-    return lambda event: kind in (Exception, BaseException) or event.type in names(kind)
+    def is_a(event: StoredFailure) -> bool:
+        if kind in (Exception, BaseException):
+            return True
+        if "classes" in event and isinstance(kind, type):
+            return class_name(kind) in event["classes"]
+        return event["type"] in names(kind)
+
+    return is_a
 
 
 class Invoke(Failing[Context], Generic[Context, Result]):

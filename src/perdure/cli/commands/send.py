@@ -124,5 +124,5 @@ def _row(message: Message, receipt: Receipt) -> list[output.Cell]:
     type = as_event(message.event)["type"]
     result = f"{receipt.snapshot.state} (version {receipt.version})" if receipt.snapshot else str(receipt.error)
     if receipt.reason is not None:
-        result += f": {receipt.reason}"
+        output.note(f"{message.instance_id}: {receipt.reason}")
     return [(str(message.instance_id), "bold"), type, output.styled(receipt.outcome), result]

@@ -146,7 +146,7 @@ class AdminCalls:
             ConflictError: The instance is not at `expected_version`.
             InstanceNotFoundError: There is no such instance.
         """
-        values, names = check(fields, "edit.fields"), [drop] if isinstance(drop, str) else drop
+        values, names = output_data(fields, "edit.fields"), [drop] if isinstance(drop, str) else drop
         change = check({"fields": values, "drop": [as_text(each) for each in names], "reason": reason}, "edit")
         if not (isinstance(values, dict) and isinstance(reason, str) and reason.strip()):
             raise DataError("an edit needs a mapping of fields, and text as its reason")

@@ -14,7 +14,7 @@ from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of, reasons_of
 from perdure.engine.commit.requests import Operation
-from perdure.engine.instance import edits, journal
+from perdure.engine.instance import journal, migrating
 from perdure.engine.instance.journal import Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.pages import Pages
@@ -46,7 +46,7 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
 
     def examine(session: Session, report: Report, row: Row) -> list[str]:
         definition = runtime.catalog.get(session, row.definition)
-        edits.fitted(LoadedInstance(Pages(session, row), definition, runtime.settings, now), machine, migration)
+        migrating.fitted(LoadedInstance(Pages(session, row), definition, runtime.settings, now), machine, migration)
         moments = journal.replay(session, runtime.catalog, row.id, 1, row.version) if replay else ()
         if difference := _divergence(iter(moments), row.definition, machine, migration):
             report.divergences[row.id] = difference
@@ -112,7 +112,9 @@ def _again(
 def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: Progress | None) -> Report:
     def move(execution: str, instance: LoadedInstance) -> Machine | None:
         former = instance.machine
-        return former if instance.row.execution == execution and edits.migrate(instance, machine, migration) else None
+        return (
+            former if instance.row.execution == execution and migrating.migrate(instance, machine, migration) else None
+        )
 
     report, left = Report(), set[str | None]()
     runtime.read(runtime.catalog.store, machine)

@@ -159,8 +159,10 @@ class SendEvent(Request):
         event = instance.accept(self.event) if is_checked else self.event
         drain = is_working or self.strict
         can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, drain) and is_checked
-        if self.strict and not can_apply:
-            raise self._obstacle(instance, verdict == "early")
+        if self.strict:
+            refusals.refuse_ending(instance.machine, event["type"], instance.snapshot.state)
+            if not (can_apply and instance.definition.judges):
+                raise self._obstacle(instance, verdict == "early")
         if self.expected_version is not None:
             self._expect_version(instance, can_apply)
         outcome: Outcome = "waiting"
@@ -193,7 +195,7 @@ class SendEvent(Request):
         type, snapshot, agenda = self.event["type"], instance.snapshot, instance.agenda
         if snapshot.status != "active":
             return refusals.finished(type, snapshot.state, snapshot.status)
-        if not instance.definition.decides:
+        if not instance.definition.judges:
             return ConflictError(
                 f"this process cannot judge {type!r}: it lacks the guards or models of the version of chart "
                 f"{instance.row.chart!r} that instance {instance.id!r} runs on; use a process that has that version"

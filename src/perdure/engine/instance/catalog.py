@@ -21,6 +21,12 @@ class Definition:
     works: bool = True
     is_current: bool = True
 
+    @property
+    def judges(self) -> bool:
+        """Whether this process refuses all that a worker would. Only a worker can know that a model is not meant."""
+        lacks_model = self.machine.chart.context_model is not None and self.machine.context_model is None
+        return self.decides and (self.works or not lacks_model)
+
 
 class Catalog:
     def __init__(self, machines: Iterable[Machine]) -> None:

@@ -1,22 +1,18 @@
 """An operator's changes to a snapshot. Each is a journal entry with a checkpoint, so a replay needs no code."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, dumps
-from perdure.core.context import validate_context
-from perdure.core.effects import Action, StartActor, StopActor
-from perdure.core.machine import Machine
-from perdure.core.migration import Migration
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, check, dumps
+from perdure.core.context import typed_edit, validate_context
+from perdure.core.effects import StartActor, StopActor
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
-from perdure.durable.ids import child_id
 from perdure.engine.instance import journal
-from perdure.engine.instance.catalog import Catalog, Definition
+from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
-from perdure.errors import ConflictError, DataError, MigrationError, UsageError
+from perdure.errors import ConflictError, UsageError
 
 
 def draft(instance: LoadedInstance, snapshot: Snapshot, type: str) -> Step:
@@ -34,7 +30,7 @@ def queue_effects(instance: LoadedInstance, step: Step) -> None:
             instance.agenda.queue.append(StoredTask(f"{instance.version}:{position}", effect))
 
 
-def _adopt(instance: LoadedInstance, step: Step, event: dict[str, Any], started: list[StartActor]) -> None:
+def adopt(instance: LoadedInstance, step: Step, event: dict[str, Any], started: list[StartActor]) -> None:
     snapshot = step.snapshot
     has_moved = (snapshot.state, snapshot.status) != (instance.snapshot.state, instance.snapshot.status)
     if has_moved and event["type"] != "perdure.migrate":
@@ -57,12 +53,14 @@ def edit(
     if expected_version not in (None, instance.version):
         raise ConflictError(f"instance {instance.id!r} is at version {instance.version}, not {expected_version}")
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
+    if instance.machine.is_typed and instance.machine.context_model:
+        fields = typed_edit(instance.machine.context_model, fields)
     context = {key: value for key, value in (old | fields).items() if key not in drop}
     step.context = check(context, "context", MAX_SNAPSHOT_SIZE - instance.frame_size)
     validate_context(instance.machine.context_model, step.context, old)
     instance.machine.program.conclude(step, old)
     before = {key: old[key] for key in (*fields, *drop) if key in old}
-    _adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])
+    adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])
 
 
 def _sent_since(instance: LoadedInstance, version: int, timers: dict[str, Any]) -> set[str]:
@@ -132,88 +130,4 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     ledger.seal()
     agenda.incidents = []
     instance.switch(past.definition, catalog.get(instance.session, past.definition))
-    _adopt(instance, step, {"type": "perdure.rollback", "to": version}, started)
-
-
-def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
-    compiled = machine.program.compiled
-    for task in (*instance.agenda.settling, *instance.agenda.queue, *instance.agenda.actors.values()):
-        is_gone = isinstance(task.effect, Action) and task.name not in compiled.actions
-        if is_gone or (isinstance(task.effect, StartActor) and task.name not in compiled.actors):
-            yield f"an effect has yet to call {task.name!r}, which the new chart does not name"
-        elif isinstance(task.effect, Action | StartActor):
-            yield from _unfit_context(machine, task.effect) if not task.has_ended else ()
-        elif isinstance(task.effect, StopActor):
-            yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
-
-
-def _unfit_context(machine: Machine, effect: Action | StartActor) -> Iterator[str]:
-    """An effect keeps the context of its own transition, which a migration does not change."""
-    compiled = machine.program.compiled
-    name = effect.type if isinstance(effect, Action) else effect.src
-    callee = compiled.actions[name] if isinstance(effect, Action) else compiled.actor_callee(name)
-    try:
-        if callee:
-            callee.check_context(effect.context)
-    except DataError as error:
-        yield f"an effect has yet to call {name!r} with the old context, so let it end first: {error}"
-
-
-def _unfit_actor(instance: LoadedInstance, machine: Machine, id: str, token: int, src: str) -> Iterator[str]:
-    """A worker tells a child from a function by today's bindings, so what really runs has to agree with those."""
-    if task := instance.agenda.actors.get(token):
-        if machine.child(src) and not task.has_ended:
-            yield f"the function {id!r} has not ended, and the new chart takes it for a child"
-    elif not (machine.child(src) or ("actors", src) in machine.program.compiled.unbound):
-        children = instance.session.load([child_id(instance.id, id, token)]).rows
-        if any(row.status == "active" for row in children):
-            yield f"the child {id!r} cannot be stopped by a chart that has no such child; end it first"
-
-
-def _waiting_events(instance: LoadedInstance, machine: Machine, migration: Migration) -> list[Event]:
-    try:
-        return [
-            it.event if it.attempt is not None else machine.accept(migration.adapt(it.event))
-            for it in instance.agenda.inbox
-        ]
-    except DataError as error:
-        raise MigrationError([f"a waiting event does not fit: {error}"]) from None
-
-
-def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> tuple[Step, list[Event]]:
-    """Its snapshot and waiting events on another machine. Raises `MigrationError` with all that stands in the way."""
-    problems = list(_unfit_effects(instance, machine))
-    if migration.events and any(each.early for each in instance.agenda.sequences.values()):
-        problems.append("events wait for a missing sequence number, and cannot be adapted until it comes")
-    try:
-        step = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps).step
-        for id, actor in instance.snapshot.ledger.actors.items():
-            if "detached" not in actor:
-                problems += _unfit_actor(instance, machine, actor.get("was", id), actor["token"], actor["src"])
-        events = _waiting_events(instance, machine, migration)
-    except MigrationError as error:
-        problems = [*error.reasons, *problems]
-    if problems:
-        raise MigrationError(dict.fromkeys(problems))
-    return step, events
-
-
-def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) -> bool:
-    """Say whether there was anything to do."""
-    if instance.hash == machine.hash or instance.snapshot.status != "active":
-        return False
-    (step, events), inbox = fitted(instance, machine, migration), instance.agenda.inbox
-    for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
-        arrival.event, arrival.is_checked = event, True
-        inbox.append(arrival)
-    about = {
-        "from": instance.hash,
-        "to": machine.hash,
-        "from_version": instance.machine.version,
-        "to_version": machine.version,
-    }
-    instance.switch(machine.hash, Definition(machine))
-    _adopt(
-        instance, step, {"type": "perdure.migrate", **about}, [it for it in step.effects if isinstance(it, StartActor)]
-    )
-    return True
+    adopt(instance, step, {"type": "perdure.rollback", "to": version}, started)

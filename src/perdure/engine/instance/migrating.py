@@ -1,0 +1,134 @@
+"""Moving one instance to another definition, with its waiting events and unfinished effects."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from perdure.chart.data import Event, dumps
+from perdure.core.effects import Action, StartActor, StopActor
+from perdure.core.machine import Machine
+from perdure.core.migration import Migration
+from perdure.core.snapshot import Snapshot
+from perdure.core.step import Step
+from perdure.durable.ids import child_id
+from perdure.engine.instance.catalog import Definition
+from perdure.engine.instance.edits import adopt, draft
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.tasks import StoredTask, restore_scope
+from perdure.errors import DataError, MigrationError
+
+
+def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
+    compiled = machine.program.compiled
+    for task in (*instance.agenda.settling, *instance.agenda.queue, *instance.agenda.actors.values()):
+        is_gone = isinstance(task.effect, Action) and task.name not in compiled.actions
+        if is_gone or (isinstance(task.effect, StartActor) and task.name not in compiled.actors):
+            yield f"an effect has yet to call {task.name!r}, which the new chart does not name"
+        elif isinstance(task.effect, StopActor):
+            yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
+
+
+def _pending_calls(instance: LoadedInstance, tasks: Iterable[StoredTask]) -> Iterator[Action | StartActor]:
+    for task in tasks:
+        if isinstance(task.effect, Action | StartActor):
+            restore_scope(task, instance.pages, instance.agenda.scopes)
+            yield task.effect
+
+
+def _pending_contexts(instance: LoadedInstance, machine: Machine, migration: Migration, step: Step) -> dict[str, Any]:
+    """What the contexts of the unfinished effects become, by their text. A typed chart's functions read no other."""
+    before, agenda = instance.snapshot, instance.agenda
+    migrated, seen = {dumps(before.context): step.context}, {}
+    for effect in _pending_calls(instance, (*agenda.queue, *agenda.actors.values())):
+        if id(effect.context) not in seen and (text := dumps(effect.context)) not in migrated:
+            earlier = draft(instance, Snapshot(before.configuration, effect.context, before.ledger), "perdure.migrate")
+            try:
+                migrated[text] = migration.context_for(machine, earlier)
+            except Exception as error:
+                raise MigrationError(
+                    [f"an unfinished effect has an earlier context that does not fit: {error}"]
+                ) from None
+        seen[id(effect.context)] = effect
+    return migrated
+
+
+def _replace_contexts(instance: LoadedInstance, migrated: dict[str, Any]) -> None:
+    queue, known = instance.agenda.queue, dict[int, tuple[Any, Any]]()
+    queued = [queue.popleft() for _ in range(len(queue))]
+    tasks = (*queued, *instance.agenda.actors.values())
+    for effect in list(_pending_calls(instance, tasks)):
+        if id(effect.context) not in known:
+            known[id(effect.context)] = effect.context, migrated[dumps(effect.context)]
+        effect.context = known[id(effect.context)][1]
+    for task in tasks:
+        task.scope = None
+    for task in queued:
+        queue.append(task)
+
+
+def _unfit_actor(instance: LoadedInstance, machine: Machine, id: str, token: int, src: str) -> Iterator[str]:
+    """A worker tells a child from a function by today's bindings, so what really runs has to agree with those."""
+    if task := instance.agenda.actors.get(token):
+        if machine.child(src) and not task.has_ended:
+            yield f"the function {id!r} has not ended, and the new chart takes it for a child"
+    elif not (machine.child(src) or ("actors", src) in machine.program.compiled.unbound):
+        children = instance.session.load([child_id(instance.id, id, token)]).rows
+        if any(row.status == "active" for row in children):
+            yield f"the child {id!r} cannot be stopped by a chart that has no such child; end it first"
+
+
+def _waiting_events(instance: LoadedInstance, machine: Machine, migration: Migration) -> list[Event]:
+    try:
+        return [
+            it.event if it.attempt is not None else machine.accept(migration.adapt(it.event))
+            for it in instance.agenda.inbox
+        ]
+    except DataError as error:
+        raise MigrationError([f"a waiting event does not fit: {error}"]) from None
+
+
+class Fitted(NamedTuple):
+    step: Step
+    waiting_events: list[Event]
+    pending_contexts: dict[str, Any]
+
+
+def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> Fitted:
+    """What the instance becomes on another machine. Raises `MigrationError` with all that stands in the way."""
+    problems = list(_unfit_effects(instance, machine))
+    if migration.events and any(each.early for each in instance.agenda.sequences.values()):
+        problems.append("events wait for a missing sequence number, and cannot be adapted until it comes")
+    try:
+        step = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps).step
+        for id, actor in instance.snapshot.ledger.actors.items():
+            if "detached" not in actor:
+                problems += _unfit_actor(instance, machine, actor.get("was", id), actor["token"], actor["src"])
+        events = _waiting_events(instance, machine, migration)
+        contexts = _pending_contexts(instance, machine, migration, step) if machine.is_typed else {}
+    except MigrationError as error:
+        problems = [*error.reasons, *problems]
+    if problems:
+        raise MigrationError(dict.fromkeys(problems))
+    return Fitted(step, events, contexts)
+
+
+def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) -> bool:
+    """Say whether there was anything to do."""
+    if instance.hash == machine.hash or instance.snapshot.status != "active":
+        return False
+    (step, events, contexts), inbox = fitted(instance, machine, migration), instance.agenda.inbox
+    if contexts:
+        _replace_contexts(instance, contexts)
+    for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
+        arrival.event, arrival.is_checked = event, True
+        inbox.append(arrival)
+    about = {
+        "from": instance.hash,
+        "to": machine.hash,
+        "from_version": instance.machine.version,
+        "to_version": machine.version,
+    }
+    instance.switch(machine.hash, Definition(machine))
+    adopt(
+        instance, step, {"type": "perdure.migrate", **about}, [it for it in step.effects if isinstance(it, StartActor)]
+    )
+    return True

@@ -2,15 +2,16 @@
 
 import binascii
 import sqlite3
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Protocol, TypedDict
 from uuid import UUID, uuid4
 
 import pytest
-from pydantic import AliasPath, AwareDatetime, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, AwareDatetime, BaseModel, Field, SecretStr, computed_field
 from pydantic.alias_generators import to_camel
 
 import perdure
@@ -66,7 +67,7 @@ def test_a_migration_needs_all_of_the_context_to_be_read_and_to_fit():
     assert Migration().apply(plain, idle(Camel)[0])[0].context == {"amountDue": 5}
     assert Migration(context={"amount_due": 9}).apply(camel, idle(Camel)[0])[0].context == {"amountDue": 9}
     for snapshot, model, fault in (
-        (camel, Plain, "amountDue: Plain has no such field"),
+        (camel, Plain, "amountDue: Plain reads no such field"),
         (plain, Strict, "should be 0"),
     ):
         with pytest.raises(perdure.MigrationError, match=fault):
@@ -151,7 +152,7 @@ def test_a_subclass_is_not_cut_down_to_its_base():
     def quote(context) -> Plain:
         return Discounted()
 
-    with pytest.raises(DataError, match="discount: Plain has no such field"):
+    with pytest.raises(DataError, match="discount: Plain reads no such field"):
         Simulator(chart, Discounted())
     with pytest.raises(DataError, match="is a Discounted, which would come back as a Plain"):
         Simulator(chart)
@@ -227,3 +228,127 @@ def test_a_failure_is_judged_by_its_stored_classes_and_not_by_those_that_are_imp
     snapshot, [start] = chart.initial_transition()
     error = {"type": "Unknown", "message": "", "data": None, "classes": ["sdk.Unknown", "builtins.ConnectionError"]}
     assert chart.transition(snapshot, start.failed(error))[0].state == "builtins"
+
+
+def migrated(stored, model, **migration):
+    old = perdure.load({"id": "chart", "initial": "idle", "context": stored, "states": {"idle": {}}})
+    return Migration(**migration).apply(Simulator(old).snapshot, idle(model)[0])[0].context
+
+
+def test_a_field_is_unread_only_if_its_value_makes_no_difference():
+    class Account(BaseModel):
+        token: SecretStr
+        note: str = Field("", exclude=True)
+        cents: int = Field(0, validation_alias=AliasChoices("cents", "pence"))
+        by_day: dict[datetime, int] = {}
+
+    given = {"token": "t", "note": "", "pence": 5, "by_day": {"2030-01-01T00:00:00+00:00": 1}}
+    assert Account(**migrated(given, Account)).cents == 5
+    with pytest.raises(perdure.MigrationError, match="context.total: Account reads no such field"):
+        migrated({**given, "total": 70}, Account)
+
+
+def test_a_field_with_an_alias_is_set_and_dropped_by_either_name(engines):
+    class Bill(BaseModel):
+        line: Camel
+
+        @computed_field
+        def double(self) -> int:
+            return 2 * self.line.amount_due
+
+    assert migrated({"amount_due": 1}, Camel, context={"amountDue": 2}) == {"amountDue": 2}
+    assert migrated({"amountDue": 1}, Camel, drop=["amount_due"]) == {"amountDue": 0}
+    engine = engines(idle(Bill)[0])
+    engine.start("chart", "a", {"line": {"amountDue": 1}})
+    assert engine.edit("a", {"line": {"amountDue": 2}}, reason="repair").context["double"] == 4
+    with pytest.raises(DataError, match="line.amount_due: Bill reads no such field"):
+        engine.edit("a", {"line": {"amount_due": 3}}, reason="repair")
+
+
+RENAME = Migration(context={"total": expr("context.amount_due")}, drop=["amount_due"])
+
+
+def test_a_rollback_restarts_no_actor_with_a_context_from_before_a_migration(engines):
+    def declare(model, version):
+        chart, state = idle(model, version=version)
+        state.invoke(lambda context: None).done(to=chart.state("paid"))
+        return chart
+
+    engines(declare(Plain, 1)).start("chart", "a")
+    engine = engines(declare(Renamed, 2))
+    assert engine.migrate("chart", RENAME).passed == 1
+    engine.work(until_idle=True)
+    with pytest.raises(perdure.UsageError, match="from before a migration"):
+        engine.rollback("a", 2, restart_actors=True)
+    assert engine.rollback("a", 1, restart_actors=True).context == {"amount_due": 0}
+
+
+def test_a_child_whose_input_would_not_be_read_has_to_start_first(engines):
+    def declare(model, version):
+        child = perdure.Chart("child", model, version=version)
+        child.state("idle")
+        chart, state = idle(model, version=version)
+        state.invoke_child(child, input=lambda context: context)
+        return chart
+
+    engines(declare(Plain, 1)).start("chart", "a", Plain(amount_due=70))
+    assert "start first" in engines(declare(Renamed, 2)).migrate("chart", RENAME).problems["a"][0]
+
+
+def test_an_unfinished_effects_event_is_adapted_and_its_defaults_are_the_instances(engines):
+    class Pay(BaseModel):
+        amount: int = 0
+
+    def receipt(context, event: Pay):
+        seen.append((event.amount, context.reference))
+
+    on = {"PAY": {"actions": "receipt"}, "ADD": {"context": {"total": 1}}}
+    old = engines(
+        perdure.load({"id": "chart", "initial": "idle", "states": {"idle": {"on": on}}}, actions={"receipt": print})
+    )
+    old.send("a", {"type": "PAY", "cents": 70}, start="chart"), old.send("a", "ADD")
+    (chart, state), seen = idle(Renamed, version=2), []
+    state.on(Pay).action(receipt)
+    engine = engines(chart)
+    engine.migrate(chart, Migration(events={"PAY": {"type": "Pay", "amount": expr("event.cents")}}))
+    engine.work(until_idle=True)
+    assert seen == [(70, chart.context(engine.get("a")).reference)]
+
+
+class Count(TypedDict):
+    number: int
+
+
+class Owing(Protocol):
+    amount_due: int
+
+
+def output_of(annotation, value):
+    def work(context):
+        return value
+
+    (chart, state), seen = idle(Plain), []
+    work.__annotations__ = {"return": annotation}
+    state.invoke(work).done().action(lambda context, output: seen.append(output))
+    Simulator(chart)
+    return seen[0]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "output"),
+    [
+        (Count, {"number": 1}, {"number": 1}),
+        (Annotated[Plain, "a note"], Plain(), Plain()),
+        (Sequence[Plain], (Plain(),), [Plain()]),
+        (Iterable[Plain], [Plain()], [Plain()]),
+        (BaseModel, Plain(), {"amount_due": 0}),
+        (Owing, Plain(), {"amount_due": 0}),
+    ],
+)
+def test_ordinary_return_annotations_are_taken(annotation, value, output):
+    assert output_of(annotation, value) == output
+
+
+def test_a_subclass_is_found_however_deep_it_is():
+    with pytest.raises(DataError, match="is a Discounted"):
+        output_of(dict[str, list[Plain]], {"all": [Discounted()]})

@@ -7,10 +7,10 @@ whose types say how their data is read back.
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, get_origin
 
-from perdure.chart.records import SCALARS, dump, is_model, model_data, to_data, types_in
+from perdure.chart.records import SCALARS, dump, is_model, model_data, readable, to_data, types_in
 from perdure.errors import DataError, path_text
 
 MAX_DEPTH = 100
@@ -136,22 +136,32 @@ def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_
 
     That is what `check` takes, the standard library's scalars, and whatever the function's `annotation` declares.
     """
-    if annotation is not None and _has_model(value) and any(map(is_model, types_in(annotation))):
-        return check(to_data(value, annotation, name), name, limit)  # It will be read as the annotation says.
-    try:
-        return value.copy() if is_slight(value) else Meter(limit, takes_scalars=True).check(value, name)
-    except DataError as error:
-        if annotation in (None, Any, object):
-            raise
+    if is_slight(value):
+        return value.copy()
+    if annotation is None or not (types_in(annotation) and _has_model(value)):
         try:
-            return check(to_data(value, annotation, name), name, limit)
-        except DataError as declared:
-            raise declared if declared.fields else error from None
+            return Meter(limit, takes_scalars=True).check(value, name)
+        except DataError as error:
+            if not (declared := readable(annotation)):
+                raise
+            try:
+                return _as_declared(value, declared, name, limit)
+            except DataError as second:
+                raise second if second.fields else error from None
+    # Its models will be read as the annotation says, so they have to come back as they are.
+    declared = readable(annotation)
+    return _as_declared(value, declared, name, limit) if declared else output_data(value, name, None, limit)
 
 
-def _has_model(value: Any) -> bool:
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else (value,)
-    return any(is_model(each.__class__) for each in members)
+def _as_declared(value: Any, declared: Any, name: str, limit: int) -> Any:
+    is_listed = get_origin(declared) is list and isinstance(value, tuple | set | frozenset | Iterator)
+    return check(to_data(list(value) if is_listed else value, declared, name), name, limit)
+
+
+def _has_model(value: Any, depth: int = MAX_DEPTH) -> bool:
+    if not isinstance(value, dict | list | tuple):
+        return value.__class__ not in _JSON and is_model(value.__class__)
+    return depth > 0 and any(_has_model(it, depth - 1) for it in (value.values() if isinstance(value, dict) else value))
 
 
 def is_same(old: Any, new: Any) -> bool:

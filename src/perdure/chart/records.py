@@ -6,14 +6,15 @@ excluded fields out, and writes a `Decimal` in a field of type `Any` as text. So
 
 import dataclasses
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from typing import Any, ClassVar, NoReturn, Protocol, get_args, get_origin, get_type_hints, is_typeddict
+from types import GenericAlias
+from typing import Any, ClassVar, NoReturn, Protocol, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 from perdure.errors import DataError, path_text
@@ -91,10 +92,33 @@ def event_type(model: Any) -> str:
 
 @lru_cache(maxsize=1000)
 def adapter(annotation: Any) -> Any:
-    from pydantic import TypeAdapter  # It is slow to import, and many charts have no model.
+    from pydantic import PydanticUserError, TypeAdapter  # It is slow to import, and many charts have no model.
 
-    has_own_config = is_model(get_origin(annotation) or annotation) or is_typeddict(annotation)
-    return TypeAdapter(annotation, config=None if has_own_config else {"arbitrary_types_allowed": True})
+    with suppress(PydanticUserError):
+        return TypeAdapter(annotation)
+    return TypeAdapter(annotation, config={"arbitrary_types_allowed": True})
+
+
+def readable(annotation: Any) -> Any:
+    """The type as which JSON is read for this annotation, or `None` if it names none, as a protocol does not."""
+    try:
+        return _readable(annotation)
+    except TypeError:  # It cannot be hashed.
+        return None
+
+
+@lru_cache(maxsize=1000)
+def _readable(annotation: Any) -> Any:
+    from pydantic import BaseModel, PydanticUserError, TypeAdapter
+
+    if get_origin(annotation) in (Sequence, Collection, Iterable, Iterator):
+        annotation = GenericAlias(list, get_args(annotation))
+    if annotation in (None, Any, object) or BaseModel in types_in(annotation):
+        return None
+    with suppress(PydanticUserError):
+        TypeAdapter(annotation)
+        return annotation
+    return None
 
 
 def from_data(annotation: Any, value: Any, name: str) -> Any:
@@ -266,6 +290,11 @@ def _plain(value: Any, name: str, keys: tuple[Any, ...]) -> Any:
         return to_jsonable_python(value, serialize_unknown=True, bytes_mode="utf8")
     except (ValueError, TypeError) as error:
         _refuse(name, keys, f"cannot be written as JSON: {error}")
+
+
+def fields_by_name(value: Any, name: str) -> dict[str, Any]:
+    """The JSON form of each field of a model's instance, by its name and not its alias."""
+    return {field: _plain(getattr(value, field), name, (field,)) for field in field_keys(value.__class__)}
 
 
 def _nested(model: Any, fields: dict[Any, Any]) -> dict[Any, Any]:

@@ -4,11 +4,12 @@ In a transition the model only judges. It converts nothing and fills nothing in,
 agree with the first run. And it judges only what a change does, so that older data does not hold an instance up.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from perdure.chart.data import is_same
 from perdure.chart.problems import choices, is_within
-from perdure.chart.records import allows_extra, field_keys, from_data
+from perdure.chart.records import field_keys, from_data
 from perdure.core.models import normalised, refuse_unread
 from perdure.errors import DataError, path_text
 
@@ -46,26 +47,37 @@ def _faults(model: Any, context: Context) -> dict[str, str]:
     return {}
 
 
-def by_stored_keys(model: Any, fields: Context) -> Context:
-    """A field that has an alias is stored under that, and may be given by its name."""
-    keys = field_keys(model)
-    by_name = {keys[name]: value for name, value in fields.items() if name in keys and name not in keys.values()}
-    return {key: value for key, value in fields.items() if key not in keys or key in keys.values()} | by_name
+def _by_stored_keys(model: Any, new: Context, old: Context, drop: Collection[str]) -> Context:
+    """A field that has an alias is stored under that, and may be set or dropped by its name."""
+    keys, context = field_keys(model), dict(new)
+    for name, key in ((name, key) for name, key in keys.items() if name not in keys.values()):
+        if name in drop and name not in old:
+            context.pop(key, None)
+        if name in context:
+            value = context.pop(name)
+            if key not in context or not (name in old and is_same(old[name], value)):
+                context[key] = value
+    return context
 
 
-def typed_edit(model: Any, fields: Context) -> Context:
-    """The fields that an operator sets in a typed chart's context, each of which its functions have to see."""
-    fields, known = by_stored_keys(model, fields), field_keys(model).values()
-    for key in () if allows_extra(model) else sorted(fields.keys() - known):
-        raise DataError(
-            f"{model.__name__} has no field {key!r}; {choices(key, known)}", {key: "there is no such field"}
-        )
-    return fields
+def typed_edit(model: Any, new: Context, old: Context, edited: Collection[str], drop: Collection[str]) -> Context:
+    """The context of a typed chart after an operator's edit, each of whose fields its functions have to see."""
+    context, keys = _by_stored_keys(model, new, old, drop), field_keys(model)
+    among = context.keys() & {key for name in edited for key in (name, keys.get(name))}
+    validate_context(model, context, old)
+    if not _faults(model, context):
+        unknown = sorted(among - {*keys.values()})
+        fix = (unknown and choices(unknown[0], keys.values())) or "write a nested field as its alias"
+        refuse_unread(model, context, "context", fix, among)
+        computed = context.keys() & getattr(model, "model_computed_fields", {}).keys()
+        context |= {key: value for key, value in normalised(model, context, "context").items() if key in computed}
+    return context
 
 
-def typed_context(model: Any, context: Context) -> Context:
+def typed_context(model: Any, new: Context, old: Context, drop: Collection[str], defaults: Context) -> Context:
     """A context as it enters a typed chart by a migration. All of it has to be read, and its defaults are stored."""
-    given = by_stored_keys(model, context)
+    given = _by_stored_keys(model, new, old, drop)
+    given |= {key: value for key, value in defaults.items() if key not in given}
+    refuse_unread(model, given, "context", "move its value with the migration's context, or drop it")
     stored: Context = normalised(model, given, "context")
-    refuse_unread(model, given, stored, "context", "move its value with the migration's context, or drop it")
     return stored

@@ -296,7 +296,7 @@ class Machine(Embeddable):
             return given
         stored = normalised(model, {} if given is None else given, "input")
         if is_model(input.__class__) and input.__class__ is not model:
-            refuse_unread(model, given, stored, "input", f"give a {model.__name__}")
+            refuse_unread(model, given, "input", f"give a {model.__name__}")
         return stored
 
     def accept(self, event: Event) -> Event:

@@ -187,13 +187,13 @@ class Migration:
             raise MigrationError([str(error) if isinstance(error, ValueError) else repr(error)]) from error
         return fitting
 
-    def context_for(self, machine: Machine, step: Step) -> dict[str, Any]:
-        """What the step's context becomes on the new chart. It is for hosts."""
+    def context_for(self, machine: Machine, step: Step, defaults: dict[str, Any] | None = None) -> dict[str, Any]:
+        """What the step's context becomes on the new chart, with `defaults` for a model's own. It is for hosts."""
         context = check(self._context(step), "context", MAX_SNAPSHOT_SIZE)
         if not isinstance(context, dict):
             raise DataError(f"the context must be a mapping, not {kind_name(context)}")
         if machine.is_typed and machine.context_model:
-            return typed_context(machine.context_model, context)
+            return typed_context(machine.context_model, context, step.context, {*self.drop}, defaults or {})
         validate_context(machine.context_model, context, step.context, must_be_complete=True)
         return context
 

@@ -1,11 +1,14 @@
 """The form in which input and events are stored, once they have been fitted to their models."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
 from typing import Any
 
-from perdure.chart.data import check
+from perdure.chart.data import check, copy
 from perdure.chart.records import dump, from_data, members_of
 from perdure.errors import DataError, path_text
+
+_MAX_SUSPECTS = 50
 
 
 def _contents(value: Any) -> Any:
@@ -40,17 +43,41 @@ def normalised(model: Any, value: Any, name: str) -> Any:
     return value
 
 
-def refuse_unread(model: Any, given: Any, stored: Any, name: str, fix: str) -> None:
-    """A model passes over a field that it does not know, which would lose that data without a word."""
-    if paths := [path_text(keys) for keys in _unread(given, stored, ())]:
-        reason = f"{model.__name__} has no such field"
-        raise DataError(f"{name}.{paths[0]}: {reason}; {fix}", dict.fromkeys(paths, reason))
+def refuse_unread(model: Any, given: Any, name: str, fix: str, among: Collection[str] | None = None) -> None:
+    """A model passes over a field that it does not know, which would lose that data without a word.
+
+    A key that the model does not write is suspect, and it is unread if another value for it makes no difference.
+    `among` has the only fields to look at.
+    """
+    parsed = from_data(model, given, name)
+    suspects = chain(
+        ((key,) for key in among or ()), _unwritten(given, dump(parsed, model, name, round_trip=False), ())
+    )
+    paths = list(islice((keys for keys in suspects if among is None or keys[0] in among), _MAX_SUSPECTS))
+    if paths and _contents(parsed) != _contents(from_data(model, given, name)):
+        given = normalised(model, given, name) | given  # A default that varies would always make a difference.
+    if unread := [path_text(keys) for keys in paths if not _is_read(model, given, keys, name)]:
+        reason = f"{model.__name__} reads no such field"
+        raise DataError(f"{name}.{unread[0]}: {reason}; {fix}", dict.fromkeys(unread, reason))
 
 
-def _unread(given: Any, stored: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
-    if isinstance(given, dict) and isinstance(stored, dict):
-        for key in given:
-            yield from _unread(given[key], stored[key], (*keys, key)) if key in stored else [(*keys, key)]
-    elif isinstance(given, list) and isinstance(stored, list):
-        for index, pair in enumerate(zip(given, stored, strict=False)):
-            yield from _unread(*pair, (*keys, index))
+def _unwritten(given: Any, written: Any, keys: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    if isinstance(given, dict) and isinstance(written, dict):
+        # The outer keys come first, since only so many are tried.
+        yield from ((*keys, key) for key in given if key not in written)
+        for key in (each for each in given if each in written):
+            yield from _unwritten(given[key], written[key], (*keys, key))
+    elif isinstance(given, list) and isinstance(written, list):
+        for index, (member, other) in enumerate(zip(given, written, strict=False)):
+            yield from _unwritten(member, other, (*keys, index))
+
+
+def _is_read(model: Any, given: Any, keys: tuple[Any, ...], name: str) -> bool:
+    holder = changed = copy(given)
+    for key in keys[:-1]:
+        holder = holder[key]
+    holder[keys[-1]] = f"not {holder[keys[-1]]!r:.20}"
+    try:
+        return bool(_contents(from_data(model, changed, name)) != _contents(from_data(model, given, name)))
+    except DataError:
+        return True

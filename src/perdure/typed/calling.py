@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict, get_args
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, is_same, output_data
-from perdure.chart.records import allows_extra, as_event, from_data, is_model, to_data, types_in
+from perdure.chart.records import allows_extra, as_event, from_data, is_model, readable, to_data, types_in
 from perdure.core.calling import FILLED, Callee, ContextError, EffectInfo, argument, as_failure, note_classes
 from perdure.errors import DataError, Failure
 
@@ -167,7 +167,8 @@ def _is_other(given: Any, wanted: Any) -> bool:
 
 
 def _read(annotation: Any, value: Any, name: str = "output") -> Any:
-    return copy(value) if annotation in (None, Any, object) else from_data(annotation, value, name)
+    declared = readable(annotation)
+    return copy(value) if declared is None else from_data(declared, value, name)
 
 
 async def _noting_classes(result: Awaitable[Any]) -> Any:

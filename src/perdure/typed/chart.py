@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.chart.data import check, kind_name
 from perdure.chart.load import read_chart
-from perdure.chart.records import field_keys, from_data, is_model, to_data
+from perdure.chart.records import field_keys, fields_by_name, from_data, is_model
 from perdure.core.machine import TYPED, Machine
+from perdure.core.models import refuse_unread
 from perdure.errors import UsageError
 from perdure.typed.calling import Types
 from perdure.typed.document import Draft, Node, Use, bind, refuse, source_of
@@ -79,12 +80,10 @@ class Chart(Machine, State[Context]):
 
     def _first_context(self, input: Any) -> Any:
         types = self._draft.types
-        given = to_data(input, types.input, "input")
-        sources = field_keys(types.input)
-        fields = {
-            key: given[sources[name]] for name, key in field_keys(types.context).items() if sources.get(name) in given
-        }
-        return from_data(types.context, check(fields, "input"), "context")
+        given = fields_by_name(input, "input")
+        fields = check({key: given[name] for name, key in field_keys(types.context).items() if name in given}, "input")
+        refuse_unread(types.context, fields, "context", "give the input and the context the same model for it")
+        return from_data(types.context, fields, "context")
 
     def _compile(self) -> None:
         with self._lock:

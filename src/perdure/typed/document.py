@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from perdure.chart.data import kind_name
 from perdure.chart.problems import Origin, Place, Problems
-from perdure.chart.records import is_model
+from perdure.chart.records import is_model, readable
 from perdure.chart.source import FUNCTION, Source, read
 from perdure.core.bindings import Bindings
 from perdure.core.machine import Machine
@@ -168,7 +168,9 @@ def bind(root: Node, draft: Draft) -> Bindings:
     if problems:
         raise ChartError(sorted(problems, key=lambda problem: problem.line or 0))
     for id, use, output in draft.outputs:
-        output.annotation = use.bound.annotations.get("return") if isinstance(use.bound, TypedCallee) else None
+        output.annotation = (
+            readable(use.bound.annotations.get("return")) if isinstance(use.bound, TypedCallee) else None
+        )
         # Invokes that never run together may share an id. If their outputs differ, the handlers' annotations decide.
         types.outputs[id] = output if types.outputs.get(id, output) == output else None
     tables: dict[str, dict[str, Any]] = defaultdict(dict)

@@ -67,6 +67,12 @@ class Failing(Generic[Context]):
         return Transition(part, node, "actions", "action")
 
 
+def _is_named(kind: type, name: str) -> bool:
+    """A script's module is `__main__` in its own process, and has its file's name in another."""
+    module, own = name.removesuffix(f".{kind.__qualname__}"), kind.__module__
+    return module != name and (module == own or bool({module, own} & {"__main__", "__mp_main__"}))
+
+
 def _is_a(kind: Any) -> Callable[[StoredFailure], bool]:
     """A failure that does not say its classes, such as a loaded child's, goes by the names of those known here."""
 
@@ -77,7 +83,7 @@ def _is_a(kind: Any) -> Callable[[StoredFailure], bool]:
         if kind in (Exception, BaseException):
             return True
         if "classes" in event and isinstance(kind, type):
-            return class_name(kind) in event["classes"]
+            return any(_is_named(kind, name) for name in event["classes"])
         return event["type"] in names(kind)
 
     return is_a

@@ -1,10 +1,12 @@
 """An operator's changes to a snapshot. Each is a journal entry with a checkpoint, so a replay needs no code."""
 
+from itertools import takewhile
 from typing import Any
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, check, dumps
 from perdure.core.context import typed_edit, validate_context
 from perdure.core.effects import StartActor, StopActor
+from perdure.core.machine import TYPED
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.engine.instance import journal
@@ -53,13 +55,17 @@ def edit(
     if expected_version not in (None, instance.version):
         raise ConflictError(f"instance {instance.id!r} is at version {instance.version}, not {expected_version}")
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
-    if instance.machine.is_typed and instance.machine.context_model:
-        fields = typed_edit(instance.machine.context_model, fields)
-    context = {key: value for key, value in (old | fields).items() if key not in drop}
+    context, model = (
+        {key: value for key, value in (old | fields).items() if key not in drop},
+        instance.machine.context_model,
+    )
+    if instance.machine.is_typed and model:
+        context = typed_edit(model, context, old, fields, drop)
+    else:
+        validate_context(model, context, old)
     step.context = check(context, "context", MAX_SNAPSHOT_SIZE - instance.frame_size)
-    validate_context(instance.machine.context_model, step.context, old)
     instance.machine.program.conclude(step, old)
-    before = {key: old[key] for key in (*fields, *drop) if key in old}
+    before = {key: old[key] for key in old if key in fields or key in drop or old[key] is not context.get(key)}
     adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])
 
 
@@ -77,7 +83,16 @@ def _would_be_orphan(instance: LoadedInstance, catalog: Catalog) -> bool:
     if not parents or (parents[0].status == "active" and instance.snapshot.status != "stopped"):
         return False
     token = int(instance.id.rpartition(":")[2])
-    return not journal.starts_of(instance.session, catalog, parents[0].id, parents[0].version, {token})[token].detached
+    return not journal.starts_of(instance.session, catalog, parents[0].id, parents[0].version, {token})[
+        token
+    ].effect.detached
+
+
+def _was_migrated(instance: LoadedInstance, after: int, last: int) -> bool:
+    entries = takewhile(
+        lambda each: each[0].version <= last, journal.entries(instance.session, instance.id, after, None)
+    )
+    return any(entry.outcome == "operator" and entry.event["type"] == "perdure.migrate" for entry, *_ in entries)
 
 
 def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_actors: bool) -> None:
@@ -118,9 +133,15 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     starts = journal.starts_of(
         instance.session, catalog, instance.id, version, {actor["token"] for actor in ended.values()}
     )
+    first_start = min((each.version for each in starts.values()), default=version)
+    if past.snapshot.configuration.chart.context_model == TYPED and _was_migrated(instance, first_start, version):
+        raise UsageError(
+            f"at version {version} it ran an actor that has the context from before a migration; "
+            "roll back to a version before that migration, and migrate again"
+        )
     started = []
     for id, actor in ended.items():
-        start, token = starts[actor["token"]], step.token()
+        start, token = starts[actor["token"]].effect, step.token()
         ledger.actors[id] = {**{key: value for key, value in actor.items() if key != "was"}, "token": token}
         start.id, start.token = id, token
         started.append(start)

@@ -182,9 +182,14 @@ def version_at(session: Session, id: str, time: int, latest: int) -> int:
     return low
 
 
-def starts_of(session: Session, catalog: Catalog, id: str, version: int, tokens: set[int]) -> dict[int, StartActor]:
+class Started(NamedTuple):
+    version: int
+    effect: StartActor
+
+
+def starts_of(session: Session, catalog: Catalog, id: str, version: int, tokens: set[int]) -> dict[int, Started]:
     """The effects that started these actors, looked for from `version` backwards."""
-    found: dict[int, StartActor] = {}
+    found: dict[int, Started] = {}
     while len(found) < len(tokens):
         if version < 1:
             raise StoreError(f"the journal of instance {id!r} does not say how its actors were started")
@@ -192,6 +197,7 @@ def starts_of(session: Session, catalog: Catalog, id: str, version: int, tokens:
         first = version
         for moment in replay(session, catalog, id, max(version - 1, 1), version):
             first = min(first, moment.entry.version)
-            found.update((it.token, it) for it in moment.effects if isinstance(it, StartActor) and it.token in tokens)
+            starts = (it for it in moment.effects if isinstance(it, StartActor) and it.token in tokens)
+            found.update((it.token, Started(moment.entry.version, it)) for it in starts)
         version = first if first > 1 else 0
     return found

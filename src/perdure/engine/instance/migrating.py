@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from perdure.chart.data import Event, dumps
+from perdure.chart.data import Event, is_same
 from perdure.core.effects import Action, StartActor, StopActor
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
+from perdure.core.models import refuse_unread
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.durable.ids import child_id
@@ -27,40 +28,58 @@ def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
             yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
 
 
-def _pending_calls(instance: LoadedInstance, tasks: Iterable[StoredTask]) -> Iterator[Action | StartActor]:
+def _pending_calls(instance: LoadedInstance, tasks: Iterable[StoredTask]) -> Iterator[tuple[str, Action | StartActor]]:
     for task in tasks:
         if isinstance(task.effect, Action | StartActor):
             restore_scope(task, instance.pages, instance.agenda.scopes)
-            yield task.effect
+            yield task.id, task.effect
 
 
-def _pending_contexts(instance: LoadedInstance, machine: Machine, migration: Migration, step: Step) -> dict[str, Any]:
-    """What the contexts of the unfinished effects become, by their text. A typed chart's functions read no other."""
-    before, agenda = instance.snapshot, instance.agenda
-    migrated, seen = {dumps(before.context): step.context}, {}
-    for effect in _pending_calls(instance, (*agenda.queue, *agenda.actors.values())):
-        if id(effect.context) not in seen and (text := dumps(effect.context)) not in migrated:
-            earlier = draft(instance, Snapshot(before.configuration, effect.context, before.ledger), "perdure.migrate")
-            try:
-                migrated[text] = migration.context_for(machine, earlier)
-            except Exception as error:
-                raise MigrationError(
-                    [f"an unfinished effect has an earlier context that does not fit: {error}"]
-                ) from None
-        seen[id(effect.context)] = effect
-    return migrated
+class _Scope(NamedTuple):
+    context: dict[str, Any]
+    event: Event
 
 
-def _replace_contexts(instance: LoadedInstance, migrated: dict[str, Any]) -> None:
-    queue, known = instance.agenda.queue, dict[int, tuple[Any, Any]]()
+def _pending_scopes(instance: LoadedInstance, machine: Machine, migration: Migration, step: Step) -> dict[str, _Scope]:
+    """By id, what each unfinished effect is to be given. A typed chart's functions can read only today's models."""
+    before, agenda, scopes = instance.snapshot, instance.agenda, dict[str, _Scope]()
+    # A default that varies has to be the same in all of them.
+    defaults = {key: value for key, value in step.context.items() if key not in before.context}
+    calls = list(_pending_calls(instance, (*agenda.queue, *agenda.actors.values())))
+    contexts, events = {id(before.context): step.context}, dict[int, Event]()
+    try:
+        for task_id, effect in calls:
+            if id(effect.context) not in contexts:
+                earlier = draft(
+                    instance, Snapshot(before.configuration, effect.context, before.ledger), "perdure.migrate"
+                )
+                is_current = is_same(effect.context, before.context)
+                contexts[id(effect.context)] = (
+                    step.context if is_current else migration.context_for(machine, earlier, defaults)
+                )
+            if id(effect.event) not in events:
+                is_adapted = effect.event["type"] in migration.events
+                events[id(effect.event)] = machine.accept(migration.adapt(effect.event)) if is_adapted else effect.event
+            if (
+                isinstance(effect, StartActor)
+                and (child := machine.child(effect.src))
+                and child.is_typed
+                and effect.input
+            ):
+                refuse_unread(child.input_model, effect.input, "input", f"let the child {effect.id!r} start first")
+            scopes[task_id] = _Scope(contexts[id(effect.context)], events[id(effect.event)])
+    except Exception as error:
+        raise MigrationError([f"an unfinished effect does not fit: {error}"]) from None
+    return scopes
+
+
+def _replace_scopes(instance: LoadedInstance, scopes: dict[str, _Scope]) -> None:
+    """Going through the whole queue has the tasks that are in pages written again."""
+    queue = instance.agenda.queue
     queued = [queue.popleft() for _ in range(len(queue))]
-    tasks = (*queued, *instance.agenda.actors.values())
-    for effect in list(_pending_calls(instance, tasks)):
-        if id(effect.context) not in known:
-            known[id(effect.context)] = effect.context, migrated[dumps(effect.context)]
-        effect.context = known[id(effect.context)][1]
-    for task in tasks:
-        task.scope = None
+    for task in (*queued, *instance.agenda.actors.values()):
+        if isinstance(task.effect, Action | StartActor):
+            task.scope, (task.effect.context, task.effect.event) = None, scopes[task.id]
     for task in queued:
         queue.append(task)
 
@@ -89,7 +108,7 @@ def _waiting_events(instance: LoadedInstance, machine: Machine, migration: Migra
 class Fitted(NamedTuple):
     step: Step
     waiting_events: list[Event]
-    pending_contexts: dict[str, Any]
+    pending_scopes: dict[str, _Scope]
 
 
 def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> Fitted:
@@ -103,21 +122,21 @@ def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> 
             if "detached" not in actor:
                 problems += _unfit_actor(instance, machine, actor.get("was", id), actor["token"], actor["src"])
         events = _waiting_events(instance, machine, migration)
-        contexts = _pending_contexts(instance, machine, migration, step) if machine.is_typed else {}
+        scopes = _pending_scopes(instance, machine, migration, step) if machine.is_typed else {}
     except MigrationError as error:
         problems = [*error.reasons, *problems]
     if problems:
         raise MigrationError(dict.fromkeys(problems))
-    return Fitted(step, events, contexts)
+    return Fitted(step, events, scopes)
 
 
 def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) -> bool:
     """Say whether there was anything to do."""
     if instance.hash == machine.hash or instance.snapshot.status != "active":
         return False
-    (step, events, contexts), inbox = fitted(instance, machine, migration), instance.agenda.inbox
-    if contexts:
-        _replace_contexts(instance, contexts)
+    (step, events, scopes), inbox = fitted(instance, machine, migration), instance.agenda.inbox
+    if scopes:
+        _replace_scopes(instance, scopes)
     for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
         arrival.event, arrival.is_checked = event, True
         inbox.append(arrival)

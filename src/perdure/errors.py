@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 
@@ -115,6 +116,9 @@ class Failure(PerdureError):
         type: The chart's `event.error.type`. By default the name of the class.
         data: JSON data for `event.error.data`. Anything else becomes text.
         retry: Whether the work is tried again under its retry policy.
+        retry_after: A duration or a time before which the work is not tried again. It then is, whatever `retry` says,
+            and up to 100 such failures do not count against `max_retries`. Text may be a `Retry-After` header, so
+            digits alone are seconds, while a number is milliseconds.
 
     Example:
         ```python
@@ -122,12 +126,24 @@ class Failure(PerdureError):
         ```
     """
 
-    def __init__(self, message: str, type: str | None = None, data: Any = None, retry: bool = False) -> None:
+    # A subclass may have an attribute `retry_after` that means something else.
+    _retry_after: Any = None
+
+    def __init__(
+        self,
+        message: str,
+        type: str | None = None,
+        data: Any = None,
+        retry: bool = False,
+        *,
+        retry_after: int | float | str | timedelta | datetime | None = None,
+    ) -> None:
         super().__init__(message)
         self.message = message
         self.type = type or self.__class__.__name__
         self.data = data
         self.retry = retry
+        self._retry_after = retry_after
 
 
 RefusalKind = Literal["unknown", "state", "guard", "finished", "waiting", "stale"]

@@ -87,7 +87,7 @@ def as_failure(error: Mapping[str, Any]) -> Failure:
 
 
 def is_retryable(error: BaseException) -> bool:
-    return error.retry if _is_failure(error) else True
+    return (error.retry or error._retry_after is not None) if _is_failure(error) else True
 
 
 def _is_failure(error: BaseException) -> TypeGuard[Failure]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVa
 
 from perdure.chart.data import Event
 from perdure.core.effects import Action, Emit, Send, StartActor, StopActor, done_event, error_event
-from perdure.durable.attempts import CHILD_STOPPED
+from perdure.durable.attempts import CHILD_STOPPED, Failures
 
 # Every host has `report`, a child's result for its parent. The other verbs are for a host that has incidents.
 Verb = Literal["report", "escalate", "retry", "fail", "stop", "settle", "settled"]
@@ -35,14 +35,13 @@ Work = Action | StartActor | StopActor | Send | Emit | Command
 
 
 @dataclass(slots=True)
-class Task:
+class Task(Failures):
     """An effect that has not finished. `error` is that of its last failure."""
 
     id: str
     effect: Work
     stage: Stage = "waiting"
     attempts: int = 0
-    failures: int = 0
     due: int = 0
     error: dict[str, Any] | None = None
     # A start that was committed is attempted once, even if it is stopped first. This says that it has had that attempt.

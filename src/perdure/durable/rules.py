@@ -361,13 +361,15 @@ def _attempt_failed(
 ) -> Verdict:
     assert outcome.fault
     agenda, policy, effect, fault = instance.agenda, instance.policy, task.effect, outcome.fault
-    task.failures, task.error, task.was_tried = task.failures + 1, fault.error, True
+    task.error, task.was_tried = fault.error, True
     is_over = is_actor and not is_wanted(instance, task)
     if outcome.kind in ("failed", "no_receiver") and not is_over:
         overrides = effect.retry if isinstance(effect, Action | StartActor) else None
-        if (delay := retry_delay(policy.retry, overrides, task.failures, policy.chance)) is not None:
+        if (delay := task.add_failure(outcome, policy.retry, overrides, policy.chance, now)) is not None:
             task.due = now + delay
             return "retried"
+    else:
+        task.failures += 1
     if not isinstance(effect, StartActor) or (outcome.kind == "unfit" and not is_over):
         task.stage = "failed"
         return "failed_for_good"

@@ -218,6 +218,26 @@ class HostContract:
         chart = _chart(work={"entry": {"type": "flaky", "retry": _QUICKLY}, "invoke": invoke})
         self._check(case, load(chart, actions={"flaky": flaky}, actors={"flaky": flaky}))
 
+    def test_a_failure_with_retry_after_costs_no_retry(self) -> None:
+        attempts: list[int] = []
+
+        def throttled(effect: EffectInfo) -> None:
+            attempts.append(effect.attempt)
+            if effect.attempt == 2:
+                raise ConnectionError("the one retry")
+            if effect.attempt < 5:
+                raise Failure("slow down", retry_after="10ms")
+
+        def case(host: Host) -> None:
+            host.start("subject", "a")
+            host.result("a")
+            _same(attempts, [1, 2, 3, 4, 5] * 2)
+
+        retry = {**_QUICKLY, "max_retries": 1}
+        invoke = {"src": "throttled", "retry": retry, "onDone": "got"}
+        chart = _chart(work={"entry": {"type": "throttled", "retry": retry}, "invoke": invoke})
+        self._check(case, load(chart, actions={"throttled": throttled}, actors={"throttled": throttled}))
+
     def test_the_last_failure_goes_to_on_error_as_data(self) -> None:
         calls: list[str] = []
 

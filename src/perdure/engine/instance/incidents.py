@@ -39,7 +39,7 @@ def add_entry(instance: LoadedInstance, verb: str, incident: OpenIncident, has_c
 
 def _reset(task: StoredTask) -> None:
     task.stage, task.was_tried = "waiting", False
-    task.failures = task.losses = task.due = 0
+    task.failures = task.postponements = task.losses = task.due = 0
 
 
 def retry(instance: LoadedInstance) -> None:

@@ -39,6 +39,8 @@ class StoredTask(Task):
     losses: int = 0
     # Where the context and event of its effect are, if they are kept apart. They are then read only for a claim.
     scope: Version | None = None
+    # What the `per` of each of its function's limits gave for it. See `flow.limits`.
+    limit_keys: str = ""
 
 
 class TaskEncoder:
@@ -114,12 +116,14 @@ class TaskEncoder:
 
 
 def _encode_progress(task: StoredTask) -> tuple[Any, ...]:
-    if not (task.attempts or task.is_stopped or task.trace or task.due):
+    if not (task.attempts or task.is_stopped or task.trace or task.due or task.limit_keys):
         return ()
     lease = task.lease
     leased = (lease.name, lease.until, lease.span, lease.has_permit) if lease else (None, 0, 0, False)
     flags = (task.stage in ("failed", "unhandled"), task.has_ended, task.is_stopped)
-    return task.trace, task.attempts, task.failures, task.losses, task.due, task.error, *leased, *flags
+    # Format 1 has neither of these, and its readers refuse a task that does.
+    more = (task.postponements, task.limit_keys) if task.postponements or task.limit_keys else ()
+    return task.trace, task.attempts, task.failures, task.losses, task.due, task.error, *leased, *flags, *more
 
 
 def decode_tasks(data: list[Any], context: dict[str, Any] | None = None) -> list[StoredTask]:
@@ -130,9 +134,12 @@ def decode_tasks(data: list[Any], context: dict[str, Any] | None = None) -> list
         task = StoredTask(id, effect, scope=scope)
         if progress:
             task.trace, task.attempts, task.failures, task.losses, task.due, task.error = progress[:6]
-            lease, until, span, has_permit, is_held, has_ended, task.is_stopped = progress[6:]
+            lease, until, span, has_permit, is_held, has_ended, task.is_stopped = progress[6:13]
+            if len(progress) > 13:
+                task.postponements, task.limit_keys = progress[13:]
             task.lease = Lease(lease, until, span, has_permit) if lease else None
-            task.stage, task.was_tried = "running" if lease else _STAGES[is_held, has_ended], task.failures > 0
+            task.stage = "running" if lease else _STAGES[is_held, has_ended]
+            task.was_tried = task.failures + task.postponements > 0
         tasks.append(task)
     return tasks
 

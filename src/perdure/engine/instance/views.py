@@ -31,7 +31,7 @@ _STATUSES: dict[Stage, EffectStatus] = {
 
 def _pending(task: StoredTask) -> PendingEffect:
     status = _STATUSES[task.stage]
-    if status == "waiting" and task.due and task.failures:
+    if status == "waiting" and task.due and (task.failures or task.postponements):
         status = "retrying"
     elif status == "ended" and isinstance(task.effect, StopActor) and task.is_stopped:
         status = "waiting"  # for its function to settle

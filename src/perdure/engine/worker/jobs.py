@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from perdure.core.calling import Callee, EffectInfo, is_retryable
 from perdure.core.effects import Action, Emit, StartActor, StopActor
 from perdure.durable.agenda import Task
-from perdure.durable.attempts import AttemptOutcome, Supervision, kind_of_error, time_limit
+from perdure.durable.attempts import AttemptOutcome, Supervision, time_limit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Finish, ObsoleteError, Request
 from perdure.engine.commit.scheduler import Claim
@@ -207,7 +207,7 @@ class Job:
 
     def failed(self, position: int, error: BaseException) -> None:
         exit_if_forked(self.owner.committer.pid, error)
-        self.report(position, AttemptOutcome(kind_of_error(error, is_retryable(error)), fault=fault_of(error)))
+        self.report(position, AttemptOutcome.of_error(error, is_retryable(error), fault_of(error)))
 
     def give_back(self) -> None:
         """Let another worker have the task at once, if its function has not been called."""

@@ -7,6 +7,7 @@ for what records no outcome, such as a crash.
 
 import json
 import random
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -16,7 +17,7 @@ import inngest
 from perdure.chart.data import dumps, loads
 from perdure.chart.retry import Retry
 from perdure.core.calling import failure_data, is_retryable
-from perdure.durable.attempts import AttemptOutcome, retry_delay
+from perdure.durable.attempts import AttemptOutcome, Failures
 from perdure.errors import DataError, UnsupportedOperationError, UsageError
 from perdure.logs import logger
 
@@ -82,13 +83,17 @@ class Steps:
             outcome = await attempt(number)
             fields = {"work": work, **_encode(outcome)}
             # The decision is recorded too, so that a deploy with another policy cannot change the past.
-            pause = retry_delay(self.retry, overrides, number, random.random) if outcome.kind == "failed" else None
-            text = dumps(fields if pause is None else {**fields, "pause": pause})
+            past, now = Failures(failures=number - 1 - postponements, postponements=postponements), time.time_ns()
+            if outcome.kind == "failed":
+                pause = past.add_failure(outcome, self.retry, overrides, random.random, now // 1_000_000)
+                fields |= {} if pause is None else {"pause": pause}
+                fields |= {"postponements": past.postponements} if past.postponements else {}
+            text = dumps(fields)
             if len(json.dumps(text)) > MAX_OUTPUT_BYTES:
                 return dumps({"work": work, "unfit": "the result is larger than the 4 MB that Inngest stores"})
             return text
 
-        number = 1
+        number, postponements = 1, 0
         while True:
             outcome: Record = loads(await self.step.run(self.claim(id), record, number))
             if outcome["work"] != work:
@@ -102,4 +107,4 @@ class Steps:
                 return outcome
             if outcome["pause"]:
                 await self.step.sleep(self.claim(f"{id}/pause"), outcome["pause"])
-            number += 1
+            number, postponements = number + 1, outcome.get("postponements", 0)

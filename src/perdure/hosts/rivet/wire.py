@@ -11,7 +11,7 @@ from perdure.core.machine import Machine
 from perdure.core.snapshot import STOP, next_timer
 from perdure.durable import rules
 from perdure.durable.agenda import Agenda, Arrival, Child, Command, Ending, Parent, Task
-from perdure.durable.attempts import AttemptOutcome, Fault
+from perdure.durable.attempts import AttemptOutcome, Fault, RetryAfter
 from perdure.durable.ids import MAX_ID_LENGTH, digest
 from perdure.errors import DataError, SnapshotError
 from perdure.hosts.common import LARGEST_DEAD_LETTER, MAX_DEAD_LETTERS
@@ -92,7 +92,8 @@ def decode(saved: Saved, setting: Setting) -> State:
         rules.queue_report(state, "report")
     # `resume` is not read, because the actor has waited for it before it asks for a turn.
     if agenda.queue:
-        agenda.queue[0].attempts = agenda.queue[0].failures = saved.failures
+        first = agenda.queue[0]
+        first.failures, first.attempts = saved.failures, saved.failures + first.postponements
     else:
         agenda.transition_failures = saved.failures
     return state
@@ -102,8 +103,8 @@ def decode_job(saved: Saved, token: str, machine: Machine) -> Task:
     """A job's `attempt` is the one that is running, or with a `due` the one to come."""
     job = saved.jobs[token]
     task = _task(job, machine, _parent(saved))
-    task.attempts = task.failures = job["attempt"] - 1
-    task.due, task.was_tried, task.is_stopped = job["due"] or 0, task.failures > 0, job.get("stopped", False)
+    task.attempts, task.failures = job["attempt"] - 1, job["attempt"] - 1 - task.postponements
+    task.due, task.was_tried, task.is_stopped = job["due"] or 0, task.attempts > 0, job.get("stopped", False)
     if job["due"] is None:
         rules.attempt_began(task)
     return task
@@ -121,7 +122,7 @@ def _task(entry: Data, machine: Machine, parent: Parent | None) -> Task:
     assert not isinstance(effect, ScheduleTimer | CancelTimer)
     if parent:
         rules.inherit_settle(parent, effect)
-    return Task(entry["id"], effect)
+    return Task(entry["id"], effect, postponements=entry.get("postponements", 0))
 
 
 def _decode_arrival(state: State, entry: Data) -> None:
@@ -158,7 +159,7 @@ def encode(state: State) -> Saved:
     saved.resume = (agenda.queue[0].due if agenda.queue else agenda.transition_due) or None
     for task in agenda.actors.values():
         if isinstance(task.effect, StartActor) and task.stage in ("waiting", "running"):
-            job = {**_entry(task), "attempt": task.failures + 1, "due": task.due or None}
+            job = {**_entry(task), "attempt": task.failures + task.postponements + 1, "due": task.due or None}
             saved.jobs[str(task.effect.token)] = {**job, "stopped": True} if task.is_stopped else job
     settling = agenda.settling_tokens()
     for token, child in agenda.children.items():
@@ -169,7 +170,8 @@ def encode(state: State) -> Saved:
 
 def _entry(task: Task) -> Data:
     assert not isinstance(task.effect, Command)
-    return {"id": task.id, "effect": task.effect.to_json()}
+    entry = {"id": task.id, "effect": task.effect.to_json()}
+    return {**entry, "postponements": task.postponements} if task.postponements else entry
 
 
 def encode_outcome(token: str, attempt: int, outcome: AttemptOutcome) -> str:
@@ -182,14 +184,15 @@ def encode_outcome(token: str, attempt: int, outcome: AttemptOutcome) -> str:
             outcome = AttemptOutcome.unfit(too_large)
     error = small_error(outcome.fault.error) if outcome.fault else _CANCELLED
     ending = {"unfit": error} if outcome.kind == "unfit" else {"error": error, "retry": outcome.kind != "refused"}
-    return dumps({**head, **ending})
+    return dumps({**head, **ending, **({"after": outcome.retry_after} if outcome.retry_after else {})})
 
 
 def decode_outcome(body: Data) -> AttemptOutcome:
     if "unfit" in body:
         return AttemptOutcome("unfit", fault=Fault(body["unfit"]))
     if "error" in body:
-        return AttemptOutcome("failed" if body["retry"] else "refused", fault=Fault(body["error"]))
+        after = RetryAfter(*body["after"]) if "after" in body else None
+        return AttemptOutcome("failed" if body["retry"] else "refused", fault=Fault(body["error"]), retry_after=after)
     return AttemptOutcome("succeeded", body["output"])
 
 

@@ -100,7 +100,7 @@ class Services:
         assert isinstance(effect, Action | StartActor)
         if isinstance(effect, StartActor):
             effect.settle = job.get("settle", False)
-        number = job.get("failures", 0) + losses + 1
+        number = job.get("failures", 0) + job.get("postponements", 0) + losses + 1
         effect.deps, info = self.deps, EffectInfo(job["id"], job["key"], number, job["instance"], "stopped" in job)
         attempt = Attempt(effect, info, None if job["timeout"] is None else milliseconds(job["timeout"]))
         while True:

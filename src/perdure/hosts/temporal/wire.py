@@ -11,7 +11,7 @@ from perdure.core.calling import as_failure
 from perdure.core.effects import CancelTimer, ScheduleTimer, Send, StartActor, StopActor
 from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Child, Command, Ending, Parent, Work
-from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome, Fault
+from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome, Fault, OutcomeKind, RetryAfter
 from perdure.errors import DataError, InstanceCancelledError
 from perdure.hosts.temporal.state import Data, Delivery, Job, Setup, State
 
@@ -134,13 +134,14 @@ def encode_job(job: Job) -> Data:
         assert not isinstance(effect, Command)
         work = {"effect": effect.to_json()}
     past = _present(failures=job.failures, due=job.due, waits=job.waits, tried=job.was_tried, stopped=job.is_stopped)
-    return {"id": job.id, **work, **past}
+    return {"id": job.id, **work, **past, **_present(postponements=job.postponements)}
 
 
 def _decode_job(state: State, saved: Data) -> Job:
     job = state.new_task(saved["id"], work := _decode_work(state, saved))
     job.due, job.waits = saved.get("due", 0), saved.get("waits", 0)
-    job.attempts = job.failures = saved.get("failures", 0)
+    job.failures, job.postponements = saved.get("failures", 0), saved.get("postponements", 0)
+    job.attempts = job.failures + job.postponements
     job.was_tried, job.is_stopped = saved.get("tried", False), saved.get("stopped", False)
     job.delivery = Delivery(saved["to"], saved["message"]) if "to" in saved else None
     if state.agenda.parent:
@@ -197,7 +198,7 @@ def encode_outcome(outcome: AttemptOutcome) -> Data:
         return {"cancelled": True}
     if outcome.kind == "unfit":
         return {"fatal": outcome.fault.error}
-    answer = {"error": outcome.fault.error, "retry": outcome.kind == "failed"}
+    answer = {"error": outcome.fault.error, "retry": outcome.kind == "failed", **_present(after=outcome.retry_after)}
     with suppress(DataError):
         payload([answer, ENVELOPE], "the error")
         return answer
@@ -210,7 +211,9 @@ def decode_outcome(job: Job, answer: Data) -> AttemptOutcome:
         has_ended = isinstance(job.effect, StopActor) and not answer["output"]
         return AttemptOutcome("no_receiver" if has_ended else "succeeded", answer["output"])
     if "error" in answer:
-        return AttemptOutcome("failed" if answer.get("retry") else "refused", fault=Fault(answer["error"]))
+        after = RetryAfter(*answer["after"]) if "after" in answer else None
+        kind: OutcomeKind = "failed" if answer.get("retry") else "refused"
+        return AttemptOutcome(kind, fault=Fault(answer["error"]), retry_after=after)
     if "fatal" in answer:
         return AttemptOutcome("unfit", fault=Fault(answer["fatal"]))
     return AttemptOutcome("cancelled" if "cancelled" in answer else "unstarted")

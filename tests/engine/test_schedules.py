@@ -160,3 +160,17 @@ def test_a_malformed_message_is_kept_once_and_retried_with_a_correction(engines)
     engine.retry_dead_letter(letter.id, Message("c", "ADD"))
     engine.work(until_idle=True)
     assert (engine.get("c").context["n"], engine.dead_letters()) == (1, [])
+
+
+def test_a_firing_can_be_skipped_while_the_last_instance_is_active(engines, clock, caplog):
+    engine = engines(counter(), clock=clock)
+    assert engine.schedule("hourly", "@hourly", start="counter", overlap="skip", missed="all").overlap == "skip"
+    passing(engine, clock, "1h", 3)
+    assert started(engine) == ["2030-01-01T01:00"] and "is still active" in caplog.text
+    engine.send(engine.list()[0].id, "CLOSE")
+    passing(engine, clock, "3h")
+    assert started(engine) == ["2030-01-01T01:00", "2030-01-01T04:00"]
+    assert engine.schedules()[0].due == instant("2030-01-01T07:00Z")
+    for options in ({"to": "c", "event": "ADD", "overlap": "skip"}, {"start": "counter", "overlap": "never"}):
+        with pytest.raises(perdure.UsageError, match="overlap"):
+            engine.schedule("other", "@hourly", **options)

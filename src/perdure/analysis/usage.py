@@ -43,6 +43,7 @@ class Usage:
         self.actors: dict[str, list[model.Invoke]] = {}
         self._expanded: set[tuple[int, str | None]] = set()
         self._visit(reach.chart.context, Site(("context",), "xstate.init"))
+        self._visit_all((reach.chart.tenant, reach.chart.priority), Site(()))
         for state in reach.states:
             delays = [timer.delay for timer in state.after]
             initial = state.initial.actions if state.initial else ()

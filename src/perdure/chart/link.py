@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any
 
+from perdure.chart.expressions import Expression
 from perdure.chart.model import Act, After, Chart, Constant, Guard, Invoke, State, StateKind, Term, Transition
 from perdure.chart.problems import Place, Problems, choices, suggest
 
@@ -71,6 +72,8 @@ class Outline:
     input_model: str | None = None
     context_model: str | None = None
     event_models: dict[str, str] = field(default_factory=dict)
+    tenant: Expression | None = None
+    priority: Expression | None = None
     endings: set[str] = field(default_factory=set)
 
 
@@ -107,6 +110,8 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
         input_model=outline.input_model,
         context_model=outline.context_model,
         event_models=outline.event_models,
+        tenant=outline.tenant,
+        priority=outline.priority,
         endings=frozenset(outline.endings),
         document=document,
     )

@@ -198,6 +198,8 @@ class Chart:
     input_model: str | None
     context_model: str | None
     event_models: Mapping[str, str]
+    tenant: Expression | None
+    priority: Expression | None
     # The events by which a table says that a sub-machine has ended.
     endings: frozenset[str]
     document: Mapping[str, Any] = field(repr=False)

@@ -11,11 +11,13 @@ from perdure.chart.durations import milliseconds
 from perdure.chart.link import Draft, Outline
 from perdure.chart.model import Constant, Fields, Function, Invoke, Items, RetrySettings, Term
 from perdure.chart.problems import Place, choices
+from perdure.chart.rank import checked_priority
 from perdure.chart.retry import Retry
 from perdure.chart.source import FUNCTION, Source
 from perdure.errors import DataError
 
 NOTHING = Constant(None)
+RANK_KEYS = ("tenant", "priority")
 NOTES = ("description", "meta")
 ACTOR_KEYS = ("src", "id", "input", "timeout", "retry", "each", "concurrency", "failures", "settle")
 
@@ -58,7 +60,7 @@ class Reader:
         id = self.name(source.document["id"], ("id",)) if "id" in source.document else source.stem or "machine"
         self.outline = Outline(Draft(id, id, ()))
 
-    def header(self, document: dict[str, Any]) -> None:
+    def header(self, document: dict[str, Any], bare_names: bool = False) -> None:
         """The keys that a chart of either format may have at its top."""
         outline = self.outline
         if type(version := document.get("version")) is float:
@@ -67,6 +69,7 @@ class Reader:
             outline.version = str(version) if type(version) is int else self.name(version, ("version",))
         if (context := document.get("context")) is not None:
             outline.context = self.term(self.expect(context, dict, ("context",)), ("context",))
+        outline.tenant, outline.priority = (self.of_context(document.get(it), (it,), bare_names) for it in RANK_KEYS)
         schemas = self.mapping(document.get("schemas"), ("schemas",), _SCHEMA_KEYS)
         # XState's own `schemas` are JSON Schemas for editors. Only a name, or a class in its place, is a model.
         outline.input_model = self.model_name(schemas.get("input"), ("schemas", "input"))
@@ -76,6 +79,21 @@ class Reader:
         for event, model in self.mapping(schemas.get("events"), ("schemas", "events")).items():
             if name := self.model_name(model, ("schemas", "events", event)):
                 outline.event_models[unicodedata.normalize("NFC", event)] = name
+
+    def of_context(self, value: Any, place: Place, bare_names: bool) -> expressions.Expression | None:
+        """An expression that any process can work out from a stored context, so it cannot be a function."""
+        if value is None:
+            return None
+        text = value["@expr"] if isinstance(value, dict) and list(value) == ["@expr"] else value
+        found = self.expression(str(text) if type(text) is int else text, place, bare_names)
+        if not isinstance(found, expressions.Expression):
+            return None
+        if others := found.reads - {"context", "event" if bare_names else ""}:
+            self.problems.add(place, f"it can read only the context, not {min(others)!r}", "assign that to a field")
+        elif not found.reads and place == ("priority",):
+            with self.problems.catching(place):
+                checked_priority(found.evaluate(expressions.Scope()))
+        return found
 
     def model_name(self, value: Any, place: Place) -> str | None:
         return function_name(value) if value is None or isinstance(value, dict) else self.name(value, place)

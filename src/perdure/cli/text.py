@@ -39,7 +39,8 @@ def event(value: Event) -> str:
 def schedule_action(schedule: Schedule) -> str:
     if schedule.event is not None:
         return f"send {event(schedule.event)} to {schedule.to}"
-    return f"start {schedule.start}" + ("" if schedule.input is None else f" with {data(schedule.input)}")
+    start = f"start {schedule.start}" + ("" if schedule.input is None else f" with {data(schedule.input)}")
+    return start + (", unless the last is active" if schedule.overlap == "skip" else "")
 
 
 def failure(error: dict[str, Any]) -> str:

@@ -13,6 +13,7 @@ from perdure.errors import PerdureError, Refusal
 Outcome = Literal["applied", "ignored", "deferred", "duplicate", "waiting", "stale", "failed"]
 EntryOutcome = Literal["applied", "ignored", "deferred", "late", "operator"]
 IncidentKind = Literal["action", "actor", "message", "transition", "gap"]
+Overlap = Literal["allow", "skip"]
 Missed = Literal["once", "skip", "all"]
 EffectStatus = Literal["waiting", "running", "retrying", "ended", "held"]
 
@@ -232,6 +233,7 @@ class Schedule:
     to: str | None
     event: Event | None
     missed: Missed | None
+    overlap: Overlap = "allow"
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.chart.data import check, kind_name
 from perdure.chart.load import read_chart
+from perdure.chart.problems import choices
 from perdure.chart.records import field_keys, fields_by_name, from_data, is_model
 from perdure.core.machine import TYPED, Machine
 from perdure.core.models import refuse_unread
@@ -21,6 +22,17 @@ class HasContext(Protocol):
     def context(self) -> Mapping[str, Any]: ...
 
 
+def _expression(model: type, given: Any) -> Any:
+    """A field's name stands for the expression that reads it."""
+    if callable(given):
+        refuse("expected a field's name or an expression, not a function", "keep the function's result in a field")
+    if not (isinstance(given, str) and given.isidentifier()):
+        return int(given) if isinstance(given, int) else given
+    if given not in (keys := field_keys(model)):
+        refuse(f"{model.__name__} has no field {given!r}", choices(given, keys))
+    return f"context[{keys[given]!r}]"
+
+
 class Chart(Machine, State[Context]):
     """A chart in typed Python. It is its own outermost `State`, and goes wherever a `Machine` does.
 
@@ -34,6 +46,9 @@ class Chart(Machine, State[Context]):
             context that have the same names, and a function gets it whole by a parameter `input`.
         parallel: Whether the chart's own states are regions, which are all active together.
         description: A note for readers and tools.
+        tenant: The field of the context that says whose instance this is, or an expression such as
+            `"context.customer.id"`. Where work has to wait, tenants take turns.
+        priority: A field, an expression or a number from -1000 to 1000. Work of a higher priority goes first.
 
     Raises:
         ChartError: `context` or `input` is not a model. Other faults are raised by the call that makes them, or when
@@ -57,12 +72,15 @@ class Chart(Machine, State[Context]):
         input: type | None = None,
         parallel: bool = False,
         description: str | None = None,
+        tenant: str | None = None,
+        priority: str | int | None = None,
     ) -> None:
         for model in (context, input or context):
             if not is_model(model):
                 refuse(f"expected a pydantic model or a dataclass, not {model!r:.60}")
         self.id, self._lock, self._is_compiling = id, threading.RLock(), False
-        root = Node(id=id, version=version, type="parallel" if parallel else None, description=description)
+        rank = {"tenant": _expression(context, tenant), "priority": _expression(context, priority)}
+        root = Node(id=id, version=version, type="parallel" if parallel else None, description=description, **rank)
         State.__init__(self, Draft(Types(context, input or context)), root, id, "", id)
         if input is not None:
             root["context"] = Use(self._first_context, "value", "initial context", given_name="initial context")

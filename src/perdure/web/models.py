@@ -79,6 +79,7 @@ class Recurrence(_Strict):
     to: Id | None = None
     event: CallersEvent | None = None
     missed: records.Missed = Field("once", description="What becomes of firings that no worker was there for")
+    overlap: records.Overlap = Field("allow", description="Whether to start one while the last is still active")
 
 
 class Error(_Strict):

@@ -56,7 +56,7 @@ class Workflow:
     async def decide(self, request):
         return loads(dumps(await self.host.services.decide(loads(dumps(request)))))
 
-    def perform(self, job, request, lease, ended):
+    def perform(self, job, request, lease, rank, ended):
         def done(task):
             self.activities.remove(task)
             ended({"unstarted": True} if task.cancelled() else loads(dumps(task.result())))
@@ -68,7 +68,7 @@ class Workflow:
         self.host.most_pending = max(self.host.most_pending, len(self.activities))
         return task.cancel
 
-    async def start_child(self, id, state, lost):
+    async def start_child(self, id, state, rank, lost):
         self.host.workflows[id] = Workflow(self.host, id, state)
 
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from temporalio import activity
 from temporalio.client import WorkflowExecutionStatus
 from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
@@ -187,3 +188,20 @@ def test_a_typed_chart_goes_as_on_the_engine_and_replays_without_its_models(open
         await create_replayer().replay_workflow(await host.handle("o").fetch_history())
 
     host.run(replay())
+
+
+def test_priority_and_tenant_become_temporals_own_and_children_inherit_them(open_host):
+    def work():
+        found = activity.info().priority
+        return [found.priority_key, found.fairness_key]
+
+    def chart(id, actor, **rank):
+        done = {"type": "final", "output": {"@expr": "event.output"}}
+        states = {"a": {"invoke": {"src": "work", "onDone": "b"}}, "b": done}
+        return perdure.load({"id": id, "initial": "a", "states": states, **rank}, actors={"work": actor})
+
+    rank = {"tenant": "context.customer", "priority": "context.urgency"}
+    with open_host([chart("own", work, **rank), chart("parent", chart("child", work), **rank)]) as host:
+        host.start("own", "a", {"customer": 7, "urgency": 9})
+        host.start("parent", "b", {"customer": "acme", "urgency": -1})
+        assert [host.result("a"), host.result("b")] == [[1, "7"], [4, "acme"]]

@@ -61,6 +61,7 @@ class _Writer:
     def config(self) -> Config:
         chart = self.chart
         head = _present(id=chart.id, version=chart.version, context=self.term(chart.context))
+        head |= _present(tenant=self.term(chart.tenant), priority=self.term(chart.priority))
         schemas = _present(input=chart.input_model, context=chart.context_model, events=dict(chart.event_models))
         return head | self.state(chart.states[0]) | _present(**self.declared, schemas=schemas)
 

@@ -11,7 +11,7 @@ from perdure.cli.charts import machine_named
 from perdure.cli.inputs import parse_event
 from perdure.cli.options import checked, json_option, limit_option, subcommand
 from perdure.cli.target import engine_of, existing_engine
-from perdure.engine.records import Missed, Schedule
+from perdure.engine.records import Missed, Overlap, Schedule
 
 
 @subcommand()
@@ -28,6 +28,13 @@ from perdure.engine.records import Missed, Schedule
     default="once",
     show_default=True,
     help="What becomes of firings that fell due while no worker ran.",
+)
+@click.option(
+    "--overlap",
+    type=click.Choice(get_args(Overlap)),
+    default="allow",
+    show_default=True,
+    help="Whether --start starts an instance while its last one is still active.",
 )
 def schedule_command(name: str, cron: str, timezone: str, start: str | None, **options: Any) -> None:
     """Start an instance or send an event whenever CRON, such as '0 9 * * mon', is due. It replaces one of that NAME."""

@@ -52,6 +52,22 @@ def _due_times(rule: Rule, due: int, now: int) -> tuple[list[int], int | None]:
     return [due], next(after(now), None)
 
 
+def _without_overlap(runtime: Runtime, name: str, rule: Rule, moments: list[int]) -> list[int]:
+    """The last instance is found by its id, so workers that fire together need agree on nothing else.
+
+    Of several firings that were missed only the first is made, since its instance would be active at the others.
+    """
+    last = runtime.read(Session.last_started, rule.start or "", _instance_id(name, 0), _instance_id(name, moments[0]))
+    if last is None or last[1] != "active":
+        return moments[:1]
+    logger.warning("Schedule %r skips %s, since instance %r is still active", name, iso(moments[0]), last[0])
+    return []
+
+
+def _instance_id(name: str, at: int) -> str:
+    return f"{name}@{iso(at)}"
+
+
 class _Firing(NamedTuple):
     key: str
     message: Message | None
@@ -72,6 +88,8 @@ class _Due:
         moments, following = _due_times(rule, first, now)
         if not moments:
             logger.warning("Schedule %r skips what it has missed since %s", name, iso(first))
+        elif rule.overlap == "skip":
+            moments = _without_overlap(runtime, name, rule, moments)
         firings = [_firing(runtime, name, rule, at) for at in moments]
         for _, _, request in firings:
             request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
@@ -194,6 +212,6 @@ def _firing(runtime: Runtime, name: str, rule: Rule, at: int) -> _Firing:
         reason = f"the worker was lost in {rule.losses} attempts to start it; a guard or assignment may kill it"
         return _Firing(key, None, Request.settled(TransitionError(reason)))
     try:
-        return _Firing(key, None, runtime.requests.start(rule.start, f"{name}@{iso(at)}", rule.input))
+        return _Firing(key, None, runtime.requests.start(rule.start, _instance_id(name, at), rule.input))
     except PerdureError as error:
         return _Firing(key, None, Request.settled(error))

@@ -9,7 +9,7 @@ from perdure.core.machine import Machine
 from perdure.engine.admin import schedules
 from perdure.engine.admin.schedules import Rule
 from perdure.engine.arguments import identifier
-from perdure.engine.records import Missed, Schedule
+from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
 
 
@@ -58,6 +58,7 @@ class ScheduleCalls:
         to: str | None = None,
         event: AnyEvent | None = None,
         missed: Missed = "once",
+        overlap: Overlap = "allow",
     ) -> Schedule:
         """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
 
@@ -71,6 +72,7 @@ class ScheduleCalls:
             event: The event for `to`.
             missed: What to do about firings that no worker was there for: make one (`once`), none (`skip`) or
                 `all`.
+            overlap: With `skip`, a firing starts nothing while the instance that the schedule last started is active.
 
         Returns:
             The schedule, with its next due time.
@@ -79,7 +81,7 @@ class ScheduleCalls:
             DataError: The expression or the zone cannot be read.
             UsageError: It has both or neither of `start` and `to`.
         """
-        rule = Rule(cron, schedules.zone_name(timezone), missed, input=input, to=to)
+        rule = Rule(cron, schedules.zone_name(timezone), missed, input=input, to=to, overlap=overlap)
         return schedules.repeat(self._runtime, name, rule, start, event)
 
     def schedules(self, *, after: str | None = None, limit: int = 100) -> list[Schedule]:

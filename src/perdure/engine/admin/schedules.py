@@ -18,7 +18,7 @@ from perdure.chart.records import AnyEvent, as_text
 from perdure.core.machine import Machine
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, page_bounds
-from perdure.engine.records import Missed, Schedule
+from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, UsageError
@@ -81,9 +81,11 @@ class Rule:
     # While a start is under way: when its lease ends, and how many leases on it were lost before.
     leased_until: int | None = None
     losses: int = 0
+    overlap: Overlap = "allow"
 
     def text(self) -> str:
         timing = {"cron": self.cron, "timezone": self.timezone, "missed": self.missed} if self.cron else {}
+        timing |= {} if self.overlap == "allow" else {"overlap": self.overlap}
         sends = {"to": self.to, "event": self.event, "id": self.event_id}
         work = {"start": self.start, "input": self.input} if self.start else sends
         lease = {} if self.leased_until is None else {"leased_until": self.leased_until, "losses": self.losses}
@@ -97,7 +99,9 @@ class Rule:
 
 def _record_of(name: str, due: int, body: str) -> Schedule:
     it = Rule.parse(body)
-    return Schedule(name, due, it.cron, it.cron and it.timezone, it.start, it.input, it.to, it.event, it.missed)
+    return Schedule(
+        name, due, it.cron, it.cron and it.timezone, it.start, it.input, it.to, it.event, it.missed, it.overlap
+    )
 
 
 def select(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
@@ -130,6 +134,8 @@ def repeat(runtime: Runtime, name: str, rule: Rule, start: str | Machine | None,
     key = identifier(name, "a schedule's name")
     if rule.missed not in get_args(Missed):
         raise UsageError(f"missed is {rule.missed!r:.60}, but must be 'once', 'skip' or 'all'")
+    if rule.overlap not in get_args(Overlap) or (rule.overlap == "skip" and start is None):
+        raise UsageError(f"overlap is {rule.overlap!r:.60}, but must be 'allow' or, in a schedule with start, 'skip'")
 
     def find_due(session: Session, now: int) -> int:
         due, stored = next(firings(rule.cron, rule.timezone, now), None), session.schedule(key)

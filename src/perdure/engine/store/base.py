@@ -227,6 +227,12 @@ class Session(AbstractContextManager["Session", None]):
             AND (due, name) > (?, ?) ORDER BY due, name LIMIT ?"""
         return self.page(sql, (chart, now, after[0], *after, limit), ["body"])
 
+    def last_started(self, chart: str, first: str, end: str) -> tuple[str, str] | None:
+        """The id and status of the chart's last instance that has no parent, among the ids from `first` to `end`."""
+        sql = """SELECT id, status FROM {p}instances WHERE id >= ? AND id < ? AND chart = ? AND parent IS NULL
+            ORDER BY id DESC LIMIT 1"""
+        return next(iter(self.query(sql, (first, end, chart))), None)
+
     def put_schedule(self, name: str, chart: str, due: int, body: str) -> None:
         self.lock(())
         sql = """INSERT INTO {p}schedules VALUES (?, ?, ?, ?)

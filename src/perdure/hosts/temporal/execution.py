@@ -238,7 +238,7 @@ class Execution:
         child.agenda.parent = Parent(state.id, start.id, start.token, settles=job.settles and not start.detached)
         child.parent_execution, id = state.execution, self.agenda.children[start.token].id
         try:
-            await self.port.start_child(id, wire.pack(child), partial(self._child_lost, start.token))
+            await self.port.start_child(id, wire.pack(child), self.jobs.rank(), partial(self._child_lost, start.token))
         except DataError as error:
             self._child_ended(start.token, Ending("error", error=failure_data(error)))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from perdure.chart.rank import Rank, rank_of
 from perdure.chart.retry import Retry, delay_after, overridden
 from perdure.durable import rules
 from perdure.durable.attempts import AttemptOutcome
@@ -50,6 +51,10 @@ class Jobs:
                 self._attempt(job)
         return min(dues, default=None)
 
+    def rank(self) -> Rank:
+        state, warn = self.state, partial(self.port.warn, "The chart's tenant or priority is passed over: %r")
+        return rank_of(state.machine.chart, state.snapshot.context, Rank(), warn) if state.snapshot else Rank()
+
     def cancel(self, id: str) -> None:
         activity = self.running[id]
         if not activity.is_cancelled:
@@ -70,7 +75,8 @@ class Jobs:
         except DataError as error:
             self.ended(job, AttemptOutcome.unfit(error))
             return
-        cancel = self.port.perform(saved, text, state.lease, partial(self._attempted, job, saved.get("due", 0)))
+        attempted = partial(self._attempted, job, saved.get("due", 0))
+        cancel = self.port.perform(saved, text, state.lease, self.rank(), attempted)
         self.running[job.id] = Activity(cancel, len(text))
         self.size += len(text)
 

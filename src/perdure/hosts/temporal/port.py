@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from perdure.chart.rank import Rank
 from perdure.hosts.temporal.state import Data
 
 
@@ -27,11 +28,13 @@ class Port(Protocol):
     async def decide(self, request: Data) -> Data:
         """Have `Services.decide` answer, as a local activity."""
 
-    def perform(self, job: Data, request: str, lease: int, ended: Callable[[Data], None]) -> Callable[[], object]:
+    def perform(
+        self, job: Data, request: str, lease: int, rank: Rank, ended: Callable[[Data], None]
+    ) -> Callable[[], object]:
         """Have `Services.perform` answer, as an activity, and give a function that cancels it.
 
         The outcome may also be `unstarted` after a cancellation, or `fatal` after too many lost workers.
         """
 
-    async def start_child(self, id: str, state: str, lost: Callable[[str], None]) -> None:
+    async def start_child(self, id: str, state: str, rank: Rank, lost: Callable[[str], None]) -> None:
         """Start a workflow that outlives this run. `lost` hears why, if it cannot start or ends with no report."""

@@ -6,9 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import exceptions, workflow
-from temporalio.common import RetryPolicy, WorkflowIDReusePolicy
+from temporalio.common import Priority, RetryPolicy, WorkflowIDReusePolicy
 
 from perdure.chart.data import dumps, loads
+from perdure.chart.rank import Rank
+from perdure.durable.ids import digest
 from perdure.hosts.temporal.execution import Execution
 from perdure.hosts.temporal.state import Data
 from perdure.hosts.temporal.wire import pack
@@ -79,7 +81,9 @@ class WorkflowPort:
             return {"error": {"type": "TransitionError", "message": message, "data": None}, "retry": True}
         return dict(loads(answer))
 
-    def perform(self, job: Data, request: str, lease: int, ended: Callable[[Data], None]) -> Callable[[], object]:
+    def perform(
+        self, job: Data, request: str, lease: int, rank: Rank, ended: Callable[[Data], None]
+    ) -> Callable[[], object]:
         effect = job.get("effect", {})
         handle = workflow.start_activity(
             PERFORM,
@@ -91,11 +95,12 @@ class WorkflowPort:
             heartbeat_timeout=timedelta(milliseconds=lease),
             retry_policy=RetryPolicy(maximum_attempts=MAX_LOSSES if effect else 0),
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
+            priority=_priority(rank),
         )
         handle.add_done_callback(lambda _: ended(_outcome_of(handle)))
         return handle.cancel
 
-    async def start_child(self, id: str, state: str, lost: Callable[[str], None]) -> None:
+    async def start_child(self, id: str, state: str, rank: Rank, lost: Callable[[str], None]) -> None:
         def closed(handle: "asyncio.Future[Any]") -> None:
             self.children -= 1
             error = None if handle.cancelled() else handle.exception()
@@ -109,12 +114,19 @@ class WorkflowPort:
                 id=id,
                 id_reuse_policy=WorkflowIDReusePolicy.ALLOW_DUPLICATE,
                 parent_close_policy=workflow.ParentClosePolicy.ABANDON,
+                priority=_priority(rank),
             )
         except exceptions.FailureError as error:
             lost(f"the child {id!r} could not start: {error}")
         else:
             self.children += 1
             handle.add_done_callback(closed)
+
+
+def _priority(rank: Rank) -> Priority:
+    """Temporal has five priorities, of which 1 is first and 3 is usual, and keys of 64 bytes. It inherits the rest."""
+    tenant = digest(dumps(rank.tenant)) if rank.tenant and len(dumps(rank.tenant).encode()) > 64 else rank.tenant
+    return Priority(None if rank.priority is None else min(max(3 - rank.priority, 1), 5), tenant)
 
 
 def _outcome_of(handle: "asyncio.Future[str]") -> Data:

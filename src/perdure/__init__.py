@@ -10,11 +10,13 @@ from perdure.core.machine import Machine, load
 from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
+from perdure.engine.limits import Limit
 from perdure.engine.records import (
     DeadLetter,
     Incident,
     Instance,
     JournalEntry,
+    LimitStatus,
     Message,
     Outcome,
     PendingEffect,
@@ -80,6 +82,8 @@ __all__ = [
     "InstanceNotFoundError",
     "Invoke",
     "JournalEntry",
+    "Limit",
+    "LimitStatus",
     "LoopError",
     "Machine",
     "Message",

@@ -20,6 +20,7 @@ COMMANDS = {
     "show": ("show", "Show an instance, and what it waits for."),
     "list": ("instances", "List instances."),
     "history": ("instances", "Show an instance's journal."),
+    "limits": ("limits", "Show the limits, and the work that runs and waits under each."),
     "worker": ("processes", "Run effects, timers and queued events."),
     "serve": ("processes", "Run the HTTP API, a worker and the brokers' consumers."),
     "retry": ("incidents", "Try an incident's work, or a dead letter, again."),

@@ -16,7 +16,7 @@ def overdue(engine: Engine, instance: Instance) -> list[str]:
     if instance.due_at is None or (delay := backend.now() - instance.due_at) < 0:
         return []
     obstacles = _obstacles(backend, instance) if has_app else []
-    if delay < _TOLERANCE and not obstacles:
+    if not obstacles and (delay < _TOLERANCE or any(each.waits_for == "limit" for each in instance.effects)):
         return []
     version = f"version {instance.chart_version}" if instance.chart_version else "this version"
     advice = "--app can serve it, so its workers are stopped or behind" if has_app else "add --app for the reason"

@@ -1,5 +1,6 @@
 """Checks of the ids and numbers that callers give, and the types of their keyword options."""
 
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, TypedDict
 
@@ -32,6 +33,11 @@ def chart_id(chart: Any) -> str | None:
     if chart is None or isinstance(chart, str):
         return chart and str.__str__(chart)
     return chart.id if isinstance(chart, Machine) else identifier(chart, "chart")
+
+
+def names(given: Iterable[str], name: str) -> frozenset[str]:
+    """One name may stand for a list of it."""
+    return frozenset(identifier(each, f"each of {name}") for each in ([given] if isinstance(given, str) else given))
 
 
 def whole(value: Any, name: str, least: int = 1) -> int:

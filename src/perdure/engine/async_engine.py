@@ -196,6 +196,7 @@ class AsyncEngine:
         await self.stop()
         await _run_in(self._threads, self._runtime.store.close)
 
+    limits = _in_thread(Engine.limits, only_reads=True)
     can = _in_thread(Engine.can)
     send_many = _in_thread(Engine.send_many)
     get = _in_thread(Engine.get, only_reads=True)

@@ -21,9 +21,10 @@ from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
 from perdure.engine.admin.schedule_calls import ScheduleCalls
-from perdure.engine.arguments import SendOptions, instance_key
+from perdure.engine.arguments import SendOptions, instance_key, names
 from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
+from perdure.engine.limits import Limits
 from perdure.engine.queries import listing, results, verdicts
 from perdure.engine.records import Instance, JournalEntry, Message, Receipt
 from perdure.engine.runtime import Runtime
@@ -48,7 +49,8 @@ class Engine(AdminCalls, ScheduleCalls):
         retry: The policy for effects that have none of their own. The default is `Retry()`.
         lease: How long a dead worker's work waits before another takes it.
         max_concurrent_jobs: How many functions and deliveries this worker runs at a time.
-        limits: By an action's or actor's name, how many may run at a time among all workers.
+        limits: By an action's or actor's name, a `Limit` or a list of them, which hold among all workers. A number is
+            how many may run at a time.
         gap_timeout: How long a missing `sequence_id` is waited for before it is an incident.
         store_timeout: How long a call waits for a locked, silent or unreachable database.
         poll_interval: The longest time between a worker's looks for work. The default depends on the database.
@@ -60,6 +62,8 @@ class Engine(AdminCalls, ScheduleCalls):
         redact: Given a copy of a context, it returns what log records may carry.
         telemetry: Whether to record metrics and spans. It needs the extra `telemetry`.
         adapters: By chart id, a migration whose `events` are applied to what comes in.
+        only_functions: The names of the only actions and actors that this worker runs.
+        exclude_functions: The names of those that it leaves to other workers.
 
     Raises:
         UsageError: An option is unfit.
@@ -82,7 +86,7 @@ class Engine(AdminCalls, ScheduleCalls):
         retry: Retry | None = None,
         lease: Duration = "30s",
         max_concurrent_jobs: int = 100,
-        limits: Mapping[str, int] | None = None,
+        limits: Mapping[str, Limits] | None = None,
         gap_timeout: Duration = "5m",
         store_timeout: Duration = "30s",
         poll_interval: Duration | None = None,
@@ -94,6 +98,8 @@ class Engine(AdminCalls, ScheduleCalls):
         redact: Callable[[dict[str, Any]], Any] | None = None,
         telemetry: bool = False,
         adapters: Mapping[str, Migration] | None = None,
+        only_functions: Iterable[str] | None = None,
+        exclude_functions: Iterable[str] = (),
     ) -> None:
         settings = Settings(
             deps,
@@ -110,6 +116,8 @@ class Engine(AdminCalls, ScheduleCalls):
             redact,
             telemetry,
             dict(adapters or {}),
+            None if only_functions is None else names(only_functions, "only_functions"),
+            names(exclude_functions, "exclude_functions"),
         )
         self._runtime = Runtime(open_store(url, migrate, schema, settings.store_timeout), machines, settings)
 

@@ -7,7 +7,7 @@ from typing import Any
 from perdure.chart.data import brief
 from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot
-from perdure.engine.records import Instance, Receipt
+from perdure.engine.records import Instance, PendingEffect, Receipt
 from perdure.errors import DataError, PerdureError, Refusal
 
 
@@ -22,6 +22,14 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def plain_reason(reason: Refusal | None) -> dict[str, Any] | None:
     return None if reason is None else {"kind": reason.kind, "guard": reason.guard, "message": str(reason)}
+
+
+def waiting_in_words(effect: PendingEffect) -> str:
+    """What follows "waits for"."""
+    if effect.waits_for == "limit":
+        return f"the limit of {', and of '.join(map(str, effect.limits))}"
+    words = {"turn": "an earlier effect", "retry": "its retry", "worker": "a worker", "operator": "an operator"}
+    return words.get(effect.waits_for or "", "")
 
 
 def plain(value: Any) -> Any:

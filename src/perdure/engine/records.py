@@ -8,11 +8,13 @@ from perdure.chart.data import Event
 from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, Status, copied
+from perdure.engine.limits import Limit
 from perdure.errors import PerdureError, Refusal
 
 Outcome = Literal["applied", "ignored", "deferred", "duplicate", "waiting", "stale", "failed"]
 EntryOutcome = Literal["applied", "ignored", "deferred", "late", "operator"]
 IncidentKind = Literal["action", "actor", "message", "transition", "gap"]
+WaitsFor = Literal["turn", "retry", "limit", "worker", "operator"]
 Overlap = Literal["allow", "skip"]
 Missed = Literal["once", "skip", "all"]
 EffectStatus = Literal["waiting", "running", "retrying", "ended", "held"]
@@ -110,7 +112,13 @@ class Timer:
 
 @dataclass(frozen=True, slots=True)
 class PendingEffect:
-    """An effect that has not finished. `due` is when it is retried, and `error` is why."""
+    """An effect that has not finished. `due` is when it is retried, and `error` is why.
+
+    Attributes:
+        waits_for: Only from `get`, for one that is waiting: its `turn` after an earlier effect, its `retry`, a `limit`,
+            a `worker` with a free slot, or an `operator`.
+        limits: The limits that hold it up.
+    """
 
     id: str
     kind: str
@@ -119,6 +127,27 @@ class PendingEffect:
     attempts: int
     due: int | None
     error: dict[str, Any] | None
+    waits_for: WaitsFor | None = field(default=None, compare=False)
+    limits: list[Limit] = field(default_factory=list, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class LimitStatus:
+    """A function's limits, and the work under them.
+
+    Attributes:
+        function: The name of the action or actor.
+        limits: Those that the last worker to start had for it, or else this engine's own.
+        running: How many attempts are running.
+        waiting: How many instances have work that could start but for a limit or a slot. It counts to 10,000.
+        is_capped: Whether more than that are waiting.
+    """
+
+    function: str
+    limits: list[Limit]
+    running: int
+    waiting: int
+    is_capped: bool
 
 
 @dataclass(frozen=True, slots=True)

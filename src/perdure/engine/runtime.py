@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, field
+from functools import cache, partial
 from itertools import islice
 from typing import Any, TypeVar, TypeVarTuple
 
@@ -21,6 +22,7 @@ from perdure.engine.instance import views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import Instance, Message, Receipt
+from perdure.engine.scheduling import status
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import DatabaseError, LockedError
@@ -139,7 +141,11 @@ class Runtime:
         return self.read(lambda session: list(query(session)))
 
     def get(self, id: str, connection: Any = None) -> Instance:
-        return self.read_on(connection, lambda session: views.described(session, self.catalog, row_of(session, id)))
+        def describe(session: Session) -> Instance:
+            scene = views.Scene(cache(partial(self.settings.now, session)), status.limit_finder(session, self.settings))
+            return views.described(session, self.catalog, row_of(session, id), scene)
+
+        return self.read_on(connection, describe)
 
     def read_on(self, connection: Any, query: Callable[[Session], Result]) -> Result:
         """As `read`, but in the caller's transaction if there is a `connection`."""

@@ -1,6 +1,7 @@
 """An engine's options, checked."""
 
 import random
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -9,8 +10,11 @@ from importlib import import_module
 from typing import Any, Protocol
 
 from perdure.chart.retry import Retry
+from perdure.core.effects import LOG
+from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.durable.rules import Policy
+from perdure.engine.limits import Bound, Limits, as_limits, bounds_of
 from perdure.engine.store.base import Session
 from perdure.errors import UsageError
 
@@ -28,7 +32,7 @@ class Settings:
     retry: Retry = field(default_factory=Retry)
     lease: int = 30_000
     max_concurrent_jobs: int = 100
-    limits: Mapping[str, int] = field(default_factory=dict)
+    limits: Mapping[str, Limits] = field(default_factory=dict)
     gap_timeout: int = 300_000
     store_timeout: int = 30_000
     poll_interval: int | None = None
@@ -38,6 +42,8 @@ class Settings:
     redact: Callable[[dict[str, Any]], Any] | None = None
     telemetry: bool = False
     adapters: Mapping[str, Migration] = field(default_factory=dict)
+    only_functions: frozenset[str] | None = None
+    exclude_functions: frozenset[str] = frozenset()
     chance: Callable[[], float] = random.random
 
     def __post_init__(self) -> None:
@@ -47,8 +53,9 @@ class Settings:
             import_module("perdure.engine.telemetry")  # so that a missing extra shows now
         if not all(isinstance(each, Migration) for each in self.adapters.values()):
             raise UsageError("adapters maps a chart's id to a perdure.Migration, whose events are used")
-        counts = {"max_concurrent_jobs": self.max_concurrent_jobs, "lease": self.lease}
-        for name, count in {**counts, **{f"limits[{name!r}]": each for name, each in self.limits.items()}}.items():
+        for function, given in self.limits.items():
+            as_limits(function, given)
+        for name, count in {"max_concurrent_jobs": self.max_concurrent_jobs, "lease": self.lease}.items():
             if type(count) is not int or count < 1:
                 raise UsageError(f"{name} is {count!r}, but must be a whole number from 1")
         for name in ("around_attempt", "on_emit", "redact"):
@@ -59,6 +66,28 @@ class Settings:
     def time_slice(self) -> float:
         """The seconds for which one instance, or one group of a commit, may keep the others waiting."""
         return min(max(self.lease / 10_000, 0.02), 0.25)
+
+    @cached_property
+    def bounds(self) -> Mapping[str, tuple[Bound, ...]]:
+        """By function, for those that have a limit."""
+        found = {name: bounds_of(name, as_limits(name, it), self.clock is None) for name, it in self.limits.items()}
+        return {name: bounds for name, bounds in found.items() if bounds}
+
+    @cached_property
+    def is_routed(self) -> bool:
+        return self.only_functions is not None or bool(self.exclude_functions)
+
+    def runs(self, machine: Machine, function: str | None) -> bool:
+        """Every worker delivers messages, starts children and writes the chart's log lines."""
+        if not self.is_routed or function is None or function == LOG or machine.child(function):
+            return True
+        return function not in self.exclude_functions and (
+            self.only_functions is None or function in self.only_functions
+        )
+
+    def seconds(self) -> float:
+        """A time of this process's own, for short waits."""
+        return self.clock.now() / 1000 if self.clock else time.monotonic()
 
     @cached_property
     def policy(self) -> Policy:

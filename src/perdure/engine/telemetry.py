@@ -12,7 +12,7 @@ from perdure.processes import may_be_signal
 with extra("telemetry"):
     from opentelemetry import trace
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-    from prometheus_client import Counter, Histogram
+    from prometheus_client import Counter, Gauge, Histogram
 
 _SECONDS = (0.005, 0.025, 0.1, 0.5, 1, 5, 30, 120, 600, 3600)
 # No label has an id or an event's type, which outsiders choose, so the number of series is bounded.
@@ -27,6 +27,8 @@ _DELAYS = {
     "lag": Histogram("perdure_event_lag_seconds", "How long stored events waited.", ["chart"], buckets=_SECONDS),
     "lateness": Histogram("perdure_timer_lateness_seconds", "How late timers fired.", ["chart"], buckets=_SECONDS),
 }
+_RUNNING = Gauge("perdure_limit_running", "Attempts under a function's limits, among all workers.", ["function"])
+_WAITING = Gauge("perdure_limit_waiting", "Instances that wait behind a function's limits, up to 10,000.", ["function"])
 _PROPAGATOR = TraceContextTextMapPropagator()
 _TRACER = trace.get_tracer("perdure")
 
@@ -52,6 +54,12 @@ def count(chart: str, outcomes: Iterable[str], measures: Iterable[tuple[str, int
             _COUNTERS[name].labels(chart).inc(value)
         else:
             _DELAYS[name].labels(chart).observe(value / 1000)
+
+
+@_harmless()
+def measure_limit(function: str, running: int, waiting: int) -> None:
+    _RUNNING.labels(function).set(running)
+    _WAITING.labels(function).set(waiting)
 
 
 def _context(parent: str | None) -> Any:

@@ -11,6 +11,7 @@ from perdure.chart.data import brief
 from perdure.chart.problems import choices
 from perdure.chart.source import read_file
 from perdure.engine.backend import Settings
+from perdure.engine.limits import Limits
 from perdure.errors import ChartError, DataError, Problem, UsageError
 from perdure.service import values
 from perdure.service.values import Reader, mapping, one_of, several, text, whole
@@ -40,7 +41,9 @@ class Config:
     event_polling_interval: int | None = _setting(values.period)
     max_concurrent_jobs: int | None = _setting(whole(1))
     retry_policy: Mapping[str, Any] | None = _setting(values.retry_policy)
-    limits: Mapping[str, int] | None = _setting(mapping(lambda _: whole(1)))
+    limits: Mapping[str, Limits] | None = _setting(mapping(lambda _: values.limits))
+    only_functions: tuple[str, ...] | None = _setting(several(text, ","))
+    exclude_functions: tuple[str, ...] | None = _setting(several(text, ","))
     lease: int | None = _setting(values.period)
     gap_timeout: int | None = _setting(values.duration)
 
@@ -63,6 +66,8 @@ class Config:
             "max_concurrent_jobs": self.max_concurrent_jobs,
             "retry": replace(settings.retry, **(self.retry_policy or {})),
             "limits": {**settings.limits, **(self.limits or {})},
+            "only_functions": None if self.only_functions is None else frozenset(self.only_functions),
+            "exclude_functions": None if self.exclude_functions is None else frozenset(self.exclude_functions),
             "lease": self.lease,
             "gap_timeout": self.gap_timeout,
         }

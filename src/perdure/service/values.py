@@ -10,6 +10,7 @@ from perdure.chart.data import brief, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.retry import Retry
+from perdure.engine.limits import Limit, Limits
 from perdure.errors import DataError
 
 Reader = Callable[[Any], Any]
@@ -121,6 +122,21 @@ def retry_policy(value: Any) -> dict[str, Any]:
     found: dict[str, Any] = mapping(lambda key: readers.get(key, duration), [it.name for it in fields(Retry)])(value)
     Retry(**found)
     return found
+
+
+def limits(value: Any) -> Limits:
+    """A concurrency, an object with the fields of a `Limit`, or a list of those."""
+    if isinstance(value, list):
+        return list(map(_limit, value))
+    return _limit(value)
+
+
+def _limit(value: Any) -> int | Limit:
+    if not isinstance(value, dict):
+        return whole(1)(value)
+    return Limit(
+        **mapping(lambda key: whole(1) if key == "concurrency" else text, [it.name for it in fields(Limit)])(value)
+    )
 
 
 def is_import_name(text: str) -> bool:

@@ -10,7 +10,18 @@ from perdure.core.arguments import checks_arguments
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.web import charts, dead_letters, health, inspector, instances, openapi, responses, schedules, waiting
+from perdure.web import (
+    charts,
+    dead_letters,
+    health,
+    inspector,
+    instances,
+    limits,
+    openapi,
+    responses,
+    schedules,
+    waiting,
+)
 from perdure.web.guard import Guard, Guarded
 from perdure.web.paths import EscapedPaths
 
@@ -51,7 +62,7 @@ def create_app(
     app.state.probes = [health.Probe(name, check) for name, check in named_checks]
     # A server waits for open responses before it exits. Setting this ends the streams and the waits for a result.
     app.state.closing = threading.Event()
-    for module in (instances, waiting, dead_letters, schedules, charts, health):
+    for module in (instances, waiting, dead_letters, schedules, limits, charts, health):
         app.include_router(module.router)
     for router in inspector.ROUTERS:
         app.include_router(router)

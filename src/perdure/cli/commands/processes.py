@@ -32,6 +32,8 @@ def worker_settings(function: Function) -> Function:
         setting("--metrics-port", "PORT", "Serve Prometheus metrics on a port of their own."),
         setting("--publish-to", "URL", "The broker that emitted events are published to."),
         setting("--lease", "DURATION", "How long after a worker's death its work is taken over. By default 30s."),
+        setting("--exclude-functions", "NAMES", "Leave these actions and actors to other workers."),
+        setting("--only-functions", "NAMES", "Run only these actions and actors, with commas between them."),
         setting("--max-concurrent-jobs", "N", "How many functions run at once. By default 100."),
         setting("--grace", "DURATION", "How long running functions get to finish after a signal. By default 30s."),
         setting(

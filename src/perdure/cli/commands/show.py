@@ -9,6 +9,7 @@ from perdure.cli.options import MAX_COUNT, checked, subcommand, wants_json
 from perdure.cli.overdue import overdue
 from perdure.cli.target import existing_engine
 from perdure.core.snapshot import Snapshot
+from perdure.engine.plain import waiting_in_words
 from perdure.engine.records import Incident, Instance, PendingEffect
 
 Facts = Iterator[tuple[str, list[output.Cell]]]
@@ -82,6 +83,8 @@ def _moment(at: int, now: int) -> str:
 
 def _effect(effect: PendingEffect, now: int) -> str:
     parts = [f"{effect.id}  {effect.kind} {effect.name}: {effect.status}"]
+    if effect.waits_for not in (None, "retry") and effect.status != "held":
+        parts.append(f"waits for {waiting_in_words(effect)}")
     if effect.attempts:
         parts.append(f"attempts: {effect.attempts}")
     if effect.status == "retrying" and effect.due:

@@ -15,8 +15,9 @@ from perdure.engine.arguments import Filters, instance_key, whole
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, incidents
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.records import DeadLetter, Instance, Message, Report
+from perdure.engine.records import DeadLetter, Instance, LimitStatus, Message, Report
 from perdure.engine.runtime import Runtime
+from perdure.engine.scheduling import status
 from perdure.errors import DataError, UsageError
 
 
@@ -270,6 +271,10 @@ class AdminCalls:
         """
         with files.reading(file) as lines:
             return transfer.restore(self._runtime, lines)
+
+    def limits(self) -> list[LimitStatus]:
+        """Say, for each function that has a limit, how much of its work is running and how much is waiting."""
+        return self._runtime.read(status.statuses, self._runtime.settings)
 
     def dead_letters(
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100

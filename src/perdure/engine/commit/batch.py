@@ -8,10 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
-from perdure.engine.commit import permits, scheduler
 from perdure.engine.commit.recent import Recent
-from perdure.engine.commit.requests import NewInstance, ObsoleteError, Request, Visit
-from perdure.engine.commit.scheduler import Capacity, Claim, Poll
+from perdure.engine.commit.requests import Finish, NewInstance, ObsoleteError, Request, Visit
 from perdure.engine.instance import ordering, transition_leases, transitions, views
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
@@ -22,7 +20,11 @@ from perdure.engine.instance.rows import change_of
 from perdure.engine.instance.snapshots import Stored, not_found
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import Instance
+from perdure.engine.scheduling import choosing, claiming, planning
+from perdure.engine.scheduling.permits import Permit
+from perdure.engine.scheduling.records import Capacity, Claim, Poll
 from perdure.engine.settings import Settings
+from perdure.engine.store import flows
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.engine.store.rows import Change, Precondition, Row, first_revision, size_of
@@ -64,6 +66,7 @@ class Commit:
     # The actors of the instances that callers are to be given.
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
     _own: set[str] | None = None
+    _held_rates: list[tuple[str, int]] = field(default_factory=list)
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _current: str | None = None
@@ -87,11 +90,11 @@ class Commit:
                 preconditions.add(request.precondition)
         if lock:
             session.lock(lock)
-        rows = (
-            scheduler.choose_rows(session, self.poll, self.capacity, self.settings)
-            if self.poll and self.capacity
-            else {}
-        )
+        rows: dict[str, Row] = {}
+        if self.poll and self.capacity:
+            # The transitions that the last poll leased come before any that this one would find.
+            is_behind = any(isinstance(each, Visit) and each.lease and not each.losses for each in requests)
+            rows = choosing.choose_rows(session, self.poll, self.capacity, self.catalog, self.settings, not is_behind)
         self.polled = rows
         asked = [id for id in by_instance if id not in rows] if rows else by_instance
         now, loaded, left_out = session.load(asked)
@@ -239,6 +242,7 @@ class Commit:
         blank = Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0)
         instance = LoadedInstance(self._pages(row), Definition(machine), self.settings, now, blank)
         instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
+        instance.agenda.inherited_rank = creation.rank
         instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))
         return instance
 
@@ -256,7 +260,7 @@ class Commit:
         if due is None or due.at > self.now:
             agenda.transition_lease = None
         if capacity and (agenda.actors.loaded or agenda.has_effects or agenda.actors.parked):
-            claims = scheduler.claim_tasks(instance, capacity)
+            claims = claiming.claim_tasks(instance, capacity)
         is_wanted = False
         for request in requests:
             is_wanted = is_wanted or request.wants_instance
@@ -264,7 +268,12 @@ class Commit:
             self._actors[instance.id] = list(agenda.actors.values())  # before any is parked
         if is_wanted or instance.notices or agenda.actors.loaded or self.settings.telemetry:
             self.instances[instance.id] = instance
-        change = change_of(instance, scheduler.plan(instance, due.at if due else None, bool(claims)))
+        if self.capacity and self.capacity.waits and instance.id in self.capacity.waits:
+            # Release 0.1.0 may have changed the instance without these rows, so what was read of them counts.
+            agenda.waits = (agenda.waits or {}) | self.capacity.waits[instance.id]
+        if instance.held_rates:
+            self._held_rates += instance.held_rates
+        change = change_of(instance, planning.plan(instance, due.at if due else None, claims))
         if change is not None:
             self.changes[instance.id] = change
             self._budget.bytes_left -= (size := size_of(change.row))
@@ -305,15 +314,15 @@ class Commit:
             request.error = fault
         if row is not None and not requests:
             later = row._replace(revision=row.revision + 1, wake_at=self.now + _SET_ASIDE, lane=None, ready_at=None)
-            self.changes[id] = Change(later, is_light=True)
+            read = self.capacity.waits.get(id, ()) if self.capacity and self.capacity.waits else ()
+            waits = [("waits", (id, flow, "", self.now + _SET_ASIDE)) for flow in read]
+            self.changes[id] = Change(later, list(waits), is_light=True)
 
     def _write(self, requests: Sequence[Request]) -> None:
         if self.pid is not None:
             exit_if_forked(self.pid)
-        if self.settings.limits and self.capacity:
-            permits.free_those_of_locked(self.session, requests)
-            if refused := permits.reserve(self.session, self.claims, self.settings.limits):
-                self._lose(refused)
+        if self.settings.bounds:
+            self._reserve(requests)
         if self.changes:
             self.is_writing = True
             if lost := self.session.write(list(self.changes.values())):
@@ -326,6 +335,20 @@ class Commit:
                 row = self.changes[instance.id].row if instance.id in self.changes else instance.row
                 created = request.creation is not None and request.creation.execution == row.execution
                 request.result = self._describe(instance, row, created)
+
+    def _reserve(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            # An attempt that has ended must not count against its limit for as long as its instance is locked.
+            if isinstance(request, Finish) and request.has_found_lock:
+                self.session.release_permits(request.instance, request.lease)
+        if self._held_rates:
+            flows.put_off(self.session, self._held_rates)
+        wanted: dict[str, list[Permit]] = {}
+        for claim in self.claims:
+            if claim.permit:
+                wanted.setdefault(claim.instance, []).append(claim.permit)
+        if wanted and self.capacity and self.capacity.permits and (refused := self.capacity.permits.reserve(wanted)):
+            self._lose(refused)
 
     def _describe(self, instance: LoadedInstance, row: Row, created: bool) -> Instance:
         snapshot = copied(instance.snapshot)

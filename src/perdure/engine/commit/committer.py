@@ -12,9 +12,9 @@ from perdure.engine.commit.group import Claimant, GroupCommit, Turn
 from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.request_queue import LOCK_AFTER_CONFLICTS, backoff, note_conflict, note_failure
 from perdure.engine.commit.requests import MAX_BATCH, Request, Visit
-from perdure.engine.commit.scheduler import Poll
 from perdure.engine.commit.watchdog import Watchdog
 from perdure.engine.instance.catalog import Catalog
+from perdure.engine.scheduling.records import Poll
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import DatabaseError, LockedError, UnavailableError, UnknownOutcomeError, UnusableError

@@ -16,7 +16,7 @@ from typing import Protocol
 from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.request_queue import RequestQueue
 from perdure.engine.commit.requests import Request
-from perdure.engine.commit.scheduler import Capacity, Poll
+from perdure.engine.scheduling.records import Capacity, Poll
 from perdure.engine.settings import Settings
 from perdure.engine.store.errors import UnavailableError, UnknownOutcomeError
 from perdure.errors import StoreError, UsageError

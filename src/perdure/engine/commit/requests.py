@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from perdure.chart.data import Event
+from perdure.chart.rank import Rank
 from perdure.core import refusals
 from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
@@ -41,6 +42,8 @@ class NewInstance:
     parent: Parent | None = None
     # An event that may start its instance need not carry valid input when the instance exists.
     is_checked: bool = True
+    # What a child inherits.
+    rank: Rank | None = None
 
 
 class Request:

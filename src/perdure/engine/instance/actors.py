@@ -15,14 +15,17 @@ from perdure.engine.store.base import Session
 
 BLOCK_SIZE = 64
 _GROUP = "actors"
+# A summary names only the first few limit keys, so that the row stays small. The others come up as those go.
+_KEYS_A_BLOCK = 4
 
 
 class Need(NamedTuple):
     """Tasks that wait to be claimed: their function, whether they have lost a lease, and when the first is due."""
 
-    name: str
+    function: str | None
     is_recovered: bool
     due: int
+    limit_keys: str = ""
 
 
 class Summary(NamedTuple):
@@ -104,12 +107,16 @@ class Actors:
             blocks.setdefault(token_of(task) // BLOCK_SIZE, []).append(task)
         for block, tasks in blocks.items():
             tasks = sorted(tasks + (self.load(block) if block in self.parked else []), key=token_of)
-            dues: dict[tuple[str, bool], int] = {}
+            dues: dict[tuple[str, bool], dict[str, int]] = {}
             for task in tasks:
                 del self.loaded[token_of(task)]
                 if task.stage == "waiting":
-                    key = (task.name, task.losses > 0)
-                    dues[key] = min(task.due, dues.get(key, task.due))
-            needs = [Need(name, is_recovered, due) for (name, is_recovered), due in dues.items()]
+                    by_key = dues.setdefault((task.name, task.losses > 0), {})
+                    by_key[task.limit_keys] = min(task.due, by_key.get(task.limit_keys, task.due))
+            needs = [
+                Need(name, is_recovered, by_key[keys], keys)
+                for (name, is_recovered), by_key in dues.items()
+                for keys in sorted(by_key, key=by_key.__getitem__)[:_KEYS_A_BLOCK]
+            ]
             self.parked[block] = Summary(sum(not it.has_ended for it in tasks), any(map(_is_attached, tasks)), needs)
             self.pages.write(_GROUP, block, dumps(encoder.for_page(tasks)))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from perdure.chart.data import Event
+from perdure.chart.rank import Rank
 from perdure.durable.agenda import Agenda, Arrival
 from perdure.durable.attempts import Fault
 from perdure.engine.instance.actors import Actors
@@ -71,6 +72,10 @@ class StoredAgenda(Agenda[StoredTask]):
     sequences: dict[str, Sequence] = field(default_factory=dict)
     timestamps: dict[str, int] = field(default_factory=dict)
     transition_lease: TransitionLease | None = None
+    # What its parent's tenant and priority were when it was started.
+    inherited_rank: Rank | None = None
+    # Its rows in the table `waits`: when each flow is due.
+    waits: dict[str, int] | None = None
 
     @property
     def incident(self) -> OpenIncident | None:
@@ -106,4 +111,6 @@ class StoredAgenda(Agenda[StoredTask]):
         ):
             return False
         has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
-        return not (has_notes or self.scopes.head) and self.discarded_through is None
+        return (
+            not (has_notes or self.scopes.head or self.waits or self.inherited_rank) and self.discarded_through is None
+        )

@@ -48,13 +48,15 @@ class Catalog:
             raise UsageError(f"this engine has no chart {id!r}; {fix}")
         return self.current[id]
 
-    def warn_of_misspelt(self, limits: Iterable[str]) -> None:
+    def warn_of_misspelt(self, limits: Iterable[str], routed: Iterable[str]) -> None:
         """Workers with different charts share their limits, so a name that resembles none here may be right."""
-        compiled = [each.program.compiled for each in self.current.values()]
+        compiled = [each.machine.program.compiled for each in self.known.values()]
         names = {name for each in compiled for name in (*each.actions, *each.actors)}
         for name in limits:
             if name not in names and (fix := suggest(str(name), names)):
                 logger.warning("The limit on %r holds for no action or actor of this worker; %s", name, fix)
+        for name in sorted(set(routed) - names):
+            logger.warning("This worker has no action or actor %r to run or leave out; %s", name, choices(name, names))
 
     def store(self, session: Session, machine: Machine) -> None:
         if machine.hash not in self.stored:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from perdure.chart.data import dumps, loads
+from perdure.chart.rank import Rank
 from perdure.durable.agenda import Arrival, Parent
 from perdure.durable.attempts import Fault
 from perdure.engine.instance import paged_queue, tasks
@@ -96,7 +97,7 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
         inbox.front, first = _decode_arrivals(data["inbox"]), data["inbox"][0]
         agenda.transition_failures, agenda.transition_due = first.get("failures", 0), first.get("due", 0)
     for block, unended, has_attached, needs in data.get("parked", ()):
-        agenda.actors.parked[block] = Summary(unended, has_attached, list(map(Need._make, needs)))
+        agenda.actors.parked[block] = Summary(unended, has_attached, [Need(*need) for need in needs])
     if "scopes" in data:
         agenda.scopes = Series.from_json("scopes", data["scopes"])
     if link := data.get("parent"):
@@ -106,7 +107,9 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
     agenda.incidents = [_decode_incident(each) for each in data.get("holds", ())]
     agenda.sequences = {source: _decode_sequence(each) for source, each in data.get("sequences", {}).items()}
     agenda.timestamps, agenda.is_paused = data.get("timestamps", {}), "paused" in data
-    agenda.discarded_through = data.get("discarded")
+    agenda.discarded_through, agenda.waits = data.get("discarded"), data.get("waits")
+    if "rank" in data:
+        agenda.inherited_rank = Rank._make(data["rank"])
     return agenda
 
 
@@ -174,6 +177,8 @@ def _text(agenda: StoredAgenda, encoder: TaskEncoder) -> str | None:
     if agenda.timestamps or agenda.is_paused or agenda.transition_lease or agenda.discarded_through is not None:
         data |= _present(timestamps=agenda.timestamps or None, paused=agenda.is_paused or None)
         data |= _present(transition_lease=agenda.transition_lease, discarded=agenda.discarded_through)
+    if agenda.waits or agenda.inherited_rank:
+        data |= _present(waits=agenda.waits, rank=agenda.inherited_rank)
     return (REFERS if actors.parked or agenda.scopes.head else "") + dumps(data) if data else None
 
 

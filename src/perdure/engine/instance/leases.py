@@ -8,8 +8,11 @@ from perdure.durable.attempts import AttemptOutcome, Fault
 from perdure.engine.instance.faults import own_fault
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import Lease, StoredTask
+from perdure.engine.limits import parts_of
 
 MAX_LOST_LEASES = 5
+# In milliseconds: the longest that one failure holds other work back, in case its `retry_after` is wrong.
+MAX_HOLD = 3_600_000
 
 
 def leased_tasks(instance: LoadedInstance) -> list[StoredTask]:
@@ -30,8 +33,16 @@ def renew(instance: LoadedInstance, lease: Lease) -> None:
 
 def _release(instance: LoadedInstance, task: StoredTask, lease: Lease) -> None:
     if lease.has_permit:
-        instance.removed.append(("permits", (instance.id, lease.name)))
+        instance.removed += (("permits", (instance.id, lease.name + it)) for it in ("", *parts_of(task.limit_keys)))
     task.lease = None
+
+
+def _hold_rates(instance: LoadedInstance, task: StoredTask, pause: int) -> None:
+    """Where a rate is for each key, what one key was told is no reason to stop the others."""
+    rates = [(bound, bound.part_in(task.limit_keys)) for bound in instance.settings.bounds.get(task.name, ())]
+    known = [(bound, part) for bound, part in rates if bound.interval and part is not None]
+    until, narrowest = (instance.now + min(pause, MAX_HOLD)) * 1000, [each for each in known if each[1]] or known
+    instance.held_rates = [*instance.held_rates, *((bound.rate_name(part), until) for bound, part in narrowest)]
 
 
 def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:
@@ -42,6 +53,8 @@ def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None,
         instance.log(logging.WARNING, "Effect %s of instance %r ended after its lease was lost", task_id, instance.id)
         return
     _release(instance, task, lease)
+    if outcome.retry_after and lease.has_permit:
+        _hold_rates(instance, task, outcome.retry_after.pause(instance.now))
     verdict = rules.attempt_ended(instance, task, outcome, instance.now)
     if outcome.kind == "succeeded" and lease.span > 1:
         begin(queue[0], Lease(name, lease.until, lease.span - 1))

@@ -51,6 +51,9 @@ def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
 
 
 class LoadedInstance:
+    # The rates that a failure's `retry_after` holds back, each with the microsecond until which it does.
+    held_rates: Sequence[tuple[str, int]] = ()
+
     def __init__(
         self,
         pages: Pages,
@@ -92,6 +95,12 @@ class LoadedInstance:
         self.notices: list[Notice] = []
         self.outcomes: list[str] = []
         self.measures: list[tuple[Measure, int]] = []
+
+    @property
+    def is_ranked(self) -> bool:
+        """Whether its chart or an ancestor's has a tenant or a priority."""
+        chart = self.machine.chart
+        return chart.tenant is not None or chart.priority is not None or self.agenda.inherited_rank is not None
 
     def is_child(self, src: str) -> bool:
         return self.machine.child(src) is not None

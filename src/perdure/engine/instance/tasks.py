@@ -39,7 +39,7 @@ class StoredTask(Task):
     losses: int = 0
     # Where the context and event of its effect are, if they are kept apart. They are then read only for a claim.
     scope: Version | None = None
-    # What the `per` of each of its function's limits gave for it. See `flow.limits`.
+    # What the `per` of each of its function's limits gave for it. See `engine/limits.py`.
     limit_keys: str = ""
 
 

@@ -1,6 +1,8 @@
 """Stored rows as the records that callers get."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, cast
 
 from perdure.core.definitions import from_definition
@@ -10,11 +12,13 @@ from perdure.core.snapshot import Ledger, Snapshot, Status
 from perdure.durable.agenda import Stage
 from perdure.engine.instance import codec, snapshots
 from perdure.engine.instance.actors import Actors, token_of
+from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.faults import StoredLetter
 from perdure.engine.instance.pages import Pages
 from perdure.engine.instance.snapshots import consistently
 from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.limits import Limit
 from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, PendingEffect, Timer
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
@@ -29,6 +33,13 @@ _STATUSES: dict[Stage, EffectStatus] = {
 }
 
 
+class Scene(NamedTuple):
+    """What has to be read from the database to say why an effect waits."""
+
+    now: Callable[[], int]
+    limits_on: Callable[[StoredTask], list[Limit]]
+
+
 def _pending(task: StoredTask) -> PendingEffect:
     status = _STATUSES[task.stage]
     if status == "waiting" and task.due and (task.failures or task.postponements):
@@ -38,12 +49,28 @@ def _pending(task: StoredTask) -> PendingEffect:
     return PendingEffect(task.id, task.effect.kind, task.name, status, task.attempts, task.due or None, task.error)
 
 
+def _explained(task: StoredTask, agenda: StoredAgenda, scene: Scene) -> PendingEffect:
+    effect = _pending(task)
+    is_queued = any(task is each for each in agenda.queue.front[0 if agenda.settling else 1 :])
+    if effect.status not in ("waiting", "retrying", "held"):
+        return effect
+    if effect.status == "held" or agenda.is_paused or (agenda.is_queue_held and task in agenda.queue.front):
+        return replace(effect, waits_for="operator")
+    if is_queued or task.stage != "waiting":
+        return replace(effect, waits_for="turn")
+    if task.due and task.due > scene.now():
+        return replace(effect, waits_for="retry")
+    limits = scene.limits_on(task)
+    return replace(effect, waits_for="limit" if limits else "worker", limits=limits)
+
+
 def instance_of(
     row: Row,
     machine: Machine,
     snapshot: Snapshot,
     created: bool = False,
     list_actors: Callable[[Actors], Iterable[StoredTask]] = lambda actors: actors.loaded.values(),
+    explain: Callable[[StoredTask, StoredAgenda], PendingEffect] | None = None,
 ) -> Instance:
     agenda, incident = codec.decode(row), None
     if it := agenda.incident:
@@ -62,7 +89,7 @@ def instance_of(
         incident,
         [Timer(key, due) for due, _, key in timers],
         [
-            _pending(task)
+            explain(task, agenda) if explain else _pending(task)
             for task in (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)
         ],
         len(agenda.queue) + len(agenda.settling) + agenda.actors.count_unended(),
@@ -81,10 +108,13 @@ def snapshot_of(session: Session, catalog: Catalog, row: Row) -> Snapshot:
     return snapshots.read(Pages(session, row), catalog.get(session, row.definition).machine).snapshot
 
 
-def described(session: Session, catalog: Catalog, row: Row) -> Instance:
+def described(session: Session, catalog: Catalog, row: Row, scene: Scene | None = None) -> Instance:
+    """With a `scene`, each effect says what it waits for."""
+    explain = scene and partial(_explained, scene=scene)
+
     def describe(row: Row) -> Instance:
         machine, snapshot = catalog.get(session, row.definition).machine, snapshot_of(session, catalog, row)
-        return instance_of(row, machine, snapshot, list_actors=lambda actors: actors.peek(session, row.id))
+        return instance_of(row, machine, snapshot, False, lambda actors: actors.peek(session, row.id), explain)
 
     return consistently(session, row, describe)
 

@@ -1,7 +1,7 @@
 """What a store does, and the queries on instances, dead letters and schedules that are the same on every database."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -23,6 +23,8 @@ from perdure.engine.store.schema import TABLES
 # Takes the seconds until the work is due, and its instance if there is only one.
 Wake = Callable[[float, str | None], None]
 
+_NAMES_A_QUERY = 50
+
 
 def _distinct(name: str, column: str, condition: str, table: str = "instances") -> str:
     """Walk an index from one value to the next. Neither database does that for DISTINCT, which reads every row."""
@@ -33,7 +35,8 @@ def _distinct(name: str, column: str, condition: str, table: str = "instances") 
 
 
 _SURVEY = f"""WITH RECURSIVE {_distinct("waking", "definition", "wake_at IS NOT NULL")},
-    {_distinct("lanes", "lane", "lane IS NOT NULL")}, {_distinct("charts", "chart", "TRUE", "schedules")}
+    {_distinct("lanes", "lane", "lane IS NOT NULL")}, {_distinct("charts", "chart", "TRUE", "schedules")},
+    {_distinct("filed", "lane", "TRUE", "waits")}
     SELECT 'now', NULL, {{now}}
     UNION ALL SELECT 'wake', value, (
         SELECT min(wake_at) FROM {{p}}instances WHERE definition = value AND wake_at IS NOT NULL
@@ -41,7 +44,10 @@ _SURVEY = f"""WITH RECURSIVE {_distinct("waking", "definition", "wake_at IS NOT 
     UNION ALL SELECT 'schedule', value, (
         SELECT min(due) FROM {{p}}schedules WHERE chart = value
     ) FROM charts WHERE value IS NOT NULL
-    UNION ALL SELECT 'lane', value, NULL FROM lanes WHERE value IS NOT NULL"""
+    UNION ALL SELECT 'lane', value, (
+        SELECT min(due) FROM {{p}}waits WHERE lane = value
+    ) FROM filed WHERE value IS NOT NULL
+    UNION ALL SELECT 'lane', value, {-1 << 62} FROM lanes WHERE value IS NOT NULL"""
 
 _PLACES = f"""WITH RECURSIVE {_distinct("places", "place", "TRUE")}
     SELECT place, chart, definition, status, state FROM {{p}}instances WHERE id {{among}}
@@ -85,6 +91,10 @@ class Session(AbstractContextManager["Session", None]):
         """Which of these pairs of instance and event id are recorded. Ask after `load`, so that a write covers it."""
 
     @abstractmethod
+    def heads(self, counts: Mapping[str, int], now: int) -> list[tuple[str, str, int]]:
+        """The flow, instance and time of each flow's first waits that are due. It locks as `page` does."""
+
+    @abstractmethod
     def lock(self, ids: Collection[str]) -> None:
         """Keep other writers from these instances, as far as that is possible without waiting for one of them."""
 
@@ -126,7 +136,7 @@ class Session(AbstractContextManager["Session", None]):
         return Survey(
             next(time for kind, _, time in found if kind == "now"),
             {name: time for kind, name, time in found if kind == "wake" and time is not None},
-            [Lane.of_text(name) for kind, name, _ in found if kind == "lane"],
+            {Lane.of_text(name): time for kind, name, time in found if kind == "lane" and time is not None},
             {name: time for kind, name, time in found if kind == "schedule" and time is not None},
         )
 
@@ -143,12 +153,23 @@ class Session(AbstractContextManager["Session", None]):
         sql = "SELECT id, leased_until FROM {p}instances WHERE definition = ? AND wake_at <= ? AND leased_until <= ?"
         return set(self.query(sql, (definition, before, before)))
 
-    def permits(self, name: str) -> int:
-        """How many attempts of this name are running."""
-        return int(self.query("SELECT count(*) FROM {p}permits WHERE name = ?", (name,))[0][0])
+    def by_name(self, select: str, names: Collection[str]) -> dict[str, int]:
+        """An aggregate for each of the names that has rows."""
+        wanted, found = sorted(names), dict[str, int]()
+        for start in range(0, len(wanted), _NAMES_A_QUERY):
+            some = wanted[start : start + _NAMES_A_QUERY]
+            found.update(self.query(f"{select} WHERE name IN ({', '.join('?' * len(some))}) GROUP BY name", some))
+        return found
 
-    def release_permit(self, instance: str, lease: str) -> None:
-        self.query("DELETE FROM {p}permits WHERE instance = ? AND lease = ?", (instance, lease))
+    def permits(self, names: Collection[str]) -> dict[str, int]:
+        """How many attempts are running under each name."""
+        return self.by_name("SELECT name, count(*) FROM {p}permits", names)
+
+    def release_permits(self, instance: str, lease: str) -> None:
+        """A permit for a limit's key has that key after the name of its lease."""
+        self.query(
+            "DELETE FROM {p}permits WHERE instance = ? AND lease BETWEEN ? AND ?", (instance, lease, f"{lease}~")
+        )
 
     def pages(self, instance: str, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         sql = "SELECT number, body FROM {p}pages WHERE instance = ? AND spool = ? AND number >= ? AND number < ?"

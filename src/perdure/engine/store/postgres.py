@@ -6,7 +6,7 @@ import re
 import secrets
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -72,6 +72,10 @@ class _Reads(Session):
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return set(self.query(postgres_sql.SEEN, (dumps(list(keys)),)))
 
+    def heads(self, counts: Mapping[str, int], now: int) -> list[tuple[str, str, int]]:
+        self.begin()
+        return self.query(postgres_sql.HEADS, (dumps(list(counts.items())), now))
+
     def statement(self, changes: Sequence[Change], ticket: tuple[str, int] | None) -> tuple[str, list[Any]]:
         added: dict[str, list[Any]] = {}
         removed: dict[str, list[Any]] = {}
@@ -87,7 +91,9 @@ class _Reads(Session):
                 rows.setdefault("full", []).append((row.id, *row[FIRST_MUTABLE:]))
             if row.lane is not None:
                 soonest = 0
-            elif row.wake_at is not None and row.wake_at != row.leased_until:
+            elif row.ready_at is not None:
+                soonest = min(soonest, row.ready_at - self.now)
+            if row.wake_at is not None and row.wake_at != row.leased_until:
                 soonest = min(soonest, row.wake_at - self.now)
             for table, values in change.added:
                 added.setdefault(table, []).append(values)

@@ -33,6 +33,9 @@ EXTRA_MIGRATIONS = [
         rf"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state,
             replace(replace(replace({CONTEXT}, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data,
             version, to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {{p}}instances it""",
+        "ALTER TABLE {p}waits SET (autovacuum_vacuum_scale_factor = 0.02)",
+        # A purge by release 0.1.0 knows nothing of this table.
+        "ALTER TABLE {p}waits ADD FOREIGN KEY (instance) REFERENCES {p}instances ON DELETE CASCADE",
     ],
 ]
 
@@ -78,6 +81,11 @@ LOAD = f"""SELECT {{now}}, {_IF_ROOM} FROM (SELECT) one LEFT JOIN (
 LOCK = f"SELECT FROM {{p}}instances WHERE id = {_IDS} ORDER BY id FOR NO KEY UPDATE"
 SEEN = """SELECT found.* FROM json_array_elements(?::text::json) wanted, LATERAL (
     SELECT instance, event_id FROM {p}seen WHERE instance = wanted->>0 AND event_id = wanted->>1 LIMIT 1) found"""
+
+HEADS = """SELECT found.* FROM json_array_elements(?::text::json) wanted, LATERAL (
+    SELECT flow, instance, due FROM {p}waits, LATERAL (
+        SELECT FROM {p}instances WHERE id = instance FOR NO KEY UPDATE SKIP LOCKED) locked
+    WHERE flow = wanted->>0 AND due <= ? ORDER BY due LIMIT (wanted->>1)::int) found"""
 
 _HOLDS = """CASE kind WHEN 'lease' THEN (SELECT strpos(agenda, mark) > 0 FROM {p}instances WHERE id = key)
     ELSE (SELECT due::text = mark FROM {p}schedules WHERE name = key) END"""

@@ -2,7 +2,7 @@
 
 import secrets
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 # A page of rows ends with the one that takes their texts past this size, so it always has at least one.
 PAGE_BYTES = 4 << 20
@@ -30,6 +30,7 @@ class Row(NamedTuple):
     wake_at: int | None
     # The text of a `Lane`, while an effect waits for a slot.
     lane: str | None
+    # Since when it waits there. With no lane, when its first row in `waits` is due.
     ready_at: int | None
     leased_until: int | None
     incident_at: int | None
@@ -91,31 +92,45 @@ class Place(NamedTuple):
     state: str
 
 
+# row          Effects that wait in the instances' own rows, which is all that a chart without flow control needs.
+# effects      Effects that wait in the table `waits`, as those of the other kinds do.
+# keyed        Effects whose function has a limit for each key.
+# transitions  Timers and stored events.
+LaneKind = Literal["row", "effects", "keyed", "transitions"]
+
+
 class Lane(NamedTuple):
-    """The instances of one definition whose effects wait for the same thing: a slot, and perhaps a limit's permit."""
+    """The work of one definition that waits for the same thing. Without a `function`, any worker can take it."""
 
     definition: str
     # Whether the work has lost a lease, and so is started one piece at a time.
     is_recovered: bool
-    limit: str | None
+    function: str | None
+    kind: LaneKind = "row"
+    priority: int = 0
 
     @property
     def text(self) -> str:
-        """The form that a row's column has."""
-        return f"{self.definition}{'!' if self.is_recovered else ''}{'' if self.limit is None else '=' + self.limit}"
+        """The form that a column has."""
+        text = (
+            f"{self.definition}{'!' if self.is_recovered else ''}{'' if self.function is None else '=' + self.function}"
+        )
+        return text if self.kind == "row" else f"{self.kind} {self.priority} {text}"
 
     @staticmethod
     def of_text(text: str) -> "Lane":
-        head, has_limit, limit = text.partition("=")
-        return Lane(head.removesuffix("!"), head.endswith("!"), limit if has_limit else None)
+        head, has_function, function = text.partition("=")
+        kind, priority, definition = head.split() if " " in head else ("row", "0", head)
+        is_recovered, name = definition.endswith("!"), function if has_function else None
+        return Lane(definition.removesuffix("!"), is_recovered, name, cast(LaneKind, kind), int(priority))
 
 
 class Survey(NamedTuple):
-    """The earliest wake of each definition, and the lanes in which effects wait."""
+    """The earliest wake of each definition, and the time from which each lane has work."""
 
     now: int
     wakes: dict[str, int]
-    lanes: list[Lane]
+    lanes: dict[Lane, int]
     # By the chart that they start, or "" for those that send.
     schedules: dict[str, int]
 

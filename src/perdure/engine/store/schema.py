@@ -37,15 +37,28 @@ MIGRATIONS = [
             name {key} PRIMARY KEY, chart {key} NOT NULL, due BIGINT NOT NULL, body TEXT NOT NULL)""",
         "CREATE INDEX perdure_schedules_by_due ON {p}schedules (chart, due)",
     ],
-    # A row may refer to pages for its large parts. No table changes, but each store's view follows those references.
-    [],
+    # A row may also refer to pages for its large parts now, and each store's view follows those references.
+    [
+        """CREATE TABLE {p}waits (
+            instance {key} NOT NULL, flow {key} NOT NULL, lane {key} NOT NULL, due BIGINT NOT NULL,
+            PRIMARY KEY (instance, flow)) {clustered}""",
+        "CREATE INDEX perdure_waits_by_flow ON {p}waits (flow, due)",
+        "CREATE INDEX perdure_waits_by_lane ON {p}waits (lane, due)",
+        """CREATE TABLE {p}rates (
+            name {key} NOT NULL, next_start BIGINT NOT NULL, PRIMARY KEY (name, next_start)) {clustered}""",
+        "CREATE INDEX perdure_rates_by_time ON {p}rates (next_start)",
+        "CREATE TABLE {p}limits (name {key} PRIMARY KEY, body TEXT NOT NULL)",
+    ],
 ]
 
 # The context of the instance `it`, which is in a page if it is large.
 CONTEXT = """CASE WHEN substr(it.context, 1, 1) = '@'
     THEN (SELECT body FROM {p}pages WHERE instance = it.id AND spool = it.context) ELSE it.context END"""
-# A page may be written again. A row of any other table that is there already is an error.
-ON_CONFLICT = {"pages": "ON CONFLICT (instance, spool, number) DO UPDATE SET body = excluded.body"}
+# A page or a wait may be written again. A row of any other table that is there already is an error.
+ON_CONFLICT = {
+    "pages": "ON CONFLICT (instance, spool, number) DO UPDATE SET body = excluded.body",
+    "waits": "ON CONFLICT (instance, flow) DO UPDATE SET due = excluded.due",
+}
 
 # The tables that a `Change` adds to and takes from: their columns, and how many of the first make the key.
 TABLES = {
@@ -53,6 +66,7 @@ TABLES = {
     "seen": (("instance", "event_id"), 2),
     "pages": (("instance", "spool", "number", "body"), 3),
     "permits": (("instance", "lease", "name"), 2),
+    "waits": (("instance", "flow", "lane", "due"), 2),
     "dead_letters": (("instance", "id", "at", "body", "origin"), 2),
 }
 

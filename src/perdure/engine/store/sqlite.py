@@ -6,7 +6,7 @@ import sqlite3
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -112,6 +112,9 @@ class SqliteSession(Session):
 
     def seen(self, keys: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
         return {key for key in keys if self.run("SELECT 1 FROM perdure_seen WHERE instance = ? AND event_id = ?", key)}
+
+    def heads(self, counts: Mapping[str, int], now: int) -> list[tuple[str, str, int]]:
+        return [row for flow, count in counts.items() for row in self.run(sqlite_sql.HEADS, (flow, now, count))]
 
     def lock(self, ids: Collection[str]) -> None:
         if not self.in_transaction():

@@ -24,6 +24,9 @@ EXTRA_MIGRATIONS = [
         f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
             strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
             FROM {{p}}instances it""",
+        # A purge by release 0.1.0 knows nothing of this table.
+        """CREATE TRIGGER perdure_waits_go AFTER DELETE ON {p}instances
+            BEGIN DELETE FROM {p}waits WHERE instance = old.id; END""",
     ],
 ]
 
@@ -33,6 +36,7 @@ HOLDS = {
     "lease": "SELECT 1 FROM perdure_instances WHERE id = ? AND instr(agenda, ?)",
     "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
 }
+HEADS = "SELECT flow, instance, due FROM perdure_waits WHERE flow = ? AND due <= ? ORDER BY due LIMIT ?"
 ADD = {
     table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))}) {ON_CONFLICT.get(table, '')}"
     for table, (columns, _) in TABLES.items()

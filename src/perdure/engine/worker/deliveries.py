@@ -5,8 +5,8 @@ from perdure.durable.agenda import Command, Parent, Task, Work
 from perdure.durable.attempts import AttemptOutcome
 from perdure.durable.ids import child_id, digest
 from perdure.engine.commit.requests import NewInstance, Request, SendCommand, SendEvent, Start
-from perdure.engine.commit.scheduler import Claim
 from perdure.engine.instance.faults import fault_of
+from perdure.engine.scheduling.records import Claim
 from perdure.engine.store.errors import LockedError
 from perdure.engine.store.rows import Precondition
 from perdure.errors import DataError, InstanceNotFoundError, UsageError
@@ -37,7 +37,7 @@ def _request_for(claim: Claim, effect: Work, key: str) -> Request:
         )
     if isinstance(effect, StartActor) and (machine := claim.machine.child(effect.src)):
         parent = Parent(claim.instance, effect.id, effect.token, effect.detached, effect.settle)
-        creation = NewInstance(machine, machine.accept_input(effect.input), digest(key), parent)
+        creation = NewInstance(machine, machine.accept_input(effect.input), digest(key), parent, rank=claim.rank)
         return Start(child_id(claim.instance, effect.id, effect.token), creation)
     if not isinstance(effect, Send):
         return Request.settled(None)  # an emitted event that nobody listens for

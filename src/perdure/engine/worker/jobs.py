@@ -16,8 +16,8 @@ from perdure.durable.agenda import Task
 from perdure.durable.attempts import AttemptOutcome, Supervision, time_limit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Finish, ObsoleteError, Request
-from perdure.engine.commit.scheduler import Claim
 from perdure.engine.instance.faults import fault_of
+from perdure.engine.scheduling.records import Claim
 from perdure.engine.settings import Settings
 from perdure.engine.worker import deliveries
 from perdure.engine.worker.alarm import Alarm
@@ -28,6 +28,8 @@ from perdure.processes import exit_if_forked
 
 _UNSTARTED = AttemptOutcome("unstarted")
 _BARE = nullcontext()
+# In seconds. A database that is slow to tell its time would otherwise leave no moment to start at.
+_SHORTEST_WINDOW = 0.02
 
 
 class JobOwner(Protocol):
@@ -64,6 +66,8 @@ class Job:
         self.info: EffectInfo | None = None
         self.future: OwnedTask | None = None
         self.deadline: float | None = None
+        # Under a rate, when its call may start.
+        self.window = claim.permit.window if claim.permit else None
         first = claim.tasks[0].effect
         function = first if isinstance(first, StartActor) and not claim.machine.child(first.src) else None
         self.token: int | None = function.token if function else None
@@ -88,6 +92,17 @@ class Job:
         context.run(current_job.set, self)
         return context
 
+    def until_window(self) -> float:
+        """The seconds to wait for the call's time. One that has missed it is given back, since others were booked."""
+        window, now = self.window, self.settings.seconds()
+        assert window
+        if now < window.opens:
+            return window.opens - now
+        self.window = None
+        if now > max(window.closes, window.opens + _SHORTEST_WINDOW):
+            self.give_back()
+        return 0
+
     def start_task(self) -> bool:
         """Say whether the task at `position` may start, which it may not once the job was given up."""
         with self.lock:
@@ -100,6 +115,8 @@ class Job:
             callee = self.callee(task)
             if callee is not None and callee.is_async:
                 return self.move_to_loop()
+            while self.window and (pause := self.until_window()):
+                time.sleep(pause)
             if not self.start_task():
                 break
             if callee is None and not isinstance(task.effect, Action):
@@ -122,6 +139,9 @@ class Job:
         self.owner.loop.call(partial(self.on_loop, context, started))
 
     def on_loop(self, context: Context | None = None, started: Awaitable[Any] | None = None) -> None:
+        if self.window and (pause := self.until_window()):
+            asyncio.get_running_loop().call_later(pause, self.on_loop, context, started)
+            return
         if started is None and not self.start_task():
             return
         self.future = self.owner.loop.start(

@@ -1,15 +1,19 @@
 """The loop that looks for a worker's work in the database."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import chain, count
 
 from perdure.engine.commit.request_queue import backoff
 from perdure.engine.commit.requests import Visit
-from perdure.engine.commit.scheduler import Poll
+from perdure.engine.scheduling import lanes, status
+from perdure.engine.scheduling.records import Poll
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, UnavailableError
+from perdure.engine.store.rows import Lane
 from perdure.engine.worker.served import ServedDefinitions
 from perdure.engine.worker.slots import Slots
 from perdure.logs import logger
@@ -21,6 +25,7 @@ Fire = Callable[[list[str], Slots], bool]
 _SHORTEST_WAIT = 0.001
 _POLL_WHEN_NOTIFIED = 1.0
 _LONGEST_POLL = 60.0
+_MEASURE_INTERVAL = 2.0
 _FAILURES_BEFORE_WARNING = 8
 
 
@@ -41,6 +46,9 @@ class Poller:
         self.has_ended = threading.Event()
         # How many surveys in a row have failed, and how many rounds in a row have found nothing to do.
         self.failures = self.quiet_rounds = 0
+        # The lanes in which the last poll found nothing that could start.
+        self.held: set[Lane] = set()
+        self.measure_at = 0.0
 
     @property
     def is_wanted(self) -> bool:
@@ -76,6 +84,9 @@ class Poller:
                 with self.committer.store.session() as session:
                     for machine in catalog.current.values():
                         catalog.store(session, machine)
+                    status.publish(
+                        session, self.settings, [each.machine for each in list(catalog.known.values()) if each.works]
+                    )
                 return
             except UnavailableError as error:
                 if failures == _FAILURES_BEFORE_WARNING:
@@ -98,32 +109,72 @@ class Poller:
         try:
             with store.session() as session:
                 taken = slots.jobs_taken
-                poll, next_due = self.survey(session)
+                poll = self.survey(session)
                 was_idle = was_idle and not slots.is_firing and taken == slots.jobs_taken
-                if was_idle and not (poll.definitions or poll.lanes or self.served.awaits_leases(session)):
+                if was_idle and self.is_out_of_work(poll) and not self.served.awaits_leases(session):
                     slots.stop(float("inf"))
                     return None
+                self.measure_limits(session)
         except DatabaseError as error:
             self.failures += 1
             if self.failures == _FAILURES_BEFORE_WARNING:
                 logger.warning("The worker cannot reach the database, and goes on trying: %r", str(error))
             return backoff(self.failures + 2, 1.0)
-        self.failures, slots.has_backlog = 0, bool(poll.lanes)
+        self.failures, due = 0, poll.due_definitions
+        self.note_backlog(poll)
         # If no thread could be started to commit the worker's reports, this one has to.
         has_stranded = self.committer.background is None and bool(self.committer.queue.requests)
-        if poll.definitions or (poll.lanes and slots.free_slots() > 0) or has_stranded:
+        if due or (poll.lanes and slots.free_slots() > 0) or has_stranded:
             self.served.foreign = None
             self.committer.poll(poll)
+            self.held = poll.held
             if poll.progress:
-                self.polled.update(poll.definitions)
+                self.polled.update(due)
                 self.quiet_rounds = 0
                 return None
+            if was_idle and taken == slots.jobs_taken and self.settings.clock and self.is_out_of_work(poll):
+                slots.stop(float("inf"))
+                return None
+            self.note_backlog(poll)
+        return min(poll.next_due, self.pause(poll, was_idle))
+
+    def is_out_of_work(self, poll: Poll) -> bool:
+        """A test's clock stands still, so work that waits only for a rate is then like a timer that is not due."""
+        waits_for_time = self.settings.clock is not None and not poll.is_crowded
+        return not poll.definitions and poll.held.issuperset(poll.lanes) and (waits_for_time or not poll.held)
+
+    def note_backlog(self, poll: Poll) -> None:
+        kinds = {lane.kind for lane in poll.lanes if lane.kind != "keyed" or lane not in self.held} - {"transitions"}
+        self.slots.has_backlog, self.slots.has_ranked_backlog = bool(kinds), bool(kinds - {"row"})
+        self.slots.has_waiting = bool(poll.lanes or poll.held)
+
+    def pause(self, poll: Poll, was_idle: bool) -> float:
+        """The seconds to sleep after a round that has changed nothing."""
+        store = self.committer.store
         self.quiet_rounds += 1
-        if store.notifies and not (poll.definitions or poll.lanes or was_idle):
-            return min(next_due, self.interval)
-        # Work tends to come soon after other work. And one locked instance that is due hides when the next one is.
-        longest = min(self.interval, store.poll_interval) if poll.definitions or poll.lanes else self.interval
-        return min(next_due, longest, _SHORTEST_WAIT * 1.2 ** min(self.quiet_rounds, 100))
+        if not (poll.definitions or poll.lanes or poll.held):
+            if store.notifies and not was_idle:
+                return self.interval
+            longest = self.interval
+        else:
+            # One locked instance that is due hides when the next one is, and no worker says that it has freed a permit.
+            longest = min(self.interval, store.poll_interval)
+            if (
+                not (poll.definitions or poll.is_crowded)
+                and poll.held.issuperset(poll.lanes)
+                and poll.next_due < math.inf
+            ):
+                return longest  # A rate says when it allows more.
+        # Work tends to come soon after other work.
+        return min(longest, _SHORTEST_WAIT * 1.2 ** min(self.quiet_rounds, 100))
+
+    def measure_limits(self, session: Session) -> None:
+        if self.settings.telemetry and self.settings.bounds and time.monotonic() >= self.measure_at:
+            from perdure.engine import telemetry
+
+            self.measure_at = time.monotonic() + _MEASURE_INTERVAL
+            for each in status.statuses(session, self.settings):
+                telemetry.measure_limit(each.function, each.running, each.waiting)
 
     def has_leased_transitions(self) -> bool:
         """One may lead to the next under a new lease, which a survey would take for another worker's."""
@@ -132,20 +183,20 @@ class Poller:
             batches = [turn.batch for turn in (committer.turn, *committer.stalled) if turn]
             return any(isinstance(each, Visit) and each.lease for each in chain(committer.queue.requests, *batches))
 
-    def survey(self, session: Session) -> tuple[Poll, float]:
-        """The work that this worker can do now, and the seconds until more is due."""
-        slots, survey = self.slots, session.survey()
+    def survey(self, session: Session) -> Poll:
+        """Find the work that this worker can do now, and have the schedules fired that are due."""
+        slots, survey, catalog = self.slots, session.survey(), self.committer.catalog
         now = self.settings.clock.now() if self.settings.clock else survey.now
-        wakes = {hash: at for hash, at in survey.wakes.items() if self.served.serves(session, hash)}
-        lanes = [lane for lane in survey.lanes if self.served.serves(session, lane.definition)]
-        charts = self.committer.catalog.current
-        schedules = {chart: at for chart, at in survey.schedules.items() if not chart or chart in charts}
+        poll = lanes.poll_for(
+            session, survey, catalog, self.settings, slots.turns, partial(self.served.serves, session)
+        )
+        schedules = {chart: at for chart, at in survey.schedules.items() if not chart or chart in catalog.current}
         if not slots.is_firing and (due := [chart for chart, at in schedules.items() if at <= now]):
             slots.is_firing = True
             slots.threads.submit(lambda: self.fire_schedules(due))
-        next_due = min((at - now for at in (*wakes.values(), *schedules.values()) if at > now), default=float("inf"))
-        definitions = [hash for hash, at in wakes.items() if at <= now]
-        return Poll(definitions, lanes, set(definitions) - self.polled), next_due / 1000
+        poll.next_due = min([poll.next_due, *((at - now) / 1000 for at in schedules.values() if at > now)])
+        poll.untried = poll.due_definitions - self.polled
+        return poll
 
     def fire_schedules(self, charts: list[str]) -> None:
         slots = self.slots

@@ -14,7 +14,8 @@ from perdure.durable import rules
 from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Finish
-from perdure.engine.commit.scheduler import Capacity
+from perdure.engine.scheduling.permits import next_lead
+from perdure.engine.scheduling.records import Capacity, Turns
 from perdure.engine.worker.alarm import Alarm
 from perdure.engine.worker.event_loop import EventLoop
 from perdure.engine.worker.jobs import Job
@@ -44,6 +45,9 @@ class Slots:
         self.jobs_taken = 0
         # These wake the thread that supervises, and the one that polls.
         self.alarm, self.poll_alarm = Alarm(), Alarm()
+        self.turns = Turns()
+        # From the last survey: whether any work waits, and whether some that has a tenant or priority waits for a slot.
+        self.has_waiting = self.has_ranked_backlog = False
         self.has_backlog = self.is_firing = self.until_idle = self.refuses_work = self.is_stopping = False
         self.stop_by = float("inf")
         self.error: BaseException | None = None
@@ -76,13 +80,15 @@ class Slots:
         # Half the slots are reserved for polls. Otherwise instances that always have more to do would keep them all.
         reserve = (self.settings.max_concurrent_jobs + 1) // 2 if self.has_backlog and not is_polling else 0
         takes_recovered = not (self.on_trial and self._unended_trials())
-        return Capacity(lambda: self._count_slots() - reserve, self.new_lease, self.renewed, takes_recovered)
+        count_slots = partial(self._count_slots, reserve)
+        is_open = not self.has_ranked_backlog
+        return Capacity(count_slots, self.new_lease, self.renewed, takes_recovered, self.turns, is_open=is_open)
 
-    def _count_slots(self) -> int:
+    def _count_slots(self, reserve: int) -> int:
         """Quick jobs are given a moment to end. An effect that finds no slot costs its instance one more write."""
         if len(self.jobs) > self.settings.max_concurrent_jobs // 4:
             self.threads.await_starts(_WAIT_FOR_STARTS)
-        return self.free_slots()
+        return self.free_slots() - reserve
 
     def _unended_trials(self) -> list[tuple[Callable[[], bool], float]]:
         now = time.monotonic()
@@ -129,6 +135,9 @@ class Slots:
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)
+            if job.window:
+                settings, turns = self.settings, self.turns
+                turns.lead = next_lead(turns.lead, job.window, settings.seconds(), most=settings.lease / 4000)
             job.is_on_loop = job.starts_on_loop
             if job.is_on_loop:
                 on_loop.append(job.on_loop)
@@ -150,10 +159,13 @@ class Slots:
         now, alarm = time.monotonic(), self.poll_alarm
         for change in commit.changes.values():
             row = change.row
-            if row.lane is not None or (self.has_backlog and change.removed):
+            if row.lane is not None or (self.has_waiting and change.removed):
                 alarm.ring()
-            elif row.wake_at is not None:
+                continue
+            if row.wake_at is not None:
                 alarm.wake_by(now + (row.wake_at - commit.now) / 1000)
+            if row.ready_at is not None:
+                alarm.wake_by(now + (row.ready_at - commit.now) / 1000)
         if self.until_idle and not self.jobs:
             alarm.ring()
 

@@ -45,7 +45,9 @@ class Worker:
         self.thread, self.slots.until_idle = threading.get_ident(), until_idle
         unlisten = None
         try:
-            self.committer.catalog.warn_of_misspelt(self.committer.settings.limits)
+            settings = self.committer.settings
+            routed = (*(settings.only_functions or ()), *settings.exclude_functions)
+            self.committer.catalog.warn_of_misspelt(settings.limits, routed)
             self.committer.worker = self
             unlisten = self.committer.store.listen(self.notice)
             self._start_poller()
@@ -125,7 +127,7 @@ class Worker:
             instance is not None
             and not seconds
             and now - last > _SPARSE
-            and not (self.slots.jobs or self.slots.has_backlog)
+            and not (self.slots.jobs or self.slots.has_backlog or self.slots.settings.bounds)
         ):
             self.committer.post([Visit(instance)], is_urgent=True)
         else:

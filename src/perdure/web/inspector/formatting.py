@@ -11,6 +11,7 @@ from perdure.chart.data import dumps
 from perdure.chart.durations import in_units, iso
 from perdure.core.machine import Machine
 from perdure.engine.backend import Tally
+from perdure.engine.plain import waiting_in_words
 from perdure.errors import path_text
 
 _MAX_SHOWN = 50_000
@@ -85,7 +86,20 @@ def version_of(machine: Machine) -> str:
 
 
 # What the templates may apply to a value.
-FILTERS = (amount, clipped, compact, function_name, iso, pretty, sentence, span, timer_name, title_of, version_of)
+FILTERS = (
+    amount,
+    clipped,
+    compact,
+    function_name,
+    iso,
+    pretty,
+    sentence,
+    span,
+    timer_name,
+    title_of,
+    version_of,
+    waiting_in_words,
+)
 
 
 class Difference(NamedTuple):

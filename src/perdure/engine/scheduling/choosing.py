@@ -1,0 +1,252 @@
+"""Which instances a poll takes, and in what order.
+
+A higher priority goes first. Within one, charts take turns, and within a chart its lanes. A lane is made of flows, one
+for each tenant and limit key, which take turns too, and within a flow the instance that has waited longest is first.
+The next flow is the next entry of an index, so a choice costs the same however much work is waiting.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import NamedTuple, TypeVar
+
+from perdure.engine.instance.catalog import Catalog
+from perdure.engine.scheduling.permits import UNLIMITED, Permits
+from perdure.engine.scheduling.records import Capacity, Poll, Quota
+from perdure.engine.settings import Settings
+from perdure.engine.store import flows
+from perdure.engine.store.base import Session
+from perdure.engine.store.flows import TENANT_END, Group
+from perdure.engine.store.rows import PAGE_BYTES, Lane, Row
+
+MAX_POLLED = 500
+_MIN_POLLED = 32
+# How many flows with nothing to start one poll passes over in a lane. The next poll goes on from there.
+MAX_PASSED, MAX_PASSED_KEYS = 1000, 200
+# A query costs about as much as passing over this many.
+_QUERY = 8
+_MAX_REMEMBERED = 20_000
+_WHOLE = 10_000
+
+Item = TypeVar("Item")
+Key = TypeVar("Key")
+Part = TypeVar("Part", str, Lane)
+
+
+class _Pick(NamedTuple):
+    id: str
+    priority: int = 0
+    row: Row | None = None
+
+
+def choose_rows(
+    session: Session, poll: Poll, capacity: Capacity, catalog: Catalog, settings: Settings, takes_transitions: bool
+) -> dict[str, Row]:
+    """By id: the instances whose effects are to have the free slots, and then those with something due."""
+    capacity.slots, capacity.quotas, capacity.waits = capacity.count_slots(), {}, {}
+    chooser = _Chooser(session, poll, capacity, catalog, settings)
+    picks = chooser.effects()
+    if takes_transitions:
+        # Taking more than there are slots left for would cost each of their effects one more write to be claimed.
+        picks += chooser.transitions(min(capacity.slots - len(picks), MAX_POLLED))
+    rows = {pick.id: pick.row for pick in picks if pick.row}
+    if unread := {pick.id: None for pick in picks if pick.id not in rows}:
+        rows |= {row.id: row for row in session.load(unread).rows}
+    if permits := capacity.permits:
+        poll.is_crowded, poll.next_due = poll.is_crowded or permits.is_crowded, min(poll.next_due, permits.opens_in)
+    return {pick.id: rows[pick.id] for pick in picks if pick.id in rows}
+
+
+def interleave(groups: Iterable[Iterable[Item]]) -> Iterator[Item]:
+    """The first of each group, then the second of each, and so on. Nothing is read before it is needed."""
+    remaining: Iterable[Iterator[Item]] = map(iter, groups)
+    while remaining:
+        current, remaining = remaining, []
+        for group in current:
+            for item in islice(group, 1):
+                remaining.append(group)
+                yield item
+
+
+def _share(room: int, count: int) -> int:
+    return -(-room // count)
+
+
+class _Chooser:
+    def __init__(self, session: Session, poll: Poll, capacity: Capacity, catalog: Catalog, settings: Settings) -> None:
+        self.session, self.poll, self.capacity, self.catalog, self.turns = (
+            session,
+            poll,
+            capacity,
+            catalog,
+            capacity.turns,
+        )
+        self.size = PAGE_BYTES // max(len(poll.lanes) + len(poll.definitions), 1)
+        if any(lane.function in settings.bounds for lane in poll.lanes):
+            capacity.permits = Permits(session, settings, self.turns.lead)
+        needs_time = poll.definitions or any(lane.kind != "row" for lane in poll.lanes)
+        self.now = settings.now(session) if needs_time else 0
+        # A test's clock stands still, so `until_idle` has to see every flow at once.
+        self.sees_all = settings.clock is not None
+        # By function: how much of its limit's room is spoken for, and how much is sure to be used.
+        self.offered, self.picked = Counter[str | None](), Counter[str | None]()
+        # The lanes that may have more work which could start now.
+        self.unfinished: set[Lane] = set()
+        self.passes_left = 0
+
+    def effects(self) -> list[_Pick]:
+        picks = self._by_priority([it for it in self.poll.lanes if it.kind != "transitions"], self.capacity.slots)
+        self.capacity.is_open = all(lane.kind == "row" for lane in self.unfinished)
+        return picks
+
+    def transitions(self, room: int) -> list[_Pick]:
+        """Each definition's own wakes always get a share, since the leases of dead workers are among them."""
+        definitions, excluded = self.poll.definitions, self.poll.excluded
+        share = max(room // max(len(definitions), 1), _MIN_POLLED) + len(excluded)
+        due = (self.session.due(each, self.now, share, self.size) for each in definitions)
+        plain = [[_Pick(row.id, 0, row) for row in rows if row.id not in excluded] for rows in due]
+        ranked = self._by_priority([it for it in self.poll.lanes if it.kind == "transitions"], max(room, _MIN_POLLED))
+        return sorted(interleave([ranked, *plain]), key=lambda pick: -pick.priority)
+
+    def _by_priority(self, lanes: list[Lane], room: int) -> list[_Pick]:
+        picks, room = list[_Pick](), min(room, MAX_POLLED)
+        self.unfinished = set(lanes)
+        for _, group in groupby(sorted(lanes, key=lambda lane: -lane.priority), lambda lane: lane.priority):
+            by_chart: dict[str, list[Lane]] = {}
+            for lane in (level := list(group)):
+                by_chart.setdefault(self.catalog.known[lane.definition].machine.id, []).append(lane)
+
+            def from_chart(chart: str, share: int, lanes: dict[str, list[Lane]] = by_chart) -> list[_Pick]:
+                return self._in_turn(lanes[chart], share, self._from_lane)
+
+            self.offered = self.picked.copy()
+            picks += self._in_turn(list(by_chart), room - len(picks), from_chart)
+            if not self.unfinished.isdisjoint(level):
+                break
+        return picks
+
+    def _in_turn(self, parts: Sequence[Part], room: int, take: Callable[[Part, int], list[_Pick]]) -> list[_Pick]:
+        """Share the room out evenly, beginning with the part that has gone longest without."""
+        served, taken = self.turns.served, []
+        for position, part in enumerate(sorted(parts, key=lambda part: served.get(part, 0))):
+            if room > 0 and (picks := take(part, _share(room, len(parts) - position))):
+                self.turns.count += 1
+                _remember(served, part, self.turns.count)
+                taken.append(picks)
+                room -= len(picks)
+        return taken[0] if len(taken) == 1 else list(interleave(taken))
+
+    def _room(self, lane: Lane, limit_keys: str = "") -> int:
+        return self.capacity.permits.room(lane.function, limit_keys) if self.capacity.permits else UNLIMITED
+
+    def _from_lane(self, lane: Lane, share: int) -> list[_Pick]:
+        allowed = self._room(lane) - self.offered[lane.function]
+        if lane.is_recovered:
+            allowed = min(allowed, int(self.capacity.takes_recovered))
+        wanted = min(share, allowed)
+        picks, has_more = (
+            ([], False) if wanted <= 0 else (self._rows if lane.kind == "row" else self._waits)(lane, wanted)
+        )
+        if picks and allowed < UNLIMITED // 2:
+            self.offered[lane.function] += wanted
+            self.picked[lane.function] += len(picks)
+        if not has_more or len(picks) >= allowed:
+            self.unfinished.discard(lane)
+        return picks
+
+    def _rows(self, lane: Lane, wanted: int) -> tuple[list[_Pick], bool]:
+        excluded, quota = self.poll.excluded, Quota(wanted)
+        found = self.session.ready(lane, wanted + len(excluded), self.size)
+        rows = [row for row in found if row.id not in excluded][:wanted]
+        assert self.capacity.quotas is not None
+        self.capacity.quotas.update(((row.id, lane.function), quota) for row in rows)
+        return [_Pick(row.id, 0, row) for row in rows], len(rows) == wanted
+
+    def _waits(self, lane: Lane, wanted: int) -> tuple[list[_Pick], bool]:
+        oldest = flows.oldest(self.session, lane, self.now, wanted + 1)
+        is_backlog, by_tenant = len(oldest) > wanted, dict[str, list[str]]()
+        for flow in self._flows(lane, wanted, oldest) if is_backlog else self._with_room(lane, oldest):
+            by_tenant.setdefault(flow[:TENANT_END], []).append(flow)
+        if not by_tenant:
+            self.poll.held.add(lane)
+            return [], False
+        shares = {flow: _share(_share(wanted, len(by_tenant)), len(own)) for own in by_tenant.values() for flow in own}
+        rooms = {flow: self._room(lane, flows.limit_keys(flow)) for flow in shares}
+        counts = {flow: min(shares[flow] if is_backlog else wanted, rooms[flow]) for flow in shares}
+        excluded, heads = self.poll.excluded, {flow: list[tuple[str, int]]() for flow in shares}
+        for flow, id, due in self.session.heads({it: count + len(excluded) for it, count in counts.items()}, self.now):
+            if id not in excluded and len(heads[flow]) < counts[flow]:
+                heads[flow].append((id, due))
+        quotas = {flow: Quota(max(shares[flow], len(heads[flow]))) for flow in shares}
+        in_turn = interleave(
+            interleave([(it, *head) for head in heads[it]] for it in own) for own in by_tenant.values()
+        )
+        picks = [self._pick(lane, flow, id, due, quotas[flow]) for flow, id, due in islice(in_turn, wanted)]
+        is_cut_short = len(picks) == wanted or any(len(heads[it]) == counts[it] < rooms[it] for it in shares)
+        return picks, is_backlog and is_cut_short
+
+    def _pick(self, lane: Lane, flow: str, id: str, due: int, quota: Quota) -> _Pick:
+        quotas, waits = self.capacity.quotas, self.capacity.waits
+        assert quotas is not None and waits is not None
+        waits.setdefault(id, {})[flow] = due
+        if lane.kind != "transitions":
+            # A fan-out may be picked for several of its keys.
+            earlier = quotas.get((id, lane.function))
+            quotas[id, lane.function] = quota if earlier is None else Quota(earlier.left + quota.left)
+        return _Pick(id, lane.priority)
+
+    def _with_room(self, lane: Lane, candidates: Iterable[str]) -> list[str]:
+        found = list(dict.fromkeys(candidates))
+        if lane.kind != "keyed" or not self.capacity.permits:
+            return found
+        self.capacity.permits.read(lane.function or "", map(flows.limit_keys, found))
+        return [flow for flow in found if self._room(lane, flows.limit_keys(flow))]
+
+    def _flows(self, lane: Lane, wanted: int, oldest: list[str]) -> list[str]:
+        """The next flows that have work which can start: one of each tenant, and then a second of each."""
+
+        def of_tenant(tenant: Group) -> Iterator[str]:
+            groups = [tenant] if tenant.is_single else self._walk(lane, tenant.flow[:TENANT_END], _WHOLE, 2)
+            for group in groups:
+                if group.due <= self.now and self._room(lane, flows.limit_keys(group.flow)):
+                    yield group.flow
+                else:
+                    self.passes_left -= 1
+
+        self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if lane.kind == "keyed" else MAX_PASSED
+        self.passes_left += _QUERY * wanted
+        found = list(
+            islice(interleave(map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))), wanted)
+        )
+        if self.passes_left <= 0:
+            return list(dict.fromkeys([*found, *self._with_room(lane, oldest)]))[:wanted]
+        return found
+
+    def _walk(self, lane: Lane, prefix: str, width: int, chunk: int) -> Iterator[Group]:
+        """Once round the flows that begin with `prefix`, from the cursor. Those that share `width` letters are one."""
+        cursors, first = self.turns.cursors, None
+        start = cursors.get(prefix, prefix)
+        for after, end in ((start, flows.after(prefix)), (prefix, start)):
+            while after < end:
+                if self.passes_left <= 0:
+                    return
+                groups = flows.groups(self.session, after, end, width, chunk := min(chunk, self.passes_left))
+                self.passes_left -= _QUERY
+                self._with_room(lane, (group.flow for group in groups))  # This reads their limits together.
+                for group in groups:
+                    after = flows.after(group.flow[:width])
+                    first = first or after
+                    _remember(cursors, prefix, after)
+                    yield group
+                if len(groups) < chunk:
+                    break
+                chunk *= 2
+        if first:  # All have had a turn, so another is first in the next round.
+            _remember(cursors, prefix, first)
+
+
+def _remember(entries: OrderedDict[Key, Item], key: Key, value: Item) -> None:
+    entries[key] = value
+    entries.move_to_end(key)
+    if len(entries) > _MAX_REMEMBERED:
+        entries.popitem(last=False)

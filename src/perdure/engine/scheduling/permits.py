@@ -1,0 +1,158 @@
+"""Holding the limits across workers, with no lock that anyone waits for.
+
+An attempt under a limit has permits, which are rows that go with its lease. A rate is the time before which no other
+attempt starts. A worker books starts a little ahead, and makes each call at its time or not at all, so the rate holds
+for the calls themselves, however slow a commit or a worker is. Times here are in microseconds.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from perdure.engine.limits import Bound, Limit
+from perdure.engine.settings import Settings
+from perdure.engine.store import flows
+from perdure.engine.store.base import Session
+
+UNLIMITED = 1 << 30
+# One commit books the starts of this long a time, so that a high rate needs few commits.
+_LOOKAHEAD = 100_000
+# The rest of a rate's tolerance is left for a call's way to its provider.
+_USED_TOLERANCE = 0.8
+
+
+class Window(NamedTuple):
+    """When a call may start, in `Settings.seconds`. It was booked at `booked_at`, at least `lead` ahead."""
+
+    opens: float
+    closes: float
+    booked_at: float
+    lead: float
+
+
+class Permit(NamedTuple):
+    """One attempt's share of its function's limits: each bound with the part of its key, and the time of its start."""
+
+    function: str
+    shares: list[tuple[Bound, str]]
+    start: int
+    window: Window | None
+
+    def rows(self, instance: str, lease: str) -> Iterator[tuple[str, str, str]]:
+        yield instance, lease, self.function
+        yield from (
+            (instance, lease + part, it.permit_name(part)) for it, part in self.shares if part and it.concurrency
+        )
+
+
+class Permits:
+    """What the limits allow at one moment, less what has been taken. Each count and time is read when it is needed."""
+
+    def __init__(
+        self, session: Session, settings: Settings, lead: float = 0, bounds: Mapping[str, Sequence[Bound]] | None = None
+    ) -> None:
+        self.session, self.bounds = session, settings.bounds if bounds is None else bounds
+        # The database's time was read at some moment between these two.
+        self.asked_at, self.now, self.told_at = settings.seconds(), settings.now(session) * 1000, settings.seconds()
+        self.lead, self.lookahead = (0.0, 0) if settings.clock else (lead, _LOOKAHEAD)
+        self.earliest = self.now + int(self.lead * 1e6)
+        self.running: dict[str, int] = {}
+        self.next_starts: dict[str, int] = {}
+        # Of the limits that were found to allow nothing: whether one was full, and the seconds until a rate opens.
+        self.is_crowded, self.opens_in = False, math.inf
+
+    def _shares(self, function: str, limit_keys: str) -> list[tuple[Bound, str]]:
+        parts = ((bound, bound.part_in(limit_keys)) for bound in self.bounds.get(function, ()))
+        return [(bound, part) for bound, part in parts if part is not None]
+
+    def read(self, function: str, keys: Iterable[str]) -> None:
+        """Read what is needed for all these `limit_keys` in few queries."""
+        self._read([share for each in set(keys) for share in self._shares(function, each)])
+
+    def _read(self, shares: Sequence[tuple[Bound, str]]) -> None:
+        if names := {it.permit_name(part) for it, part in shares if it.concurrency} - self.running.keys():
+            self.running |= dict.fromkeys(names, 0) | self.session.permits(names)
+        if names := {it.rate_name(part) for it, part in shares if it.interval} - self.next_starts.keys():
+            self.next_starts |= dict.fromkeys(names, 0) | flows.next_starts(self.session, names)
+
+    def room(self, function: str | None, limit_keys: str = "") -> int:
+        """How many more attempts may be claimed. Without keys, only the limits on the whole function count."""
+        shares, room = self._shares(function or "", limit_keys), UNLIMITED
+        self._read(shares)
+        for bound, part in shares:
+            if bound.concurrency:
+                room = min(room, free := bound.concurrency - self.running[bound.permit_name(part)])
+                self.is_crowded = self.is_crowded or free <= 0
+            if bound.interval:
+                ahead = max(self.next_starts[bound.rate_name(part)] - self.earliest, 0)
+                room = min(room, (self.lookahead - ahead) // bound.interval + 1)
+                if ahead > self.lookahead:
+                    self.opens_in = min(self.opens_in, (ahead - self.lookahead / 2) / 1e6)
+        return max(room, 0)
+
+    def holding(self, function: str, limit_keys: str) -> list[Limit]:
+        """The limits that keep an attempt from starting at this moment."""
+        self._read(shares := self._shares(function, limit_keys))
+        return [
+            limit
+            for bound, part in shares
+            for limit in bound.limits
+            if (limit.concurrency and self.running[bound.permit_name(part)] >= limit.concurrency)
+            or (limit.rate and self.next_starts[bound.rate_name(part)] > self.now)
+        ]
+
+    def take(self, function: str, limit_keys: str) -> Permit:
+        """Take one of what `room` has found."""
+        shares = self._shares(function, limit_keys)
+        rated = [(bound, part) for bound, part in shares if bound.interval]
+        start = max([self.earliest, *(self.next_starts[bound.rate_name(part)] for bound, part in rated)])
+        window = None
+        if rated:
+            wait, tolerance = (start - self.now) / 1e6, min(bound.tolerance for bound, _ in rated) / 1e6
+            closes = self.asked_at + wait + tolerance * _USED_TOLERANCE
+            window = Window(self.told_at + wait, closes, self.asked_at, self.lead)
+        permit = Permit(function, shares, start, window)
+        _count(permit, self.running, self.next_starts)
+        return permit
+
+    def reserve(self, wanted: Mapping[str, list[Permit]]) -> set[str]:
+        """Judge again under each function's lock, which is held only for the write. Returns the instances refused."""
+        functions = sorted({permit.function for permits in wanted.values() for permit in permits})
+        locked = {function for function in functions if self.session.try_lock_name(function)}
+        self.running, self.next_starts = {}, {}
+        self._read([share for permits in wanted.values() for permit in permits for share in permit.shares])
+        refused, booked = set(), dict[str, int]()
+        for id, permits in wanted.items():
+            added, later = Counter[str](), dict[str, int]()
+            for permit in permits:
+                if permit.function not in locked or not self._still_fits(permit, added):
+                    refused.add(id)
+                _count(permit, added, later)
+            if id not in refused:
+                booked |= later
+                self.running |= {name: self.running[name] + count for name, count in added.items()}
+        if booked:
+            flows.put_off(self.session, booked.items())
+            flows.forget_rates(self.session, self.now, len(booked))
+        return refused
+
+    def _still_fits(self, permit: Permit, added: Counter[str]) -> bool:
+        return not any(
+            (it.concurrency and self.running[name := it.permit_name(part)] + added[name] >= it.concurrency)
+            or (it.interval and self.next_starts[it.rate_name(part)] > permit.start)
+            for it, part in permit.shares
+        )
+
+
+def _count(permit: Permit, running: dict[str, int], next_starts: dict[str, int]) -> None:
+    for bound, part in permit.shares:
+        if bound.concurrency:
+            running[bound.permit_name(part)] += 1
+        if bound.interval:
+            next_starts[bound.rate_name(part)] = permit.start + bound.interval
+
+
+def next_lead(lead: float, window: Window, now: float, most: float) -> float:
+    """How far ahead to book, once a claim has reached its job. One slow commit only doubles that."""
+    return max(lead * 0.9, min(now - window.booked_at, 2 * window.lead + 0.05, most))

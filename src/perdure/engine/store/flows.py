@@ -1,0 +1,111 @@
+"""The queries of flow control.
+
+A row of `waits` says that an instance has something in a lane from the time `due`. Its `flow` is the digests of the
+lane and the tenant, then the limit keys, and a full stop. So one index has each lane's tenants in order, each tenant's
+keys, and each flow's instances by age.
+
+A row of `rates` says that nothing under a rate starts before a time. Rows are only added and forgotten, so no writer
+waits for another.
+"""
+
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from perdure.durable.ids import digest
+from perdure.engine.store.base import Session
+from perdure.engine.store.counts import MAX_COUNT
+from perdure.engine.store.rows import Lane
+
+_DIGEST = 12
+TENANT_END = 2 * _DIGEST
+# In microseconds. A commit that read the clock this long ago has missed the starts that it books.
+_KEPT_FOR = 5_000_000
+
+_GROUPS = """WITH RECURSIVE walk(value, number) AS (
+        SELECT (SELECT min(flow) FROM {p}waits WHERE flow > ? AND flow < ?), 1
+        UNION ALL SELECT (
+            SELECT min(flow) FROM {p}waits WHERE flow > substr(value, 1, CAST(? AS INTEGER)) || '~' AND flow < ?
+        ), number + 1 FROM walk WHERE value IS NOT NULL AND number < ?)
+    SELECT value, (SELECT min(due) FROM {p}waits WHERE flow = value), value = (
+        SELECT max(flow) FROM {p}waits WHERE flow < substr(value, 1, CAST(? AS INTEGER)) || '~'
+    ) FROM walk WHERE value IS NOT NULL ORDER BY number"""
+
+
+class Group(NamedTuple):
+    """Flows that begin alike: the first of them, when its first work is due, and whether it is the only one."""
+
+    flow: str
+    due: int
+    is_single: bool
+
+
+@lru_cache(maxsize=10_000)
+def _digest(text: str) -> str:
+    return digest(text.encode(errors="backslashreplace").decode())[:_DIGEST]
+
+
+def prefix(lane: Lane) -> str:
+    return _digest(lane.text)
+
+
+def flow_of(lane: Lane, tenant: str | None, limit_keys: str) -> str:
+    return f"{prefix(lane)}{_digest('' if tenant is None else '=' + tenant)}{limit_keys}."
+
+
+def limit_keys(flow: str) -> str:
+    return flow[TENANT_END:-1]
+
+
+def after(start: str) -> str:
+    """A text that comes right after all the flows with this start."""
+    return f"{start}~"
+
+
+def groups(session: Session, after: str, end: str, width: int, limit: int) -> list[Group]:
+    return list(map(Group._make, session.query(_GROUPS, (after, end, width, end, limit, width))))
+
+
+def oldest(session: Session, lane: Lane, now: int, limit: int) -> list[str]:
+    """The flow of each of a lane's first waits."""
+    sql = "SELECT flow FROM {p}waits WHERE lane = ? AND due <= ? ORDER BY due LIMIT ?"
+    return [flow for (flow,) in session.query(sql, (lane.text, now, limit))]
+
+
+def count_waiting(session: Session, lane: Lane, now: int) -> int:
+    """It stops at one more than `MAX_COUNT`."""
+    table, time = ("instances", "ready_at") if lane.kind == "row" else ("waits", "due")
+    sql = (
+        f"SELECT count(*) FROM (SELECT 1 FROM {{p}}{table} WHERE lane = ? AND {time} <= ? ORDER BY {time} LIMIT ?) few"
+    )
+    return int(session.query(sql, (lane.text, now, MAX_COUNT + 1))[0][0])
+
+
+def next_starts(session: Session, names: Collection[str]) -> dict[str, int]:
+    return session.by_name("SELECT name, max(next_start) FROM {p}rates", names)
+
+
+def put_off(session: Session, next_starts: Iterable[tuple[str, int]]) -> None:
+    session.lock(())
+    for row in sorted(set(next_starts)):
+        session.query("INSERT INTO {p}rates VALUES (?, ?) ON CONFLICT DO NOTHING", row)
+
+
+def forget_rates(session: Session, now: int, added: int) -> None:
+    """More rows may go than were `added`, so the table stays small."""
+    sql = """DELETE FROM {p}rates WHERE next_start < ? AND (name, next_start) IN (
+        SELECT name, next_start FROM {p}rates WHERE next_start < ? ORDER BY next_start LIMIT ? {unless_locked})"""
+    session.query(sql, (now - _KEPT_FOR, now - _KEPT_FOR, 2 * added + 10))
+
+
+def published_limits(session: Session) -> dict[str, str]:
+    """By function: the limits that the last worker to start had for it."""
+    return dict(session.query("SELECT name, body FROM {p}limits"))
+
+
+def publish_limits(session: Session, function: str, body: str | None) -> None:
+    if body is None:
+        session.query("DELETE FROM {p}limits WHERE name = ?", (function,))
+    else:
+        sql = "INSERT INTO {p}limits VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body"
+        session.query(sql, (function, body))

@@ -1,0 +1,196 @@
+"""Priorities, and turns among tenants and charts."""
+
+import io
+from dataclasses import dataclass
+
+import pytest
+
+import perdure
+from perdure.analysis import check
+from perdure.engine.scheduling import choosing
+from tests.engine.charts import expr
+from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
+from tests.waiting import until, working
+
+pytestmark = pytest.mark.usefixtures("quiet")
+
+
+@pytest.mark.parametrize("slots", [1, 100])
+@pytest.mark.parametrize("small", ["a", "z"])
+def test_a_small_tenants_claim_is_among_the_first_ten_of_five_thousand(engines, slots, small):
+    started = []
+
+    async def work(effect):
+        started.append(effect.instance_id)
+
+    machine = task(work, **RANKED)
+    start_many(engines(machine), "task", "flood", 5000), start_many(engines(machine), "task", small, 1)
+    with working(engines(machine, max_concurrent_jobs=slots)):
+        until(lambda: len(started) >= 10)
+    assert f"{small}-0" in started[:10]
+
+
+def test_tenants_take_turns_and_each_keeps_its_own_order(engines, clock):
+    order = []
+    engine = engines(
+        task(lambda effect: order.append(effect.instance_id), **RANKED), max_concurrent_jobs=1, clock=clock
+    )
+    for number in range(12):
+        for tenant in "abc"[: 3 - number // 4]:
+            engine.start("task", f"{tenant}-{number}", {"tenant": tenant})
+            clock.advance(1)
+    engine.work(until_idle=True)
+    assert [{id[0] for id in order[first : first + 3]} for first in range(0, 12, 3)] == [{"a", "b", "c"}] * 4
+    assert [id for id in order if id[0] == "a"] == [f"a-{number}" for number in range(12)]
+
+
+@pytest.mark.parametrize("limits", [{}, {"work": 1}])
+def test_a_higher_priority_goes_first_among_tenants_and_charts(engines, limits):
+    calls = Calls()
+    machines = [task(calls, **RANKED), task(calls, "other", **RANKED), task(calls, "plain")]
+    engine = engines(*machines, max_concurrent_jobs=10 if limits else 1, limits=limits)
+    for chart, name, priority in (
+        ("task", "low", -1),
+        ("plain", "usual", 0),
+        ("task", "high", 5),
+        ("other", "top", 900),
+    ):
+        start_many(engine, chart, name, 5, priority=priority)
+    engine.work(until_idle=True)
+    assert calls.tenants == ["top"] * 5 + ["high"] * 5 + ["usual"] * 5 + ["low"] * 5
+
+
+@pytest.mark.parametrize("limits", [{}, {"work": 1}])
+def test_charts_take_turns(engines, limits):
+    calls = Calls()
+    engine = engines(
+        task(calls, "runaway"), task(calls, "calm"), max_concurrent_jobs=10 if limits else 1, limits=limits
+    )
+    start_many(engine, "runaway", "runaway", 60), start_many(engine, "calm", "calm", 2)
+    engine.work(until_idle=True)
+    assert calls.tenants[:4].count("calm") == 2
+
+
+@pytest.mark.parametrize("kind", ["timers", "events"])
+def test_timers_and_queued_events_take_turns_and_go_by_priority(engines, clock, kind):
+    order = []
+
+    def note(context):
+        order.append(context["tenant"])
+        return True
+
+    go = {"target": "gone", "guard": "note"}
+    states = {"first": {"on": {"GO": go}, "after": {"1h": go}}, "gone": {}}
+    machine = perdure.load({"id": "m", "initial": "first", "states": states, **RANKED}, guards={"note": note})
+    sender = engines(machine, clock=clock)
+    for tenant, count, priority in (("low", 150, -1), ("flood", 600, 0), ("small", 1, 0), ("urgent", 150, 1)):
+        ids = start_many(sender, "m", tenant, count, priority=priority)
+        if kind == "events":
+            sender.send_many([(id, "GO") for id in ids], queued=True)
+        clock.advance(1)
+    clock.advance("1h" if kind == "timers" else 0)
+    engines(machine, clock=clock).work(until_idle=True)
+    assert (order[:150], order[-150:], len(order)) == (["urgent"] * 150, ["low"] * 150, 901)
+    assert "small" in order[150:152]
+
+
+def test_tenants_whose_timers_are_not_due_hide_none_that_are(engines, monkeypatch):
+    monkeypatch.setattr(choosing, "MAX_PASSED", 10)
+    calls = Calls()
+    machine = task(calls, first={"after": {"wait": "working"}}, delays={"wait": expr("context.wait")}, **RANKED)
+    engine = engines(machine, max_concurrent_jobs=1)
+    engine.send_many([perdure.Message(n, "X", start="task", input={"tenant": n, "wait": "1 day"}) for n in range(600)])
+    start_many(engine, "task", "flood", 200, wait=0), start_many(engine, "task", "small", 1, wait=0)
+    engine.work(until_idle=True)
+    assert len(calls.tenants) == 201 and "small" in calls.tenants[:100]
+
+
+@pytest.mark.parametrize("options", [{"max_concurrent_jobs": 6}, {"limits": {"work": 6}}])
+def test_a_wide_fan_out_keeps_to_its_tenants_share(engines, options):
+    held = Held()
+    engine = engines(fan_out(held, **RANKED), **options)
+    for tenant in "ab":
+        engine.start("task", f"{tenant}-0", {"tenant": tenant, "items": list(range(200))})
+    with working(engine):
+        until(lambda: len(held.running) == 6)
+        assert held.tenants == ["a"] * 3 + ["b"] * 3
+        held.open()
+        assert [engine.result(id, 60) for id in ("a-0", "b-0")] == [None, None]
+
+
+def test_children_inherit_unless_they_have_their_own(engines):
+    calls = Calls()
+    machines = [task(task(calls, "child"), **RANKED), task(task(calls, "humble", priority=-9), "proud", **RANKED)]
+    engine = engines(*machines, limits={"work": 1})
+    for chart, tenant, priority in (("proud", "last", 9), ("task", "usual", 0), ("task", "high", 1)):
+        start_many(engine, chart, tenant, 3, priority=priority)
+    engines(*machines, only_functions=[]).work(until_idle=True)
+    engine.work(until_idle=True)
+    assert calls.tenants == ["high"] * 3 + ["usual"] * 3 + ["last"] * 3
+
+
+def test_an_edit_a_migration_and_an_export_are_respected(engines, tmp_path):
+    calls = Calls()
+    ranked = task(calls, version=2, **RANKED)
+    first = engines(task(calls, version=1))
+    for tenant, priority in (("usual", 0), ("high", 1), ("edited", 0)):
+        start_many(first, "task", tenant, 1, priority=priority)
+    assert engines(ranked).migrate(ranked).passed == 3
+    engines().edit("edited-0", {"priority": 2}, reason="a customer has called")
+    first.export_to(file := io.StringIO())
+    with perdure.Engine(tmp_path / "copy.db", [ranked], max_concurrent_jobs=1) as copy:
+        copy.import_from(file.getvalue().splitlines())
+        copy.work(until_idle=True)
+        assert calls.tenants == ["edited", "high", "usual"]
+        assert copy.purge(0) == 3
+        copy.export_to(file := io.StringIO())
+    assert '"waits"' not in file.getvalue()
+
+
+@pytest.mark.parametrize("context", [{}, {"tenant": "a", "priority": "high"}, {"tenant": "a", "priority": 1001}])
+def test_a_rank_that_cannot_be_worked_out_is_warned_of_and_holds_nothing_up(engines, context, caplog):
+    caplog.set_level("WARNING", "perdure")
+    engine = engines(task(Calls(), **RANKED))
+    engine.start("task", "a", context)
+    engine.work(until_idle=True)
+    assert engine.get("a").status == "done" and "tenant or priority of instance 'a' is passed over" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "fault"),
+    [
+        ({"tenant": "event.who"}, "can read only the context"),
+        ({"tenant": "customer"}, "did you mean context.customer"),
+        ({"priority": 5000}, "not a whole number from -1000 to 1000"),
+        ({"priority": len}, "expected an expression as text"),
+    ],
+)
+def test_an_unfit_key_is_refused_at_load(keys, fault):
+    with pytest.raises(perdure.ChartError, match=fault):
+        task(Calls(), **keys)
+
+
+def test_check_finds_a_misspelt_field_in_a_key():
+    findings = check(task(Calls(), context={"customer": None}, tenant="context.custmer"))
+    assert [(each.rule, each.path) for each in findings if each.rule != "no-error-path"] == [
+        ("unknown-field", "tenant")
+    ]
+
+
+def test_a_table_and_a_typed_chart_name_their_fields(engines):
+    @dataclass
+    class Job:
+        tenant: str
+        priority: int
+
+    calls = Calls()
+    typed = perdure.Chart("typed", Job, tenant="tenant", priority="priority")
+    typed.state("working").invoke(calls)
+    table = {"id": "table", "priority": "priority", "states": {"working": {"entry": "work"}}}
+    engine = engines(typed, perdure.load(table, actions={"work": calls}), max_concurrent_jobs=1)
+    for chart, tenant, priority in (("typed", "c", 1), ("table", "b", 2), ("typed", "a", 3)):
+        start_many(engine, chart, tenant, 1, priority=priority)
+    engine.work(until_idle=True)
+    assert calls.tenants == ["a", "b", "c"]
+    with pytest.raises(perdure.ChartError, match="Job has no field 'tenat'"):
+        perdure.Chart("typed", Job, tenant="tenat")

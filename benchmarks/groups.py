@@ -175,6 +175,30 @@ def drain(bench):
             yield Row(f"{name}, worker's memory", peak, "MiB", f"with {few:,}", reference, most=1.5)
 
 
+def flow(bench):
+    """choosing among 10,000 tenants and 1,000,000 jobs beside 10 and 1,000, and keeping to a rate"""
+    (few, short), (many, long) = bench.size(((10, 1000), (10_000, 1_000_000)), ((2, 100), (50, 1000)))
+    jobs, seconds = bench.size(1000, 50), bench.size(4, 0.5)
+    for store in bench.stores:
+        with bench.database(store) as small, bench.database(store) as large:
+            sizes = {"few": {"url": small, "tenants": few}, "many": {"url": large, "tenants": many}}
+            for size, count in zip(sizes.values(), (short, long), strict=True):
+                bench.run(Job("flow.populate", {**size, "jobs": count}))
+            if store == POSTGRES:
+                bench.postgres().execute("CHECKPOINT")
+            results = bench.compare(**{key: Job("flow.choice", {**it, "jobs": jobs}) for key, it in sizes.items()})
+            name, beside = f"{store}, {many:,} tenants and {long:,} jobs", f"with {few:,} and {short:,}"
+            for key, label, most in (("choice", "choosing a job", 1.5), ("job", "a whole job", None)):
+                yield Row(f"{name}, {label}", results["many"][key], "µs", beside, results["few"][key], most=most)
+            held = bench.compare(ours=Job("flow.held", {"url": large, "seconds": seconds, "rate": "5/s"}))["ours"]
+            yield Row(f"{name}, worker held to 5/s", held["core"], "% of a core", most=5)
+        count, rate = bench.size((200, 5), (20, 20))
+        paid = bench.run(Job("flow.payouts", {"count": count, "rate": rate}, store))
+        name = f"{store}, {count} payouts, two workers and one killed"
+        yield Row(name, paid["rate"], "calls/s", "the limit", rate, 0.9)
+        yield Row(f"{name}, busiest second", paid["busiest"], "calls", "the limit", rate, most=1)
+
+
 def chart(bench):
     """loading 10,000 states, and the size of caches"""
     few, many = bench.size((1000, 10_000), (100, 1000))
@@ -196,5 +220,5 @@ def imports(bench):
 
 GROUPS = {
     group.__name__: group
-    for group in (memory, single, batch, latency, workers, million, history, drain, chart, imports)
+    for group in (memory, single, batch, latency, workers, million, history, drain, flow, chart, imports)
 }

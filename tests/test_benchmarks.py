@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from benchmarks import charts, durable, harness, imports, memory, scale
+from benchmarks import charts, durable, flow, harness, imports, memory, scale
 from benchmarks.__main__ import main
 from benchmarks.groups import GROUPS
 from benchmarks.harness import Bench, BenchmarkError, Job
@@ -65,6 +65,14 @@ def test_late_events_are_measured(url):
 @pytest.mark.parametrize("kind", ["timers", "queued events"])
 def test_a_backlog_drains(sqlite_url, kind):
     assert scale.drain(sqlite_url, kind, events=10)["rate"] > 0
+
+
+def test_flow_control_is_measured(sqlite_url, tmp_path):
+    flow.populate(sqlite_url, tenants=3, jobs=30)
+    assert set(flow.choice(sqlite_url, tenants=3, jobs=5)) == {"choice", "job"}
+    flow.populate(sqlite_url, tenants=3, jobs=5, prefix="held")
+    assert set(flow.held(sqlite_url, seconds=0.01, rate="5/s")) == {"core"}
+    assert flow.payouts(f"sqlite:///{tmp_path}/payouts.db", count=6, rate=50)["busiest"] <= 50
 
 
 def test_a_workload_that_skips_work_fails(monkeypatch):

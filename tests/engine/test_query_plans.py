@@ -7,8 +7,9 @@ import psycopg
 import perdure
 from perdure.engine.store import postgres, sqlite
 from tests.engine.charts import counter, expr, job
+from tests.flow.charts import RANKED, task
 
-LARGE = "instances|journal|seen|pages"
+LARGE = "instances|journal|seen|pages|waits"
 
 
 def exercise(engines, clock):
@@ -21,6 +22,11 @@ def exercise(engines, clock):
     clock.advance("1s")
     engine.work(until_idle=True)
     engines(*machines).work(until_idle=True)
+    limits = {"work": [perdure.Limit(rate="1/s", per="context.key"), perdure.Limit(2, per="context.tenant")]}
+    ranked = engines(task(lambda: None, **RANKED), limits=limits, clock=clock, max_concurrent_jobs=2)
+    for key in range(6):
+        ranked.start("task", f"ranked-{key}", {"tenant": key % 2, "key": key})
+    ranked.work(until_idle=True), ranked.limits()
     engine.get("c"), engine.history("c"), engine.snapshot_at("c", 3)
     engine.list(), engine.list(state="open", older_than="1s"), engine.list(parent="j"), engine.list(incident=True)
 
@@ -28,6 +34,8 @@ def exercise(engines, clock):
 def test_every_hot_path_uses_an_index(url, engines, clock, monkeypatch):
     filler = engines(counter(), clock=clock)
     filler.send_many([perdure.Message(number, "ADD", "e", 2, start="counter") for number in range(5000)])
+    waiting = engines(task(lambda: None, "waiting", **RANKED), clock=clock)
+    waiting.send_many([perdure.Message(f"w{n}", "X", start="waiting", input={"tenant": n % 50}) for n in range(5000)])
     statements = {}
     if url.startswith("sqlite"):
         connect = sqlite.sqlite3.connect

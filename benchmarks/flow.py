@@ -75,7 +75,7 @@ def _pay_out(url, rate, calls):
 
 
 def payouts(url, count, rate):
-    """Two worker processes, of which one is killed a third of the way. Gives the rate reached, and the busiest second."""
+    """The rate of two worker processes, of which one is killed a third of the way, and their busiest second."""
     populate(url, 1, count)
     spawner, times = multiprocessing.get_context("spawn"), []
     received, calls = spawner.Pipe(duplex=False)

@@ -49,7 +49,7 @@ def test_the_api_and_the_inspector_say_so_too(held):
         assert (effect["waits_for"], effect["limits"]) == ("limit", [LIMIT])
         status = {"function": "work", "limits": [LIMIT], "running": 0, "waiting": 2, "is_capped": False}
         assert client.get("/limits").json() == {"items": [status], "next": None}
-        assert "Waits for the limit of 1/day" in client.get(f"/inspector/instances/{id}").text
+        assert "Waits for the limit of 1/day" in client.get(f"/ui/instances/{id}").text
 
 
 def test_the_settings_take_limits_and_routing():

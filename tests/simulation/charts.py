@@ -46,12 +46,13 @@ PARCEL = {
 }
 
 
-def order(id, **on_failed_parcel):
+def order(id, rank, **on_failed_parcel):
     charge = {"id": "charge", "src": "charge", "input": expr("context.id"), "settle": True}
     pack = {"id": "pack", "src": "parcel", "each": "range(3)", "input": {"id": expr("context.id + '/' + str(item)")}}
     label = {"id": "label", "src": "label", "each": "range(2)", "timeout": "3s"}
     return {
         "id": id,
+        **rank,
         "initial": "new",
         "states": {
             "new": {"defer": "SHIP", "on": {"PAY": "paying"}, "after": {"20s": "paying"}},
@@ -97,7 +98,8 @@ def machines(is_busy):
     actions, guards = {name: _action(name) for name in ("note", "refund")}, {"is_busy": is_busy}
     actors = {name: _actor(name) for name in ("charge", "weigh", "label")}
     parcel = perdure.load(PARCEL, actions=actions, actors=actors)
-    charts = [ACCOUNT, order("order"), order("careful_order", onError="refunded")]
+    # One kind of order has a tenant, so that its work and its parcels' waits in the table and not in their rows.
+    charts = [ACCOUNT, order("order", {}), order("careful_order", {"tenant": "context.account"}, onError="refunded")]
     loaded = [
         perdure.load(each, actions=actions, guards=guards, actors={**actors, "parcel": parcel}) for each in charts
     ]

@@ -15,6 +15,8 @@ from perdure.engine import runtime
 from perdure.engine.admin import transfer
 from perdure.engine.commit import batch, committer, group, request_queue, watchdog
 from perdure.engine.instance import journal, leases, paged_queue, pages, snapshots, tasks, transitions
+from perdure.engine.scheduling import planning
+from perdure.engine.scheduling.permits import Permits
 from perdure.engine.store.errors import UnavailableError, UnknownOutcomeError
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite import SqliteSession
@@ -276,6 +278,22 @@ def remove_lease_token(monkeypatch):
         real(instance, next(current, name), task_id, *report)
 
     monkeypatch.setattr(leases, "finish", finish)
+
+
+def remove_second_look_at_limits(monkeypatch):
+    monkeypatch.setattr(Permits, "_still_fits", lambda *arguments: True)
+
+
+def remove_windows(monkeypatch):
+    monkeypatch.setattr(jobs, "_SHORTEST_WINDOW", math.inf)
+
+
+def remove_tenants(monkeypatch):
+    monkeypatch.setattr(planning, "rank", lambda instance, real=planning.rank: real(instance)._replace(tenant=None))
+
+
+def remove_priorities(monkeypatch):
+    monkeypatch.setattr(planning, "rank", lambda instance, real=planning.rank: real(instance)._replace(priority=0))
 
 
 def remove_first_revision_of_starts(monkeypatch):

@@ -90,10 +90,12 @@ class Faults:
 
 
 class Simulation:
+    machines, limits, record_class = _MACHINES, charts.LIMITS, Record
+
     def __init__(self, seed, url, reader, loop):
         self.url, self.reader, self.loop = url, reader, loop
         self.random, self.clock = Random(seed), VirtualClock(1_000_000)
-        self.record = Record(reader, self.clock)
+        self.record = self.record_class(reader, self.clock)
         self.faults = Faults(self.random, self.record, self.step, self.may_freeze)
         self.world = World(self.random, self.record, loop, lambda: self.moving[-1])
         self.clients, self.operator = Clients(self.random, self.record), Operator(self.random, self.record)
@@ -105,12 +107,12 @@ class Simulation:
     def spawn(self, name):
         engine = perdure.Engine(
             self.url,
-            _MACHINES,
+            self.machines,
             deps=self.world,
             retry=perdure.Retry(max_retries=MAX_RETRIES, base_delay=200, jitter=0),
             lease=LEASE,
             max_concurrent_jobs=self.random.choice([2, 4, 20]),
-            limits=charts.LIMITS,
+            limits=self.limits,
             gap_timeout="15s",
             store_timeout=100,
             clock=self.clock,
@@ -279,13 +281,16 @@ class Simulation:
             for process in self.processes:
                 self.world.kill(process)
         if not self.record.violations:
-            Audit(self.record).run()
+            self.audit()
+
+    def audit(self):
+        Audit(self.record).run()
 
 
-def simulate(seed, url, focus=None):
+def simulate(seed, url, focus=None, kind=Simulation):
     """Run one seed on an empty database, and return the record of it. A short run may `focus` on one fault."""
     with perdure.Engine(url) as reader, closing(Loop()) as loop:
-        simulation = Simulation(seed, url, reader, loop)
+        simulation = kind(seed, url, reader, loop)
         with (
             internals.virtual_threads_and_time(simulation.clock, simulation.random),
             internals.small_bounds(simulation.random),

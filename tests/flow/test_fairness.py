@@ -194,3 +194,63 @@ def test_a_table_and_a_typed_chart_name_their_fields(engines):
     assert calls.tenants == ["a", "b", "c"]
     with pytest.raises(perdure.ChartError, match="Job has no field 'tenat'"):
         perdure.Chart("typed", Job, tenant="tenat")
+
+
+def test_a_chart_that_is_busy_elsewhere_still_gets_its_turn_under_a_shared_limit(engines):
+    calls = Calls()
+    looping = {"invoke": {"src": "spin", "onDone": {"target": "looping", "reenter": True}}}
+    states = {"first": {"always": [{"guard": expr("context.tenant == 'spinner'"), "target": "looping"}, "working"]}}
+    states |= {"looping": looping, "working": {"invoke": {"src": "work"}}}
+    busy = perdure.load(
+        {"id": "busy", "initial": "first", "states": states}, actors={"work": calls, "spin": lambda: None}
+    )
+    engine = engines(busy, task(calls), limits={"work": 1})
+    (
+        start_many(engine, "busy", "spinner", 5),
+        start_many(engine, "task", "flood", 200),
+        start_many(engine, "busy", "small", 10),
+    )
+    with working(engine):
+        until(lambda: len(calls.tenants) >= 22)
+    assert calls.tenants[:22].count("small") == 10
+
+
+@pytest.mark.parametrize("keys", [{}, RANKED], ids=["charts", "tenants"])
+def test_actions_that_share_a_lease_give_way(engines, keys):
+    calls = Calls()
+    machines = [
+        perdure.load({"id": id, "entry": ["work"] * 30, **keys}, actions={"work": calls}) for id in ("one", "two")
+    ]
+    engine = engines(*machines, max_concurrent_jobs=1)
+    start_many(engine, "one", "a", 1), start_many(engine, "one" if keys else "two", "b", 1)
+    engine.work(until_idle=True)
+    assert len(calls.tenants) == 60 and 8 <= calls.tenants[:20].count("b") <= 12
+
+
+def test_a_deep_inbox_keeps_to_its_share_and_a_higher_priority_is_drained_first(engines):
+    order = []
+
+    def note(context):
+        order.append(context["tenant"])
+        return True
+
+    machine = perdure.load({"id": "m", "on": {"GO": {"guard": "note"}}, **RANKED}, guards={"note": note})
+    engine = engines(machine)
+    for tenant, count, depth, priority in (("deep", 2, 300, 0), ("wide", 300, 1, 0), ("urgent", 1, 400, 1)):
+        ids = start_many(engine, "m", tenant, count, priority=priority)
+        engine.send_many([(id, "GO") for id in ids for _ in range(depth)], queued=True)
+    engine.work(until_idle=True)
+    assert order[:400] == ["urgent"] * 400 and 150 <= order[400:800].count("wide") <= 250
+
+
+def test_an_odd_number_of_slots_favours_no_fan_out(engines):
+    started = []
+
+    async def work(effect):
+        started.append(effect.instance_id[0])
+
+    engine = engines(fan_out(work, **RANKED), limits={"work": 3})
+    start_many(engine, "task", "a", 1, items=list(range(200))), start_many(engine, "task", "b", 200, items=[1])
+    with working(engine):
+        until(lambda: len(started) >= 150)
+    assert 65 <= started[:150].count("a") <= 85

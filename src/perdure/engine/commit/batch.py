@@ -1,6 +1,7 @@
 """One commit: load the instances that a batch names, apply its requests in order, and write what changed."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Collection, Sequence
@@ -66,6 +67,8 @@ class Commit:
     # The actors of the instances that callers are to be given.
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
     _own: set[str] | None = None
+    # That of a polled instance which has more transitions due. Those of a lower priority wait for it.
+    _busy_priority: float = -math.inf
     _held_rates: list[tuple[str, int]] = field(default_factory=list)
     # The instance whose requests are being applied, and since when. The watchdog reads them under the lock.
     _lock: threading.Lock = field(default_factory=threading.Lock)
@@ -250,8 +253,12 @@ class Commit:
         agenda, claims, lease, due = instance.agenda, [], None, transitions.next_due(instance)
         instance.sender, capacity = None, self.capacity if instance.definition.works else None
         if capacity and due and due.at <= self.now and not is_late:
-            lease = self._catch_up(instance, due, requests, capacity)
-            due = transitions.next_due(instance)
+            allowance = capacity.allowances.get(instance.id) if capacity.allowances else None
+            if allowance is None or allowance.priority >= self._busy_priority:
+                lease = self._catch_up(instance, due, requests, capacity, allowance and allowance.steps)
+                due = transitions.next_due(instance)
+                if allowance and due and due.at <= self.now and (lease or not agenda.transition_lease):
+                    self._busy_priority = allowance.priority
         if agenda.sequences and instance.snapshot.status != "active":
             ordering.end_gaps(instance)
             due = transitions.next_due(instance)
@@ -285,7 +292,7 @@ class Commit:
                 )
 
     def _catch_up(
-        self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity
+        self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity, most: int | None
     ) -> str | None:
         """Take the transitions that are due. If they are only leased for now, return that lease."""
         lease = instance.agenda.transition_lease
@@ -293,7 +300,7 @@ class Commit:
             if self.poll and instance.hash in self.poll.untried and instance.id in self.polled:
                 return transition_leases.take(instance, capacity.new_lease)
             is_risky = requests and transition_leases.may_kill(instance.machine)
-            transitions.catch_up(instance, drain=True, spare=sum(it.has_queued for it in requests) if is_risky else 0)
+            transitions.catch_up(instance, True, most, spare=sum(it.has_queued for it in requests) if is_risky else 0)
             return None
         visits = [each for each in requests if isinstance(each, Visit) and each.lease]
         if any(each.lease == lease.name for each in visits):

@@ -31,7 +31,7 @@ def take(instance: LoadedInstance, new_name: Callable[[], str], losses: int = 0,
 def go_on(instance: LoadedInstance, lease: TransitionLease, new_name: Callable[[], str]) -> str | None:
     """Take the transitions that this worker has leased. Returns the lease on the next, if one is needed."""
     instance.agenda.transition_lease = None
-    transitions.catch_up(instance, drain=True, most=1 if lease.losses else None)
+    transitions.catch_up(instance, drain=True, most=1 if lease.losses or instance.is_ranked else None)
     due = transitions.next_due(instance)
     return take(instance, new_name, 1) if lease.losses and due is not None and due.at <= instance.now else None
 

@@ -1,18 +1,18 @@
 """Which instances a poll takes, and in what order.
 
-A higher priority goes first. Within one, charts take turns, and within a chart its lanes. A lane is made of flows, one
-for each tenant and limit key, which take turns too, and within a flow the instance that has waited longest is first.
-The next flow is the next entry of an index, so a choice costs the same however much work is waiting.
+A higher priority goes first. Within one, charts take turns, and within a chart its functions. A lane is made of flows,
+one for each tenant and limit key, which take turns too, and within a flow the instance that has waited longest is
+first. The next flow is the next entry of an index, so a choice costs the same however much work is waiting.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.scheduling.permits import UNLIMITED, Permits
-from perdure.engine.scheduling.records import Capacity, Poll, Quota
+from perdure.engine.scheduling.records import Allowance, Capacity, Path, Poll, Quota
 from perdure.engine.settings import Settings
 from perdure.engine.store import flows
 from perdure.engine.store.base import Session
@@ -30,7 +30,6 @@ _WHOLE = 10_000
 
 Item = TypeVar("Item")
 Key = TypeVar("Key")
-Part = TypeVar("Part", str, Lane)
 
 
 class _Pick(NamedTuple):
@@ -72,6 +71,12 @@ def _share(room: int, count: int) -> int:
     return -(-room // count)
 
 
+def _shares(room: int, parts: Collection[Item]) -> Iterator[tuple[Item, int]]:
+    """Even shares of at least one. The first parts get what is left over."""
+    each, rest = divmod(room, len(parts))
+    return ((part, max(each + (position < rest), 1)) for position, part in enumerate(parts))
+
+
 class _Chooser:
     def __init__(self, session: Session, poll: Poll, capacity: Capacity, catalog: Catalog, settings: Settings) -> None:
         self.session, self.poll, self.capacity, self.catalog, self.turns = (
@@ -81,6 +86,7 @@ class _Chooser:
             catalog,
             capacity.turns,
         )
+        self.bounds = settings.bounds
         self.size = PAGE_BYTES // max(len(poll.lanes) + len(poll.definitions), 1)
         if any(lane.function in settings.bounds for lane in poll.lanes):
             capacity.permits = Permits(session, settings, self.turns.lead)
@@ -112,24 +118,28 @@ class _Chooser:
         picks, room = list[_Pick](), min(room, MAX_POLLED)
         self.unfinished = set(lanes)
         for _, group in groupby(sorted(lanes, key=lambda lane: -lane.priority), lambda lane: lane.priority):
-            by_chart: dict[str, list[Lane]] = {}
-            for lane in (level := list(group)):
-                by_chart.setdefault(self.catalog.known[lane.definition].machine.id, []).append(lane)
-
-            def from_chart(chart: str, share: int, lanes: dict[str, list[Lane]] = by_chart) -> list[_Pick]:
-                return self._in_turn(lanes[chart], share, self._from_lane)
-
-            self.offered = self.picked.copy()
-            picks += self._in_turn(list(by_chart), room - len(picks), from_chart)
-            if not self.unfinished.isdisjoint(level):
+            level, self.offered = {self._path(lane): lane for lane in group}, self.picked.copy()
+            picks += self._in_turn(level, 2, room - len(picks))
+            if not self.unfinished.isdisjoint(level.values()):
                 break
         return picks
 
-    def _in_turn(self, parts: Sequence[Part], room: int, take: Callable[[Part, int], list[_Pick]]) -> list[_Pick]:
-        """Share the room out evenly, beginning with the part that has gone longest without."""
+    def _path(self, lane: Lane) -> Path:
+        """The turns that a lane takes part in, from the widest. A limit has its own, since it is scarce by itself."""
+        chart = self.catalog.known[lane.definition].machine.id
+        outer = ("limit", lane.function) if lane.function in self.bounds else chart
+        return lane.kind == "transitions", lane.priority, outer, chart, lane.function, lane
+
+    def _in_turn(self, lanes: dict[Path, Lane], depth: int, room: int) -> list[_Pick]:
+        """Share the room evenly among the parts at one depth, beginning with the one that has gone longest without."""
+        if len(path := next(iter(lanes))) == depth:
+            return self._from_lane(lanes[path], room)
+        parts: dict[Path, dict[Path, Lane]] = {}
+        for path, lane in lanes.items():
+            parts.setdefault(path[: depth + 1], {})[path] = lane
         served, taken = self.turns.served, []
         for position, part in enumerate(sorted(parts, key=lambda part: served.get(part, 0))):
-            if room > 0 and (picks := take(part, _share(room, len(parts) - position))):
+            if room > 0 and (picks := self._in_turn(parts[part], depth + 1, _share(room, len(parts) - position))):
                 self.turns.count += 1
                 _remember(served, part, self.turns.count)
                 taken.append(picks)
@@ -170,7 +180,7 @@ class _Chooser:
         if not by_tenant:
             self.poll.held.add(lane)
             return [], False
-        shares = {flow: _share(_share(wanted, len(by_tenant)), len(own)) for own in by_tenant.values() for flow in own}
+        shares = dict(each for own, part in _shares(wanted, by_tenant.values()) for each in _shares(part, own))
         rooms = {flow: self._room(lane, flows.limit_keys(flow)) for flow in shares}
         counts = {flow: min(shares[flow] if is_backlog else wanted, rooms[flow]) for flow in shares}
         excluded, heads = self.poll.excluded, {flow: list[tuple[str, int]]() for flow in shares}
@@ -181,7 +191,12 @@ class _Chooser:
         in_turn = interleave(
             interleave([(it, *head) for head in heads[it]] for it in own) for own in by_tenant.values()
         )
-        picks = [self._pick(lane, flow, id, due, quotas[flow]) for flow, id, due in islice(in_turn, wanted)]
+        chosen = list(islice(in_turn, wanted))
+        picks = [self._pick(lane, flow, id, due, quotas[flow]) for flow, id, due in chosen]
+        if lane.kind == "transitions":
+            self.capacity.allowances = self.capacity.allowances or {}
+            for flow, id, _ in chosen:
+                self.capacity.allowances[id] = Allowance(lane.priority, _share(shares[flow], len(heads[flow])))
         is_cut_short = len(picks) == wanted or any(len(heads[it]) == counts[it] < rooms[it] for it in shares)
         return picks, is_backlog and is_cut_short
 

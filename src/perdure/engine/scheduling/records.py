@@ -3,12 +3,16 @@
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from perdure.chart.rank import Rank
 from perdure.core.machine import Machine
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.scheduling.permits import Permit, Permits
 from perdure.engine.store.rows import Lane
+
+# A lane's place among those that take turns, or the start of one.
+Path = tuple[object, ...]
 
 
 @dataclass(slots=True)
@@ -38,8 +42,8 @@ class Poll:
 class Turns:
     """What a worker remembers of whose turn it was. Each worker keeps its own, so taking turns costs no write."""
 
-    # For each chart and lane, the number of the turn in which it last had work taken.
-    served: OrderedDict[str | Lane, int] = field(default_factory=OrderedDict)
+    # For each start of a path, the number of the turn in which it last had work taken.
+    served: OrderedDict[Path, int] = field(default_factory=OrderedDict)
     count: int = 0
     # For each lane, and each tenant in one with limit keys: the text after which its next flow is looked for.
     cursors: OrderedDict[str, str] = field(default_factory=OrderedDict)
@@ -52,6 +56,13 @@ class Quota:
     """How many more jobs the instances that were picked together may start. It keeps a fan-out to its turn."""
 
     left: int
+
+
+class Allowance(NamedTuple):
+    """How many transitions a picked instance may take in this commit, and with what priority."""
+
+    priority: int
+    steps: int
 
 
 @dataclass(slots=True)
@@ -70,6 +81,7 @@ class Capacity:
     quotas: dict[tuple[str, str | None], Quota] | None = None
     permits: Permits | None = None
     waits: dict[str, dict[str, int]] | None = None
+    allowances: dict[str, Allowance] | None = None
 
 
 @dataclass(slots=True)

@@ -44,6 +44,7 @@ class JobOwner(Protocol):
     abandoned: set["Job"]
     is_stopping: bool
 
+    def is_contested(self, chart: str) -> bool: ...
     def report(self, job: "Job", reports: list[Finish]) -> None: ...
 
 
@@ -242,11 +243,17 @@ class Job:
             self.position, self.deadline, self.has_started = position + 1, None, False
             reports = [Finish(claim.instance, claim.lease, task.id, self.token, outcome)]
             self.is_over = outcome.kind != "succeeded" or self.position == len(claim.tasks)
-            if self.owner.is_stopping and not self.is_over:
+            if not self.is_over and (self.owner.is_stopping or self.must_give_way()):
                 self.is_over = True
                 following = claim.tasks[self.position].id
                 reports.append(Finish(claim.instance, claim.lease, following, None, _UNSTARTED))
             self.owner.report(self, reports)
+
+    def must_give_way(self) -> bool:
+        """Functions that share a lease must not keep the slot while another tenant or chart waits for its turn."""
+        return (
+            self.owner.is_contested(self.claim.machine.id) and self.callee(self.claim.tasks[self.position]) is not None
+        )
 
     def time_out(self, now: float) -> None:
         with self.lock:

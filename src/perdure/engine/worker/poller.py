@@ -144,8 +144,9 @@ class Poller:
         return not poll.definitions and poll.held.issuperset(poll.lanes) and (waits_for_time or not poll.held)
 
     def note_backlog(self, poll: Poll) -> None:
-        kinds = {lane.kind for lane in poll.lanes if lane.kind != "keyed" or lane not in self.held} - {"transitions"}
-        self.slots.has_backlog, self.slots.has_ranked_backlog = bool(kinds), bool(kinds - {"row"})
+        open = [it for it in poll.lanes if it.kind != "transitions" and (it.kind != "keyed" or it not in self.held)]
+        self.slots.has_backlog, self.slots.has_ranked_backlog = bool(open), any(lane.kind != "row" for lane in open)
+        self.slots.charts_in_backlog = {self.committer.catalog.known[lane.definition].machine.id for lane in open}
         self.slots.has_waiting = bool(poll.lanes or poll.held)
 
     def pause(self, poll: Poll, was_idle: bool) -> float:

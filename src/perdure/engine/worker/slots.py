@@ -48,6 +48,7 @@ class Slots:
         self.turns = Turns()
         # From the last survey: whether any work waits, and whether some that has a tenant or priority waits for a slot.
         self.has_waiting = self.has_ranked_backlog = False
+        self.charts_in_backlog: set[str] = set()
         self.has_backlog = self.is_firing = self.until_idle = self.refuses_work = self.is_stopping = False
         self.stop_by = float("inf")
         self.error: BaseException | None = None
@@ -75,6 +76,11 @@ class Slots:
             return 0
         most = self.settings.max_concurrent_jobs
         return most - len(self.jobs) - max(len(self.abandoned) - max(most, 100), 0)
+
+    def is_contested(self, chart: str) -> bool:
+        """Whether work that is not simply later work of this chart waits for a slot."""
+        others_wait = self.has_ranked_backlog or any(each != chart for each in self.charts_in_backlog)
+        return others_wait and self.free_slots() <= 0
 
     def capacity(self, is_polling: bool) -> Capacity:
         # Half the slots are reserved for polls. Otherwise instances that always have more to do would keep them all.
@@ -118,6 +124,10 @@ class Slots:
 
     def take(self, commit: Commit) -> None:
         """Start what a commit claimed, and act on what it changed."""
+        if self.has_backlog:  # The jobs have to know of this before the next survey does.
+            self.charts_in_backlog = self.charts_in_backlog | {
+                it.row.chart for it in commit.changes.values() if it.row.lane
+            }
         try:
             self._start_jobs(commit)
         except BaseException:

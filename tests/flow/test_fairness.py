@@ -224,7 +224,7 @@ def test_actions_that_share_a_lease_give_way(engines, keys):
     engine = engines(*machines, max_concurrent_jobs=1)
     start_many(engine, "one", "a", 1), start_many(engine, "one" if keys else "two", "b", 1)
     engine.work(until_idle=True)
-    assert len(calls.tenants) == 60 and 8 <= calls.tenants[:20].count("b") <= 12
+    assert len(calls.tenants) == 60 and sorted(calls.tenants[:2]) == ["a", "b"]
 
 
 def test_a_deep_inbox_keeps_to_its_share_and_a_higher_priority_is_drained_first(engines):

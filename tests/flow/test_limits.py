@@ -95,7 +95,7 @@ def test_each_key_has_its_own_rate(engines, clock, keys):
 
 
 def test_a_free_key_is_found_behind_more_held_ones_than_a_poll_looks_at(engines, monkeypatch):
-    monkeypatch.setattr(choosing, "MAX_PASSED_KEYS", 10)
+    monkeypatch.setattr(choosing, "MAX_PASSED_KEYS", 40)
     calls = Calls()
     options = {"limits": {"work": Limit(rate="1/day", per=PER_TENANT)}, "max_concurrent_jobs": 2}
     sender = engines(machine := task(calls), **options)
@@ -139,12 +139,21 @@ def test_work_without_a_key_shares_one_and_is_warned_of(engines, clock, caplog):
     assert len(calls.tenants) == 1 and "The limit on 'work' has no key for instance 'a'" in caplog.text
 
 
-def test_a_rate_that_is_changed_starts_afresh(engines, clock):
-    calls = Calls()
-    start_many(engines(task(calls)), "task", "a", 3)
-    for rate in ("1/day", "1/day", "1/s"):
-        engines(task(calls), limits={"work": Limit(rate=rate)}, clock=clock).work(until_idle=True)
-    assert len(calls.tenants) == 2
+def test_workers_with_different_rates_keep_to_the_faster_and_to_a_hold(engines, clock):
+    calls, began = Calls(clock), clock.now()
+    machine = throttling(calls, "3s", "a")
+    workers = [engines(machine, limits={"work": Limit(rate=rate)}, clock=clock) for rate in ("1/day", "1/s", "50/min")]
+    start_many(workers[0], "task", "a", 3)
+    passing(clock, "500ms", 14, *workers)
+    assert [time - began for time in calls.times] == [0, 3000, 4000, 5000]
+
+
+def test_an_instance_that_waits_for_several_keys_counts_once(engines, clock):
+    engine = engines(fan_out(lambda: None), limits={"work": Limit(rate="1/day", per="input")}, clock=clock)
+    start_many(engine, "task", "a", 3, items=[1, 2.0, "3"]), start_many(engine, "task", "b", 1, items=["1", 2, 3])
+    engine.work(until_idle=True)
+    waiting = [each for each in engine.list() if each.status == "active"]
+    assert (engine.limits()[0].waiting, sum(each.unfinished_effects for each in waiting)) == (len(waiting), 9)
 
 
 def test_a_lost_worker_gives_its_keys_share_back_with_its_lease(engines, clock):

@@ -25,6 +25,7 @@ def throttled(retry_after, times=1, **invoke):
     "given",
     [
         *("90s", 90_000, timedelta(seconds=90), "PT1M30S", "90", " 90.0 "),
+        *(1_893_456_090_000, "1893456090"),
         *(datetime(2030, 1, 1, 0, 1, 30, tzinfo=UTC), "2030-01-01T00:01:30Z", "Tue, 01 Jan 2030 00:01:30 GMT"),
     ],
 )

@@ -1,9 +1,10 @@
 """An instance's tenant and priority, which decide its turn where work has to wait."""
 
+import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from perdure.chart.data import brief, dumps
+from perdure.chart.data import brief
 from perdure.chart.expressions import Expression, Scope
 from perdure.chart.model import Chart
 from perdure.errors import DataError
@@ -27,7 +28,8 @@ def checked_priority(value: Any) -> int:
 
 def key_text(value: Any) -> str:
     """An id counts as the same whether it is kept as a number or as text."""
-    return value if isinstance(value, str) else dumps(value)
+    is_whole = isinstance(value, float) and value.is_integer()
+    return value if isinstance(value, str) else json.dumps(int(value) if is_whole else value, sort_keys=True)
 
 
 def rank_of(chart: Chart, context: dict[str, Any], inherited: Rank, warn: Callable[[str], object]) -> Rank:

@@ -26,6 +26,9 @@ OutcomeKind = Literal["succeeded", "failed", "refused", "unfit", "cancelled", "u
 # Beyond this many, a failure with `retry_after` counts as any other does, so that no work is put off for ever.
 MAX_POSTPONEMENTS = 100
 
+# As a duration, this many milliseconds would be over 30 years.
+_SURELY_A_TIME = 10**12
+
 # A chart can test for these failures, so they are the same on every host.
 CHILD_STOPPED = {"type": "InstanceCancelledError", "message": "the child was stopped", "data": None}
 TIMED_OUT = {
@@ -67,7 +70,9 @@ class RetryAfter(NamedTuple):
 def _read_retry_after(given: Any) -> RetryAfter:
     """HTTP's header has whole seconds, or a date that ends with its zone."""
     if isinstance(given, str) and re.fullmatch(r"\s*[0-9]+(\.[0-9]+)?\s*", given):
-        return RetryAfter(milliseconds(f"{given}s"))
+        return _read_retry_after(float(given) * 1000)
+    if isinstance(given, int | float) and given >= _SURELY_A_TIME:
+        return RetryAfter(at=instant(given))
     if isinstance(given, str) and given.rstrip().endswith("GMT"):
         from email.utils import parsedate_to_datetime  # It is slow to import, and seldom needed.
 

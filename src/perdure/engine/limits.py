@@ -113,8 +113,12 @@ class Bound(NamedTuple):
         return f"{self.function} {part}" if part else self.function
 
     def rate_name(self, part: str) -> str:
-        """A rate that is changed starts afresh, so that a slow one does not hold its successor up."""
-        return f"{self.function} {part} {self.interval}"
+        """The name of its latest start. It is the same for any rate, so workers that differ still share it."""
+        return f"{self.function} {part}"
+
+    def hold_name(self, part: str) -> str:
+        """The name of the time until which a failure has asked to wait."""
+        return f"{self.function} {part}!"
 
 
 def parts_of(limit_keys: str) -> list[str]:

@@ -349,7 +349,7 @@ class Commit:
             if isinstance(request, Finish) and request.has_found_lock:
                 self.session.release_permits(request.instance, request.lease)
         if self._held_rates:
-            flows.put_off(self.session, self._held_rates)
+            flows.add_times(self.session, ((name, until, until) for name, until in self._held_rates))
         wanted: dict[str, list[Permit]] = {}
         for claim in self.claims:
             if claim.permit:

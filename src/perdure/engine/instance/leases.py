@@ -42,7 +42,7 @@ def _hold_rates(instance: LoadedInstance, task: StoredTask, pause: int) -> None:
     rates = [(bound, bound.part_in(task.limit_keys)) for bound in instance.settings.bounds.get(task.name, ())]
     known = [(bound, part) for bound, part in rates if bound.interval and part is not None]
     until, narrowest = (instance.now + min(pause, MAX_HOLD)) * 1000, [each for each in known if each[1]] or known
-    instance.held_rates = [*instance.held_rates, *((bound.rate_name(part), until) for bound, part in narrowest)]
+    instance.held_rates = [*instance.held_rates, *((bound.hold_name(part), until) for bound, part in narrowest)]
 
 
 def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:

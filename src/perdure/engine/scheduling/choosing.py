@@ -224,12 +224,12 @@ class _Chooser:
             groups = [tenant] if tenant.is_single else self._walk(lane, tenant.flow[:TENANT_END], _WHOLE, 2)
             for group in groups:
                 if group.due <= self.now and self._room(lane, flows.limit_keys(group.flow)):
+                    self.passes_left += _QUERY  # Only the queries that find nothing count.
                     yield group.flow
                 else:
                     self.passes_left -= 1
 
         self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if lane.kind == "keyed" else MAX_PASSED
-        self.passes_left += _QUERY * wanted
         found = list(
             islice(interleave(map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))), wanted)
         )

@@ -1,7 +1,7 @@
 """Holding the limits across workers, with no lock that anyone waits for.
 
-An attempt under a limit has permits, which are rows that go with its lease. A rate is the time before which no other
-attempt starts. A worker books starts a little ahead, and makes each call at its time or not at all, so the rate holds
+An attempt under a limit has permits, which are rows that go with its lease. A rate is kept by the time of its latest
+start. A worker books starts a little ahead, and makes each call at its time or not at all, so the rate holds
 for the calls themselves, however slow a commit or a worker is. Times here are in microseconds.
 """
 
@@ -16,8 +16,10 @@ from perdure.engine.store import flows
 from perdure.engine.store.base import Session
 
 UNLIMITED = 1 << 30
-# One commit books the starts of this long a time, so that a high rate needs few commits.
-_LOOKAHEAD = 100_000
+# One commit books the starts of at least this long a time. A booked start holds a slot, so it is short.
+_LOOKAHEAD = 20_000
+# Where commits are slow it books for this many times their length, so that the next comes before those run out.
+_LOOKAHEAD_IN_LEADS = 3
 # The rest of a rate's tolerance is left for a call's way to its provider.
 _USED_TOLERANCE = 0.8
 
@@ -45,6 +47,9 @@ class Permit(NamedTuple):
             (instance, lease + part, it.permit_name(part)) for it, part in self.shares if part and it.concurrency
         )
 
+    def starts(self) -> Iterator[tuple[str, int, int]]:
+        return ((it.rate_name(part), self.start, self.start + it.interval) for it, part in self.shares if it.interval)
+
 
 class Permits:
     """What the limits allow at one moment, less what has been taken. Each count and time is read when it is needed."""
@@ -55,7 +60,9 @@ class Permits:
         self.session, self.bounds = session, settings.bounds if bounds is None else bounds
         # The database's time was read at some moment between these two.
         self.asked_at, self.now, self.told_at = settings.seconds(), settings.now(session) * 1000, settings.seconds()
-        self.lead, self.lookahead = (0.0, 0) if settings.clock else (lead, _LOOKAHEAD)
+        self.lead, self.lookahead = (
+            (0.0, 0) if settings.clock else (lead, max(_LOOKAHEAD, int(_LOOKAHEAD_IN_LEADS * lead * 1e6)))
+        )
         self.earliest = self.now + int(self.lead * 1e6)
         self.running: dict[str, int] = {}
         self.next_starts: dict[str, int] = {}
@@ -73,8 +80,12 @@ class Permits:
     def _read(self, shares: Sequence[tuple[Bound, str]]) -> None:
         if names := {it.permit_name(part) for it, part in shares if it.concurrency} - self.running.keys():
             self.running |= dict.fromkeys(names, 0) | self.session.permits(names)
-        if names := {it.rate_name(part) for it, part in shares if it.interval} - self.next_starts.keys():
-            self.next_starts |= dict.fromkeys(names, 0) | flows.next_starts(self.session, names)
+        if rated := [(it, part) for it, part in shares if it.interval and it.rate_name(part) not in self.next_starts]:
+            names = {name for it, part in rated for name in (it.rate_name(part), it.hold_name(part))}
+            times = flows.latest_times(self.session, names)
+            for bound, part in rated:
+                after_last = times.get(name := bound.rate_name(part), -bound.interval) + bound.interval
+                self.next_starts[name] = max(after_last, times.get(bound.hold_name(part), 0))
 
     def room(self, function: str | None, limit_keys: str = "") -> int:
         """How many more attempts may be claimed. Without keys, only the limits on the whole function count."""
@@ -122,19 +133,19 @@ class Permits:
         locked = {function for function in functions if self.session.try_lock_name(function)}
         self.running, self.next_starts = {}, {}
         self._read([share for permits in wanted.values() for permit in permits for share in permit.shares])
-        refused, booked = set(), dict[str, int]()
+        refused, booked = set(), dict[str, tuple[str, int, int]]()
         for id, permits in wanted.items():
-            added, later = Counter[str](), dict[str, int]()
+            added = Counter[str]()
             for permit in permits:
                 if permit.function not in locked or not self._still_fits(permit, added):
                     refused.add(id)
-                _count(permit, added, later)
+                _count(permit, added, {})
             if id not in refused:
-                booked |= later
+                booked |= {row[0]: row for permit in permits for row in permit.starts()}
                 self.running |= {name: self.running[name] + count for name, count in added.items()}
         if booked:
-            flows.put_off(self.session, booked.items())
-            flows.forget_rates(self.session, self.now, len(booked))
+            flows.add_times(self.session, booked.values())
+            flows.forget_times(self.session, self.now, len(booked))
         return refused
 
     def _still_fits(self, permit: Permit, added: Counter[str]) -> bool:

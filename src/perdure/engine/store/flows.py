@@ -4,8 +4,8 @@ A row of `waits` says that an instance has something in a lane from the time `du
 lane and the tenant, then the limit keys, and a full stop. So one index has each lane's tenants in order, each tenant's
 keys, and each flow's instances by age.
 
-A row of `rates` says that nothing under a rate starts before a time. Rows are only added and forgotten, so no writer
-waits for another.
+A row of `rates` has the time of a start under a rate, or the end of a hold on it, and `ends` when it stops mattering.
+Rows are only added and forgotten, so no writer waits for another.
 """
 
 from collections.abc import Collection, Iterable
@@ -73,28 +73,28 @@ def oldest(session: Session, lane: Lane, now: int, limit: int) -> list[str]:
 
 
 def count_waiting(session: Session, lane: Lane, now: int) -> int:
-    """It stops at one more than `MAX_COUNT`."""
-    table, time = ("instances", "ready_at") if lane.kind == "row" else ("waits", "due")
-    sql = (
-        f"SELECT count(*) FROM (SELECT 1 FROM {{p}}{table} WHERE lane = ? AND {time} <= ? ORDER BY {time} LIMIT ?) few"
-    )
-    return int(session.query(sql, (lane.text, now, MAX_COUNT + 1))[0][0])
+    """How many instances wait in a lane. It stops reading at one more than `MAX_COUNT`."""
+    table, id, time = ("instances", "id", "ready_at") if lane.kind == "row" else ("waits", "instance", "due")
+    sql = f"""SELECT count(*), count(DISTINCT {id}) FROM (
+        SELECT {id} FROM {{p}}{table} WHERE lane = ? AND {time} <= ? ORDER BY {time} LIMIT ?) few"""
+    [(rows, instances)] = session.query(sql, (lane.text, now, MAX_COUNT + 1))
+    return int(rows if rows > MAX_COUNT else instances)
 
 
-def next_starts(session: Session, names: Collection[str]) -> dict[str, int]:
-    return session.by_name("SELECT name, max(next_start) FROM {p}rates", names)
+def latest_times(session: Session, names: Collection[str]) -> dict[str, int]:
+    return session.by_name("SELECT name, max(at) FROM {p}rates", names)
 
 
-def put_off(session: Session, next_starts: Iterable[tuple[str, int]]) -> None:
+def add_times(session: Session, rows: Iterable[tuple[str, int, int]]) -> None:
     session.lock(())
-    for row in sorted(set(next_starts)):
-        session.query("INSERT INTO {p}rates VALUES (?, ?) ON CONFLICT DO NOTHING", row)
+    for row in sorted(set(rows)):
+        session.query("INSERT INTO {p}rates VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
 
 
-def forget_rates(session: Session, now: int, added: int) -> None:
+def forget_times(session: Session, now: int, added: int) -> None:
     """More rows may go than were `added`, so the table stays small."""
-    sql = """DELETE FROM {p}rates WHERE next_start < ? AND (name, next_start) IN (
-        SELECT name, next_start FROM {p}rates WHERE next_start < ? ORDER BY next_start LIMIT ? {unless_locked})"""
+    sql = """DELETE FROM {p}rates WHERE ends < ? AND (name, at) IN (
+        SELECT name, at FROM {p}rates WHERE ends < ? ORDER BY ends LIMIT ? {unless_locked})"""
     session.query(sql, (now - _KEPT_FOR, now - _KEPT_FOR, 2 * added + 10))
 
 

@@ -45,8 +45,8 @@ MIGRATIONS = [
         "CREATE INDEX perdure_waits_by_flow ON {p}waits (flow, due)",
         "CREATE INDEX perdure_waits_by_lane ON {p}waits (lane, due)",
         """CREATE TABLE {p}rates (
-            name {key} NOT NULL, next_start BIGINT NOT NULL, PRIMARY KEY (name, next_start)) {clustered}""",
-        "CREATE INDEX perdure_rates_by_time ON {p}rates (next_start)",
+            name {key} NOT NULL, at BIGINT NOT NULL, ends BIGINT NOT NULL, PRIMARY KEY (name, at)) {clustered}""",
+        "CREATE INDEX perdure_rates_by_end ON {p}rates (ends)",
         "CREATE TABLE {p}limits (name {key} PRIMARY KEY, body TEXT NOT NULL)",
     ],
 ]

@@ -26,6 +26,8 @@ _SHORTEST_WAIT = 0.001
 _POLL_WHEN_NOTIFIED = 1.0
 _LONGEST_POLL = 60.0
 _MEASURE_INTERVAL = 2.0
+# A look that finds every key held is followed by a rest of this many times its length.
+_REST = 40
 _FAILURES_BEFORE_WARNING = 8
 
 
@@ -48,7 +50,7 @@ class Poller:
         self.failures = self.quiet_rounds = 0
         # The lanes in which the last poll found nothing that could start.
         self.held: set[Lane] = set()
-        self.measure_at = 0.0
+        self.rest_until = self.measure_at = 0.0
 
     @property
     def is_wanted(self) -> bool:
@@ -126,8 +128,11 @@ class Poller:
         has_stranded = self.committer.background is None and bool(self.committer.queue.requests)
         if due or (poll.lanes and slots.free_slots() > 0) or has_stranded:
             self.served.foreign = None
+            began = time.monotonic()
             self.committer.poll(poll)
             self.held = poll.held
+            if not (poll.progress or self.settings.clock) and any(lane.kind == "keyed" for lane in poll.lanes):
+                self.rest_until = began + min(_REST * (time.monotonic() - began), poll.next_due, _POLL_WHEN_NOTIFIED)
             if poll.progress:
                 self.polled.update(due)
                 self.quiet_rounds = 0
@@ -196,8 +201,17 @@ class Poller:
             slots.is_firing = True
             slots.threads.submit(lambda: self.fire_schedules(due))
         poll.next_due = min([poll.next_due, *((at - now) / 1000 for at in schedules.values() if at > now)])
+        self.leave_held_keys(poll)
         poll.untried = poll.due_definitions - self.polled
         return poll
+
+    def leave_held_keys(self, poll: Poll) -> None:
+        """Looking through keys that are all held is dear, so it is put off unless this worker has changed something."""
+        if self.slots.has_news:
+            self.slots.has_news, self.rest_until = False, 0.0
+        elif (rest := self.rest_until - time.monotonic()) > 0:
+            poll.held |= {lane for lane in poll.lanes if lane.kind == "keyed" and lane in self.held}
+            poll.lanes, poll.next_due = [it for it in poll.lanes if it not in poll.held], min(poll.next_due, rest)
 
     def fire_schedules(self, charts: list[str]) -> None:
         slots = self.slots

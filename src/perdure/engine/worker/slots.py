@@ -48,6 +48,8 @@ class Slots:
         self.turns = Turns()
         # From the last survey: whether any work waits, and whether some that has a tenant or priority waits for a slot.
         self.has_waiting = self.has_ranked_backlog = False
+        # Whether a commit has filed work or freed a permit since then.
+        self.has_news = False
         self.charts_in_backlog: set[str] = set()
         self.has_backlog = self.is_firing = self.until_idle = self.refuses_work = self.is_stopping = False
         self.stop_by = float("inf")
@@ -169,6 +171,7 @@ class Slots:
         now, alarm = time.monotonic(), self.poll_alarm
         for change in commit.changes.values():
             row = change.row
+            self.has_news = self.has_news or row.ready_at is not None or bool(change.removed)
             if row.lane is not None or (self.has_waiting and change.removed):
                 alarm.ring()
                 continue

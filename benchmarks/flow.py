@@ -21,11 +21,11 @@ def _engine(url, pay=lambda: None, **options):
     return perdure.Engine(url, [perdure.load(PAYOUT, actions={"pay": pay})], **options)
 
 
-def populate(url, tenants, jobs, prefix="p"):
+def populate(url, tenants, jobs, prefix="p", **options):
     messages = (
         perdure.Message(f"{prefix}-{n}", "PAY", start="payout", input={"tenant": n % tenants}) for n in range(jobs)
     )
-    with _engine(url) as engine:
+    with _engine(url, **options) as engine:
         send_all(engine, messages)
     return {}
 
@@ -55,12 +55,14 @@ def choice(url, tenants, jobs):
     return {"choice": sum(seconds) / sum(chosen) * 1e6, "job": (calls[jobs - 1] - calls[0]) / jobs * 1e6}
 
 
-def held(url, seconds, rate, per=None):
-    """The share of a core that a worker uses while a rate holds its backlog."""
-    calls = []
-    with _engine(url, lambda: calls.append(None), limits={"pay": perdure.Limit(rate=rate, per=per)}) as engine:
+def held(url, seconds, rate, keys=None):
+    """The share of a core that a worker uses while a rate holds its backlog. With `keys`, it makes that backlog."""
+    calls, limits = [], {"pay": perdure.Limit(rate=rate, per="context.tenant" if keys else None)}
+    if keys:
+        populate(url, keys, 2 * keys, limits=limits)
+    with _engine(url, lambda: calls.append(None), limits=limits) as engine:
         threading.Thread(target=engine.work, daemon=True).start()
-        wait_for(lambda: calls)
+        wait_for(lambda: len(calls) >= (keys or 1))
         time.sleep(seconds / 4)
         before, idled = time.process_time(), timed(time.sleep, seconds)
         return {"core": (time.process_time() - before) / idled * 100}

@@ -192,6 +192,8 @@ def flow(bench):
                 yield Row(f"{name}, {label}", results["many"][key], "µs", beside, results["few"][key], most=most)
             held = bench.compare(ours=Job("flow.held", {"url": large, "seconds": seconds, "rate": "5/s"}))["ours"]
             yield Row(f"{name}, worker held to 5/s", held["core"], "% of a core", most=5)
+        held = bench.run(Job("flow.held", {"seconds": seconds, "rate": "1/day", "keys": many}, store))
+        yield Row(f"{store}, worker with {many:,} keys that are all held", held["core"], "% of a core", most=5)
         count, rate = bench.size((200, 5), (20, 20))
         paid = bench.run(Job("flow.payouts", {"count": count, "rate": rate}, store))
         name = f"{store}, {count} payouts, two workers and one killed"

@@ -91,7 +91,7 @@ class _Chooser:
         if any(lane.function in settings.bounds for lane in poll.lanes):
             capacity.permits = Permits(session, settings, self.turns.lead)
         needs_time = poll.definitions or any(lane.kind != "row" for lane in poll.lanes)
-        self.now = settings.now(session) if needs_time else 0
+        self.now = capacity.permits.now // 1000 if capacity.permits else settings.now(session) if needs_time else 0
         # A test's clock stands still, so `until_idle` has to see every flow at once.
         self.sees_all = settings.clock is not None
         # By function: how much of its limit's room is spoken for, and how much is sure to be used.

@@ -55,11 +55,18 @@ class Permits:
     """What the limits allow at one moment, less what has been taken. Each count and time is read when it is needed."""
 
     def __init__(
-        self, session: Session, settings: Settings, lead: float = 0, bounds: Mapping[str, Sequence[Bound]] | None = None
+        self,
+        session: Session,
+        settings: Settings,
+        lead: float = 0,
+        bounds: Mapping[str, Sequence[Bound]] | None = None,
+        now: int | None = None,
     ) -> None:
+        """A caller that takes no permit may give the millisecond `now`, which saves asking the database."""
         self.session, self.bounds = session, settings.bounds if bounds is None else bounds
         # The database's time was read at some moment between these two.
-        self.asked_at, self.now, self.told_at = settings.seconds(), settings.now(session) * 1000, settings.seconds()
+        self.asked_at = settings.seconds()
+        self.now, self.told_at = (settings.now(session) if now is None else now) * 1000, settings.seconds()
         self.lead, self.lookahead = (
             (0.0, 0) if settings.clock else (lead, max(_LOOKAHEAD, int(_LOOKAHEAD_IN_LEADS * lead * 1e6)))
         )

@@ -152,7 +152,7 @@ class Poller:
         open = [it for it in poll.lanes if it.kind != "transitions" and (it.kind != "keyed" or it not in self.held)]
         self.slots.has_backlog, self.slots.has_ranked_backlog = bool(open), any(lane.kind != "row" for lane in open)
         self.slots.charts_in_backlog = {self.committer.catalog.known[lane.definition].machine.id for lane in open}
-        self.slots.has_waiting = bool(poll.lanes or poll.held)
+        self.slots.awaits_permits = bool(poll.lanes or poll.is_crowded) or any(it.kind == "keyed" for it in poll.held)
 
     def pause(self, poll: Poll, was_idle: bool) -> float:
         """The seconds to sleep after a round that has changed nothing."""

@@ -46,8 +46,8 @@ class Slots:
         # These wake the thread that supervises, and the one that polls.
         self.alarm, self.poll_alarm = Alarm(), Alarm()
         self.turns = Turns()
-        # From the last survey: whether any work waits, and whether some that has a tenant or priority waits for a slot.
-        self.has_waiting = self.has_ranked_backlog = False
+        # From the last survey: whether work may wait for a permit, and whether some that is ranked waits for a slot.
+        self.awaits_permits = self.has_ranked_backlog = False
         # Whether a commit has filed work or freed a permit since then.
         self.has_news = False
         self.charts_in_backlog: set[str] = set()
@@ -172,7 +172,7 @@ class Slots:
         for change in commit.changes.values():
             row = change.row
             self.has_news = self.has_news or row.ready_at is not None or bool(change.removed)
-            if row.lane is not None or (self.has_waiting and change.removed):
+            if row.lane is not None or (self.awaits_permits and change.removed):
                 alarm.ring()
                 continue
             if row.wake_at is not None:

@@ -221,6 +221,18 @@ class ConflictError(StoreError):
     """The instance was not at the expected version, or it changed under the caller's own transaction."""
 
 
+class KeyTakenError(ConflictError):
+    """An instance would have taken a correlation key that another live instance has, so it was not changed.
+
+    Attributes:
+        instance_id: The instance that has the key.
+    """
+
+    def __init__(self, message: object = "", instance_id: str = "") -> None:
+        super().__init__(message)
+        self.instance_id = instance_id
+
+
 class MissingExtraError(PerdureError, ImportError):
     """An optional dependency is not installed. The message says how to install it."""
 

@@ -43,7 +43,8 @@ class Usage:
         self.actors: dict[str, list[model.Invoke]] = {}
         self._expanded: set[tuple[int, str | None]] = set()
         self._visit(reach.chart.context, Site(("context",), "xstate.init"))
-        self._visit_all((reach.chart.tenant, reach.chart.priority), Site(()))
+        self._visit_all((reach.chart.tenant, reach.chart.priority, *reach.chart.correlation_keys.values()), Site(()))
+        self._visit_all((field.value for field in reach.chart.index.values()), Site(()))
         for state in reach.states:
             delays = [timer.delay for timer in state.after]
             initial = state.initial.actions if state.initial else ()

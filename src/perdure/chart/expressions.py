@@ -79,6 +79,15 @@ class Expression:
     # It is empty for an argument of a table's call, which has the place of that call.
     place: Place = field(default=(), compare=False)
 
+    def read(self, context: dict[str, Any]) -> Any:
+        """The value of one that reads only the context, or `None` if it fails, as for a field that is not set."""
+        scope = Scope()
+        scope.context, scope.event = context, {}
+        try:
+            return self.evaluate(scope)
+        except Exception:
+            return None
+
     def tree(self) -> ast.expr:
         """The syntax is parsed anew for whoever analyses it, so that a running chart does not hold it."""
         return ast.parse(f"({self.text})", mode="eval").body

@@ -8,7 +8,19 @@ from itertools import combinations
 from typing import Any
 
 from perdure.chart.expressions import Expression
-from perdure.chart.model import Act, After, Chart, Constant, Guard, Invoke, State, StateKind, Term, Transition
+from perdure.chart.model import (
+    Act,
+    After,
+    Chart,
+    Constant,
+    Guard,
+    IndexedField,
+    Invoke,
+    State,
+    StateKind,
+    Term,
+    Transition,
+)
 from perdure.chart.problems import Place, Problems, choices, suggest
 
 _MAX_TARGETS = 100
@@ -74,6 +86,8 @@ class Outline:
     event_models: dict[str, str] = field(default_factory=dict)
     tenant: Expression | None = None
     priority: Expression | None = None
+    index: dict[str, IndexedField] = field(default_factory=dict)
+    correlation_keys: dict[str, Expression] = field(default_factory=dict)
     endings: set[str] = field(default_factory=set)
 
 
@@ -112,6 +126,8 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
         event_models=outline.event_models,
         tenant=outline.tenant,
         priority=outline.priority,
+        index=outline.index,
+        correlation_keys=outline.correlation_keys,
         endings=frozenset(outline.endings),
         document=document,
     )

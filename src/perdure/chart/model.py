@@ -11,6 +11,7 @@ from perdure.chart.problems import Place
 StateKind = Literal["atomic", "compound", "parallel", "final", "history", "choice"]
 Recipient = Literal["self", "parent", "child", "instance"]
 RetrySettings = Mapping[str, Any]
+FieldType = Literal["text", "number", "time"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -188,6 +189,14 @@ class State:
         return self.index < other <= self.last
 
 
+@dataclass(frozen=True, slots=True)
+class IndexedField:
+    """Without a `type`, each value is compared as what it looks like."""
+
+    value: Expression
+    type: FieldType | None = None
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Chart:
     id: str
@@ -200,6 +209,8 @@ class Chart:
     event_models: Mapping[str, str]
     tenant: Expression | None
     priority: Expression | None
+    index: Mapping[str, IndexedField]
+    correlation_keys: Mapping[str, Expression]
     # The events by which a table says that a sub-machine has ended.
     endings: frozenset[str]
     document: Mapping[str, Any] = field(repr=False)

@@ -3,13 +3,13 @@
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast, get_args
 
 from perdure.chart import expressions
 from perdure.chart.data import MAX_NAME_LENGTH, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.link import Draft, Outline
-from perdure.chart.model import Constant, Fields, Function, Invoke, Items, RetrySettings, Term
+from perdure.chart.model import Constant, Fields, FieldType, Function, IndexedField, Invoke, Items, RetrySettings, Term
 from perdure.chart.problems import Place, choices
 from perdure.chart.rank import checked_priority
 from perdure.chart.retry import Retry
@@ -17,11 +17,15 @@ from perdure.chart.source import FUNCTION, Source
 from perdure.errors import DataError
 
 NOTHING = Constant(None)
-RANK_KEYS = ("tenant", "priority")
+# The keys at a chart's top whose values are worked out from the context.
+DERIVED_KEYS = ("tenant", "priority", "index", "correlation_keys")
+# What lists can be ordered by without an index.
+ENTERED_AT = "entered_at"
 NOTES = ("description", "meta")
 ACTOR_KEYS = ("src", "id", "input", "timeout", "retry", "each", "concurrency", "failures", "settle")
 
 _T = TypeVar("_T")
+_MAX_DERIVED = 16
 _RETRY_KEYS = [setting.name for setting in fields(Retry)]
 _SCHEMA_KEYS = ("input", "events", "context", "output", "emitted", "meta", "tags", "children", "actions", "guards")
 _REFUSED = {
@@ -69,7 +73,14 @@ class Reader:
             outline.version = str(version) if type(version) is int else self.name(version, ("version",))
         if (context := document.get("context")) is not None:
             outline.context = self.term(self.expect(context, dict, ("context",)), ("context",))
-        outline.tenant, outline.priority = (self.of_context(document.get(it), (it,), bare_names) for it in RANK_KEYS)
+        outline.tenant = self.of_context(document.get("tenant"), ("tenant",), bare_names)
+        outline.priority = self.of_context(document.get("priority"), ("priority",), bare_names)
+        for name, value, place in self.named_values(document, "index"):
+            if field := self.indexed_field(value, place, bare_names):
+                outline.index[name] = field
+        for name, value, place in self.named_values(document, "correlation_keys"):
+            if expression := self.of_context(value, place, bare_names):
+                outline.correlation_keys[name] = expression
         schemas = self.mapping(document.get("schemas"), ("schemas",), _SCHEMA_KEYS)
         # XState's own `schemas` are JSON Schemas for editors. Only a name, or a class in its place, is a model.
         outline.input_model = self.model_name(schemas.get("input"), ("schemas", "input"))
@@ -77,8 +88,32 @@ class Reader:
         named = schemas.get("context")
         outline.context_model = named if isinstance(named, str) else function_name(named)
         for event, model in self.mapping(schemas.get("events"), ("schemas", "events")).items():
-            if name := self.model_name(model, ("schemas", "events", event)):
-                outline.event_models[unicodedata.normalize("NFC", event)] = name
+            if model_name := self.model_name(model, ("schemas", "events", event)):
+                outline.event_models[unicodedata.normalize("NFC", event)] = model_name
+
+    def named_values(self, document: dict[str, Any], key: str) -> Iterator[tuple[str, Any, Place]]:
+        """The indexed fields or the correlation keys. A filter puts `__` between such a name and its operator."""
+        found = self.mapping(document.get(key), (key,))
+        if len(found) > _MAX_DERIVED:
+            self.problems.add((key,), f"{key!r} may have at most {_MAX_DERIVED} names")
+        for name, value in found.items():
+            if not self.name(name, (key, name)).isidentifier() or "__" in f"{name}_":
+                self.problems.add(
+                    (key, name), f"{name!r} is unfit", "use letters and digits, with one '_' between them"
+                )
+            elif (key, name) == ("index", ENTERED_AT):
+                self.problems.add((key, name), f"{name!r} is the engine's own", "give the field another name")
+            elif self.require(found, name, (key,)):
+                yield name, value, (key, name)
+
+    def indexed_field(self, value: Any, place: Place, bare_names: bool) -> IndexedField | None:
+        type = None
+        if isinstance(value, dict) and not is_computed(value):
+            self.require(self.mapping(value, place, ("value", "type")), "value", place)
+            type = self.option(value["type"], get_args(FieldType), (*place, "type")) if "type" in value else None
+            value, place = value.get("value"), (*place, "value")
+        expression = self.of_context(value, place, bare_names)
+        return IndexedField(expression, cast(FieldType | None, type)) if expression else None
 
     def of_context(self, value: Any, place: Place, bare_names: bool) -> expressions.Expression | None:
         """An expression that any process can work out from a stored context, so it cannot be a function."""

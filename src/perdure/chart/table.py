@@ -10,12 +10,12 @@ from perdure.chart.functions import FUNCTIONS
 from perdure.chart.link import Draft, Edge, Outline, descend
 from perdure.chart.model import Act, Call, Constant, Fields, Guard, RetrySettings, Term
 from perdure.chart.problems import Place, choices
-from perdure.chart.reader import ACTOR_KEYS, NOTES, NOTHING, RANK_KEYS, Reader, function_name, is_computed, members
+from perdure.chart.reader import ACTOR_KEYS, DERIVED_KEYS, NOTES, NOTHING, Reader, function_name, is_computed, members
 from perdure.chart.source import Source
 from perdure.errors import DataError
 
 _MACHINE_KEYS = ("states", "transitions", "initial", *NOTES)
-_ROOT_KEYS = (*_MACHINE_KEYS, "id", "version", "context", "output", "schemas", "$schema", *RANK_KEYS)
+_ROOT_KEYS = (*_MACHINE_KEYS, "id", "version", "context", "output", "schemas", "$schema", *DERIVED_KEYS)
 _STATE_KEYS = ("entry", "exit", "invoke", "children", "final", "output", "tags", *NOTES)
 _INVOKE_KEYS = (*ACTOR_KEYS, *NOTES)
 _ROW_KEYS = ("from", "event", "to", "guards", "actions", "after", "queued", "retryable", "retry", *NOTES)

@@ -6,7 +6,7 @@ from perdure.chart import model
 from perdure.chart.link import Draft, Edge, Outline
 from perdure.chart.model import After, Guard, StateKind
 from perdure.chart.problems import Place
-from perdure.chart.reader import ACTOR_KEYS, NOTES, RANK_KEYS, members
+from perdure.chart.reader import ACTOR_KEYS, DERIVED_KEYS, NOTES, members
 from perdure.chart.xstate_parts import PartsReader
 
 _STATE_KEYS = (
@@ -15,7 +15,7 @@ _STATE_KEYS = (
 )
 _ROOT_KEYS = (
     *_STATE_KEYS,
-    *RANK_KEYS,
+    *DERIVED_KEYS,
     *("context", "version", "actions", "guards", "delays", "actors", "schemas", "types", "@exprLang", "$schema"),
 )
 _TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *NOTES)

@@ -12,11 +12,12 @@ from perdure.chart.problems import choices
 from perdure.core.events import outside_event
 from perdure.engine.plain import unique_keys
 from perdure.engine.records import Message
+from perdure.engine.texts import addressed
 from perdure.errors import DataError
 
 MAX_FILE_SIZE = 64 << 20
 
-_MESSAGE_KEYS = [each.name for each in fields_of(Message)]
+_MESSAGE_KEYS = ["key", *(each.name for each in fields_of(Message))]
 _VISIBLE = re.compile(r"\S")
 
 
@@ -84,6 +85,7 @@ def message_of(entry: Any, id: str | None) -> Message:
     for key in options:
         if key not in _MESSAGE_KEYS:
             raise DataError(f"unknown key {brief(key)}; {choices(key, _MESSAGE_KEYS)}")
+    options = addressed(options)
     if options["instance_id"] is None:
         raise DataError('no instance is named; give its ID, or write {"instance_id": ..., "event": ...}')
     if id is not None and str(options["instance_id"]) != id:

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import click
 
 from perdure.cli.inputs import parse_json
+from perdure.engine.records import Key
+from perdure.engine.texts import key_of, split_key_name
 from perdure.errors import DataError
 from perdure.service.values import duration
 
@@ -42,6 +44,18 @@ def duration_option(name: str, help: str, default: str | None = None) -> Callabl
     return click.option(
         name, metavar="DURATION", callback=checked(duration), default=default, show_default=True, help=help
     )
+
+
+key_option = click.option(
+    "--key",
+    metavar="CHART.NAME",
+    callback=checked(split_key_name),
+    help="ID is the value of this correlation key, such as claim.ref.",
+)
+
+
+def instance_named(id: str, key: tuple[str, str] | None) -> str | Key:
+    return id if key is None else key_of(id, key)
 
 
 def limit_option(default: int | None) -> Callable[[Function], Function]:

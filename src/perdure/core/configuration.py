@@ -38,6 +38,15 @@ class Configuration:
         return ",".join(".".join(leaf.path) for leaf in self.leaves)
 
     @cached_property
+    def paths(self) -> frozenset[str]:
+        return frozenset(".".join(state.path) for state in self.states if state.path)
+
+    @cached_property
+    def lasting(self) -> frozenset[str]:
+        """The paths of the states that can stay active while the configuration changes. A lone leaf cannot."""
+        return self.paths - {self.text} if len(self.leaves) == 1 else self.paths
+
+    @cached_property
     def json(self) -> str:
         return dumps(self.value())
 
@@ -120,6 +129,17 @@ class Configurations:
     def _refusal(self, state: State, reason: str) -> SnapshotError:
         version = f" version {self.chart.version!r}" if self.chart.version else ""
         return SnapshotError(f"the snapshot does not fit chart {self.chart.id!r}{version}: {state.id!r} {reason}")
+
+
+def leaves_in(text: str, chart: Chart) -> list[str]:
+    """The paths that a configuration's `text` joins. A name may have commas, so the chart says where each ends."""
+    known = {".".join(state.path) for state in chart.states if any("," in key for key in state.path)}
+    found: list[str] = []
+    while text:
+        fitting = (path for path in known if f"{text},".startswith(f"{path},"))
+        found.append(max(fitting, key=len, default=text.partition(",")[0]))
+        text = text[len(found[-1]) + 1 :]
+    return found
 
 
 def is_complete(states: Sequence[State], state: State, active: Container[int]) -> bool:

@@ -56,17 +56,22 @@ def expect_machine(given: Any) -> Machine:
     return given
 
 
-def refuse_unfit(machines: Iterable[Machine], several_versions: bool = False) -> dict[str, Machine]:
-    """The machines and their children by id. A host has to find every function again by its name, after a restart."""
+def refuse_unfit(machines: Iterable[Machine], is_engine: bool = False) -> dict[str, Machine]:
+    """The machines and their children by id. A host has to find every function again by its name, after a restart.
+
+    Only the engine takes several versions of a chart, and only it can keep a correlation key unique.
+    """
     family: dict[str, Machine] = {}
     found: list[Problem] = []
     for given in machines:
         for machine in expect_machine(given).family():
+            if machine.chart.correlation_keys and not is_engine:
+                raise UsageError(f"chart {machine.id!r} has correlation_keys, which only perdure.Engine can honour")
             if machine.id in family:
                 other = family[machine.id]
                 if other.hash == machine.hash:
                     continue
-                if not several_versions or version_numbers(other) == version_numbers(machine):
+                if not is_engine or version_numbers(other) == version_numbers(machine):
                     raise UsageError(f"two different charts have the id {machine.id!r}; give each its own 'id'")
             family[machine.id] = max(family.get(machine.id, machine), machine, key=version_numbers)
             found += binding_problems(machine)

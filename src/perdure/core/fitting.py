@@ -90,6 +90,12 @@ class Fitting:
         depths = [len(old.path) + len(new.path) - len(states[leaf].path) for leaf, new in new_leaves.items()]
         return sorted(related, key=lambda state: min(abs(len(state.path) - depth) for depth in depths))
 
+    def former_paths(self) -> dict[str, str]:
+        """For each new active state that stands for an old one, the path that it had."""
+        pairs = ((new, old) for old in self.old.states for new in self._successors(old)[:1])
+        renamed = {".".join(new.path): ".".join(old.path) for new, old in pairs if old.path and new.path}
+        return renamed | {path: path for path in self.new.paths & self.old.paths if path not in renamed}
+
     def _pair(
         self, names: Callable[[State], dict[str, str]], given: Mapping[str, str], alone: bool
     ) -> tuple[dict[str, str], list[str]]:

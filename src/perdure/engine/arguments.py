@@ -1,15 +1,17 @@
 """Checks of the ids and numbers that callers give, and the types of their keyword options."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from typing import Any, TypedDict
 
-from perdure.chart.data import is_unicode
+from perdure.chart.data import is_unicode, output_data
 from perdure.chart.durations import Duration
+from perdure.chart.rank import key_text
 from perdure.chart.records import as_text
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Status
 from perdure.durable.ids import MAX_ID_LENGTH
+from perdure.engine.records import Key
 from perdure.errors import DataError
 
 MAX_NUMBER = 1 << 62
@@ -33,6 +35,19 @@ def chart_id(chart: Any) -> str | None:
     if chart is None or isinstance(chart, str):
         return chart and str.__str__(chart)
     return chart.id if isinstance(chart, Machine) else identifier(chart, "chart")
+
+
+def correlation_key(key: Key) -> Key:
+    """The key with text for all its parts."""
+    value = output_data(key.value, "a key's value")
+    if value is None or value == "" or isinstance(value, dict | list):
+        raise DataError(f"a key's value must be text or a number, not {key.value!r:.60}")
+    return Key(identifier(chart_id(key.chart), "a key's chart"), identifier(key.name, "a key's name"), key_text(value))
+
+
+def receiver(given: Any) -> str | Key:
+    """An instance's id, or its correlation key."""
+    return correlation_key(given) if isinstance(given, Key) else instance_key(given)
 
 
 def names(given: Iterable[str], name: str) -> frozenset[str]:
@@ -62,6 +77,7 @@ class Filters(TypedDict, total=False):
     parent: str | None
     version: str | None
     id_prefix: str | None
+    where: Mapping[str, Any] | None
 
 
 class SendOptions(TypedDict, total=False):
@@ -73,3 +89,4 @@ class SendOptions(TypedDict, total=False):
     start: str | Machine | None
     input: Any
     traceparent: str | None
+    hold: Duration | None

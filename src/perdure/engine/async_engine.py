@@ -18,7 +18,7 @@ from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
 from perdure.engine.engine import Engine
 from perdure.engine.queries import results
-from perdure.engine.records import Instance, Receipt
+from perdure.engine.records import Instance, Key, Receipt
 from perdure.engine.store.lent import with_async
 from perdure.engine.worker.event_loop import GuardedWait
 from perdure.engine.worker.jobs import awaiting_result
@@ -110,6 +110,8 @@ class AsyncEngine:
     async def _one(self, request: Request, connection: Any) -> Any:
         if connection is not None:
             return await with_async(connection, lambda lent: self._runtime.one(request, lent))
+        if request.key is not None:
+            return await _run_in(self._threads, lambda: self._runtime.one(request))
         loop, waiters, committer = asyncio.get_running_loop(), self._waiters, self._runtime.committer
         if waiters is None or waiters.loop is not loop:
             waiters = self._waiters = _Waiters(loop)
@@ -128,7 +130,7 @@ class AsyncEngine:
 
     async def send(
         self,
-        id: str,
+        id: str | Key,
         event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
@@ -144,7 +146,7 @@ class AsyncEngine:
 
     async def enqueue(
         self,
-        id: str,
+        id: str | Key,
         event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
@@ -224,4 +226,5 @@ class AsyncEngine:
     purge = _in_thread(Engine.purge)
     export_to = _in_thread(Engine.export_to)
     import_from = _in_thread(Engine.import_from)
+    count = _in_thread(Engine.count, only_reads=True)
     list = _in_thread(Engine.list, only_reads=True)

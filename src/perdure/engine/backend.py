@@ -7,22 +7,24 @@ import asyncio
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple, TypeVar, Unpack
 
 from perdure.chart.data import output_data
+from perdure.chart.reader import ENTERED_AT
 from perdure.core.machine import Machine
+from perdure.core.snapshot import Status
 from perdure.engine.admin import dead_letters, schedules
 from perdure.engine.admin.dead_letters import Undeliverable
-from perdure.engine.arguments import Filters, identifier
+from perdure.engine.arguments import Filters, chart_id, identifier
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.engine import Engine
-from perdure.engine.instance import edits, incidents, journal, views
+from perdure.engine.instance import edits, entries, incidents, journal, views
 from perdure.engine.instance.journal import Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import not_found, row_of
-from perdure.engine.instance.views import is_in
 from perdure.engine.queries import listing
+from perdure.engine.queries.selection import Selection, unknown_state
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
@@ -45,7 +47,6 @@ __all__ = [
     "Settings",
     "Tally",
     "Undeliverable",
-    "is_in",
     "total",
 ]
 
@@ -128,8 +129,25 @@ class Backend:
         """Why this engine cannot run an instance's definition, if it cannot."""
         return self._runtime.read(views.obstacles, self._runtime.catalog, instance)
 
-    def instances(self, after: str | None, limit: int, **filters: Unpack[Filters]) -> Scan[Instance]:
-        return Scan(self._runtime, listing.select(self._runtime, **filters, after=after, limit=limit))
+    def instances(
+        self, after: str | None, limit: int, order_by: str | None = None, **filters: Unpack[Filters]
+    ) -> Scan[Instance]:
+        return Scan(self._runtime, listing.select(Selection(self._runtime, order_by, **filters), after, limit))
+
+    def warning_about(self, filters: Filters) -> str | None:
+        """What to tell whoever filters by a state that no version of the chart has."""
+        state, chart = filters.get("state"), chart_id(filters.get("chart"))
+        return None if state is None else self._runtime.read(unknown_state, self._runtime.catalog, chart, state)
+
+    def entered(self, id: str) -> dict[str, int]:
+        """By path, since when each state has been active that may be older than the instance's `entered_at`."""
+
+        def query(session: Session) -> dict[str, int]:
+            row = row_of(session, id)
+            configuration = views.configuration_of(session, self._runtime.catalog, row.definition, row.frame)
+            return entries.state_times(session, row, configuration)
+
+        return self._runtime.read(query)
 
     def history(self, id: str, after: int, limit: int) -> Scan[JournalEntry]:
         return Scan(self._runtime, journal.history(id, after, limit))
@@ -140,9 +158,11 @@ class Backend:
     def schedules(self, after: str | None, limit: int) -> Scan[Schedule]:
         return Scan(self._runtime, schedules.select(after, limit))
 
-    def outlines(self, after: str | None, limit: int, **filters: Unpack[Filters]) -> list[Instance]:
+    def outlines(
+        self, after: str | None, limit: int, order_by: str | None = None, **filters: Unpack[Filters]
+    ) -> list[Instance]:
         """As `Engine.list`, but with no contexts."""
-        return listing.outlines(self._runtime, **filters, after=after, limit=limit)
+        return listing.outlines(Selection(self._runtime, order_by, **filters), after, limit)
 
     def places(self) -> list[Place]:
         """Each definition, status and state that instances have been in."""
@@ -150,6 +170,16 @@ class Backend:
 
     def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
         return self._runtime.read(counts.by_place, chart)
+
+    def tally_state(self, by_place: Iterable[PlaceCount], machine: Machine, path: str, status: Status) -> Tally:
+        """How many of a definition's instances are in a state, and since when the first of them has been."""
+        ours = (each for each in by_place if (each.place.definition, each.place.status) == (machine.hash, status))
+        configurations = {each: machine.program.configurations.of_json(each.place.value) for each in ours}
+        tally = total(each for each, it in configurations.items() if path in it.paths)
+        if any(path in entries.lasting(it, status) for it in configurations.values()):
+            oldest = self.outlines(None, 1, ENTERED_AT, version=machine.hash, state=path, status=status)
+            return replace(tally, oldest=oldest[0].entered_at if oldest else None)
+        return tally
 
     def count_troubles(self) -> tuple[Tally, Tally]:
         """The incidents, and the dead letters."""

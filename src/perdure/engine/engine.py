@@ -21,12 +21,13 @@ from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
 from perdure.engine.admin.schedule_calls import ScheduleCalls
-from perdure.engine.arguments import SendOptions, instance_key, names
+from perdure.engine.arguments import Filters, SendOptions, instance_key, names, receiver
 from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.limits import Limits
 from perdure.engine.queries import listing, results, verdicts
-from perdure.engine.records import Instance, JournalEntry, Message, Receipt
+from perdure.engine.queries.selection import Selection
+from perdure.engine.records import Instance, JournalEntry, Key, Message, Receipt
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
 from perdure.engine.store import open_store
@@ -152,13 +153,14 @@ class Engine(AdminCalls, ScheduleCalls):
             UsageError: The engine has no such chart.
             DataError: The id or the input is unfit.
             TransitionError: A guard, assignment or delay raised, so nothing was started.
+            KeyTakenError: Another live instance has one of its correlation keys.
         """
         instance: Instance = self._runtime.one(self._runtime.requests.start(chart, id, input), connection)
         return instance
 
     def send(
         self,
-        id: str,
+        id: str | Key,
         event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
@@ -171,11 +173,12 @@ class Engine(AdminCalls, ScheduleCalls):
         input: Any = None,
         traceparent: str | None = None,
         strict: bool = False,
+        hold: Duration | None = None,
     ) -> Receipt:
         """Apply an event, or store it if it cannot apply yet.
 
         Args:
-            id: The instance's id.
+            id: The instance's id, or a `Key` that it has.
             event: A model, a type such as `"PAY"`, or a mapping with a `type` and a payload.
             event_id: A name for this event. A second one with the same name is a `duplicate`, so repeating the call
                 is safe.
@@ -191,6 +194,8 @@ class Engine(AdminCalls, ScheduleCalls):
             strict: Apply or defer the event now, or else raise and store nothing of it, so that its `event_id` and
                 `sequence_id` stay unused. A repeat of one that was accepted is still a `duplicate`. Use it for what
                 a client has sent, since a plain send takes `xstate.stop`, which stops the instance.
+            hold: If no instance has the `Key` yet, how long the event waits for one to take it. Its receipt is then
+                `waiting`, with no snapshot. After that time it becomes a dead letter.
 
         Returns:
             A receipt with the outcome, and the snapshot and version that followed. If the event was `ignored`, its
@@ -201,20 +206,21 @@ class Engine(AdminCalls, ScheduleCalls):
             InstanceNotFoundError: There is no such instance.
             DataError: The event is not JSON data, or does not fit its model.
             TransitionError: A guard, assignment or delay raised, so nothing was changed.
+            KeyTakenError: The event would give it a correlation key that another live instance has.
             ConflictError: The instance is not at `expected_version`. Or the send is `strict`, and this engine lacks
                 the guards or models of the instance's version.
         """
-        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent, strict)
+        options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent, strict, hold)
         receipt: Receipt = self._runtime.one(self._runtime.requests.post(False, id, event, *options), connection)
         return receipt
 
-    def can(self, id: str, event: AnyEvent, *, connection: Any = None) -> Verdict:
+    def can(self, id: str | Key, event: AnyEvent, *, connection: Any = None) -> Verdict:
         """Say whether a strict send would take an event now. Nothing is written, and no effect runs.
 
         Guards and assignments are called, also those of the timers and stored events that would come first.
 
         Args:
-            id: The instance's id.
+            id: The instance's id, or a `Key` that it has.
             event: As for `send`.
             connection: Your own connection to the same database, to see what your transaction has done.
 
@@ -236,7 +242,7 @@ class Engine(AdminCalls, ScheduleCalls):
 
     def enqueue(
         self,
-        id: str,
+        id: str | Key,
         event: AnyEvent,
         event_id: str | None = None,
         sequence_id: int | None = None,
@@ -254,7 +260,7 @@ class Engine(AdminCalls, ScheduleCalls):
 
     @checks_arguments
     def send_many(
-        self, messages: Iterable[Message | tuple[str, AnyEvent]], *, queued: bool = False, connection: Any = None
+        self, messages: Iterable[Message | tuple[str | Key, AnyEvent]], *, queued: bool = False, connection: Any = None
     ) -> builtins.list[Receipt]:
         """Send many events, in few commits. Those for one instance keep their order.
 
@@ -270,17 +276,17 @@ class Engine(AdminCalls, ScheduleCalls):
         """
         return self._runtime.send_many(messages, queued, connection)
 
-    def get(self, id: str, *, connection: Any = None) -> Instance:
+    def get(self, id: str | Key, *, connection: Any = None) -> Instance:
         """Read an instance as it is now.
 
         Args:
-            id: The instance's id.
+            id: The instance's id, or a `Key` that it has.
             connection: Your own connection to the same database, to see what your transaction has done.
 
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._runtime.get(instance_key(id), connection)
+        return self._runtime.get(receiver(id), connection)
 
     def list(
         self,
@@ -293,8 +299,11 @@ class Engine(AdminCalls, ScheduleCalls):
         parent: str | None = None,
         version: str | None = None,
         id_prefix: str | None = None,
+        where: Mapping[str, Any] | None = None,
+        order_by: str | None = None,
         after: str | None = None,
         limit: int = 100,
+        connection: Any = None,
     ) -> builtins.list[Instance]:
         """Find the instances that match all the filters given.
 
@@ -302,22 +311,58 @@ class Engine(AdminCalls, ScheduleCalls):
             chart: A chart, or its id.
             state: A state's path. It also matches the states inside it.
             status: `active`, `done`, `error` or `stopped`.
-            older_than: The least time spent in the present state.
+            older_than: The least time spent in `state`, or without one the least time since any state changed.
             incident: Only those that have an incident.
             parent: Only the children of this instance.
             version: A chart's declared version, or a definition's hash.
             id_prefix: The start of the id. At most 10,000 ids may have it.
+            where: Conditions on the chart's indexed fields. A key is a field's name, for equality, or the name and one
+                of `__gt`, `__gte`, `__lt`, `__lte`, `__in` and `__isnull`.
+            order_by: An indexed field, `age` or `entered_at`, with `-` before it for the greatest first. The default
+                is from the one that entered its state last.
             after: The `cursor` of the last instance of the page before.
             limit: The size of the page.
+            connection: Your own connection to the same database, to see what your transaction has done.
 
         Returns:
-            Instances, from the one that entered its state last. Fewer than `limit` means that there are no more.
+            The instances. Fewer than `limit` means that there are no more.
 
         Raises:
-            UsageError: A filter or the cursor is malformed.
+            UsageError: A filter or the cursor is malformed, or a field is not indexed.
+            DataError: A value in `where` is unfit for its field.
+
+        Example:
+            engine.list(chart="claim", state="open", where={"team": "a", "cents__gte": 90}, order_by="-cents")
         """
-        filters = (chart, state, status, older_than, incident, parent, version, id_prefix)
-        return self._runtime.read_all(listing.select(self._runtime, *filters, after, limit))
+        selection = Selection(
+            self._runtime,
+            order_by,
+            chart=chart,
+            state=state,
+            status=status,
+            older_than=older_than,
+            incident=incident,
+            parent=parent,
+            version=version,
+            id_prefix=id_prefix,
+            where=where,
+        )
+        query = listing.select(selection, after, limit)
+        return self._runtime.read_on(connection, lambda session: [*query(session)])
+
+    def count(self, *, connection: Any = None, **filters: Unpack[Filters]) -> int:
+        """Count the instances that `list` would find. It takes longer the more there are.
+
+        Args:
+            connection: Your own connection to the same database, to see what your transaction has done.
+            **filters: Those of `list`.
+
+        Raises:
+            UsageError: A filter is malformed, or a field is not indexed.
+            DataError: A value in `where` is unfit for its field.
+        """
+        selection = Selection(self._runtime, **filters)
+        return self._runtime.read_on(connection, lambda session: listing.count(session, selection))
 
     def result(self, id: str, timeout: Duration | None = None) -> Any:
         """Wait for an instance's output, which comes after its last effect. It waits through incidents too.

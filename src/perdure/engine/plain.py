@@ -49,7 +49,7 @@ def plain(value: Any) -> Any:
         return {"can": bool(value), "reason": plain_reason(value.reason)}
     if not is_dataclass(value):
         return value
-    data = {field.name: plain(getattr(value, field.name)) for field in fields(value)}
+    data = {field.name: plain(getattr(value, field.name)) for field in fields(value) if field.name[0] != "_"}
     if isinstance(value, Instance):
         data.update(data.pop("snapshot"), cursor=value.cursor)
     return data

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, Literal
 
 from perdure.chart.data import Event
+from perdure.chart.durations import Duration
 from perdure.chart.records import AnyEvent
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, Status, copied
@@ -21,10 +22,31 @@ EffectStatus = Literal["waiting", "running", "retrying", "ended", "held"]
 
 
 @dataclass(frozen=True, slots=True)
+class Key:
+    """Names a live instance by one of its chart's `correlation_keys`, in place of its id.
+
+    Attributes:
+        chart: The chart, or its id.
+        name: The key's name.
+        value: Its value. A number, a UUID or an enum stands for its text.
+
+    Example:
+        engine.send(perdure.Key("claim", "ref", "R-1"), "PAID", hold="1h")
+    """
+
+    chart: str | Machine
+    name: str
+    value: Any
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.value!r:.100} of chart {getattr(self.chart, 'id', self.chart)!r}"
+
+
+@dataclass(frozen=True, slots=True)
 class Message:
     """An event for an instance, with the options of `Engine.send`."""
 
-    instance_id: str
+    instance_id: str | Key
     event: AnyEvent
     event_id: str | None = None
     sequence_id: int | None = None
@@ -36,6 +58,7 @@ class Message:
     input: Any = None
     traceparent: str | None = None
     strict: bool = False
+    hold: Duration | None = None
 
 
 class Receipt:
@@ -43,8 +66,8 @@ class Receipt:
 
     Attributes:
         outcome: `applied`, `ignored`, `deferred`, `duplicate`, `waiting`, `stale` or `failed`.
-        snapshot: The instance's state afterwards, unless it failed.
-        version: The instance's version afterwards, unless it failed.
+        snapshot: The instance's state afterwards, unless the event failed or is held for a key.
+        version: The instance's version afterwards, if there is a `snapshot`.
         error: Why it failed. Only `send_many` gives such receipts; `send` raises.
         reason: A `Refusal` that says why it was `ignored`. For any other outcome, `None`.
     """
@@ -169,7 +192,7 @@ class Instance:
         unfinished_effects: How many effects have yet to end, whether they are listed or not.
         waiting_events: How many events are stored and not yet applied.
         created_at: When it started.
-        entered_at: When it entered its present state.
+        entered_at: When its state last changed. In a list that is filtered by a state, when it entered that one.
         updated_at: When it last took a step.
         paused: Whether an operator has paused it.
         due_at: When a worker next has something to do for it. If that is long past, none is serving it.
@@ -195,6 +218,7 @@ class Instance:
     paused: bool
     due_at: int | None
     created: bool = False
+    _cursor: str | None = field(default=None, compare=False, repr=False)
 
     @property
     def state(self) -> str:
@@ -219,7 +243,7 @@ class Instance:
     @property
     def cursor(self) -> str:
         """Pass it to `Engine.list(after=...)` for the instances that follow this one."""
-        return f"{self.entered_at}:{self.id}"
+        return self._cursor or f"{self.entered_at}:{self.id}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -237,7 +261,10 @@ class JournalEntry:
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
-    """An event that could not be applied. One from a broker has its `body`, and if that is malformed no more."""
+    """An event that could not be applied. One from a broker has its `body`, and if that is malformed no more.
+
+    One that was sent to a `key` has that in place of an `instance_id`.
+    """
 
     id: str
     instance_id: str | None
@@ -247,6 +274,7 @@ class DeadLetter:
     traceback: str | None
     at: int
     body: str | None = None
+    key: Key | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, TypeVarTuple
 
 from perdure.chart.durations import Duration, milliseconds
 from perdure.core.machine import Machine
-from perdure.engine.commit import reporting
+from perdure.engine.commit import by_key, reporting
 from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.messages import RequestFactory
@@ -21,7 +21,7 @@ from perdure.engine.commit.requests import Request
 from perdure.engine.instance import views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.records import Instance, Message, Receipt
+from perdure.engine.records import Instance, Key, Message, Receipt
 from perdure.engine.scheduling import status
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
@@ -78,6 +78,13 @@ class Runtime:
         return self.read(self.settings.now)
 
     def submit(self, requests: Sequence[Request], connection: Any = None) -> None:
+        for request in requests:
+            if request.key is not None:
+                read, commit = partial(self.read_on, connection), partial(self._commit, connection=connection)
+                return by_key.submit(requests, read, commit, self.catalog, self.settings)
+        self._commit(requests, connection)
+
+    def _commit(self, requests: Sequence[Request], connection: Any) -> None:
         committer = self.committer
         deadline, context = committer.deadline(), copy_context()
         pending = [each for each in requests if not each.is_done]
@@ -95,18 +102,18 @@ class Runtime:
         receipts: list[Receipt] = []
         # Later events must not overtake those that the database did not take.
         outage: DatabaseError | None = None
-        locked: dict[str, LockedError] = {}
+        locked: dict[str | Key, LockedError] = {}
         remaining = iter(messages)
         while requests := self.requests.posts(islice(remaining, self.committer.batch_size()), queued):
             for request in requests if outage or locked or not waits_for_locks else ():
                 request.waits_for_locks = waits_for_locks
-                if error := outage or locked.get(request.instance):
+                if error := outage or locked.get(request.key or request.instance):
                     request.error, request.is_done = error, True
             self.submit(requests, connection)
             receipts += map(_receipt_of, requests)
             for request in requests:
                 if isinstance(request.error, LockedError):
-                    locked[request.instance] = request.error
+                    locked[request.instance] = locked[request.key or request.instance] = request.error
                 elif isinstance(request.error, DatabaseError):
                     outage = request.error
         return receipts
@@ -140,10 +147,12 @@ class Runtime:
     def read_all(self, query: Callable[[Session], Iterable[Result]]) -> list[Result]:
         return self.read(lambda session: list(query(session)))
 
-    def get(self, id: str, connection: Any = None) -> Instance:
+    def get(self, id: str | Key, connection: Any = None) -> Instance:
         def describe(session: Session) -> Instance:
             scene = views.Scene(cache(partial(self.settings.now, session)), status.limit_finder(session, self.settings))
-            return views.described(session, self.catalog, row_of(session, id), scene)
+            return views.described(
+                session, self.catalog, row_of(session, by_key.id_of(session, self.catalog, id)), scene
+            )
 
         return self.read_on(connection, describe)
 

@@ -38,13 +38,23 @@ def _configured(given: Engine, config: Config, stack: ExitStack) -> Engine:
         settings = replace(settings, on_emit=stack.enter_context(closing(Publisher(config.publish_to))))
     engine = backend.derive(backend.charts.values(), settings)
     # An API that runs alone reads a malformed dead letter again as the consumers would.
-    Backend(engine).set_decoder(Decoder(None, config.message_fields, config.start_chart))
+    Backend(engine).set_decoder(
+        Decoder(None, config.message_fields, config.start_chart, config.message_key, config.message_hold)
+    )
     return engine
 
 
 def _consumer(engine: Engine, config: Config, url: str, name: str) -> tuple[Part, Callable[[], bool]]:
     offset = config.replay_from if url.startswith("kafka") else None
-    consumer = Consumer(engine, url, fields=config.message_fields, start=config.start_chart, replay_from=offset)
+    consumer = Consumer(
+        engine,
+        url,
+        fields=config.message_fields,
+        start=config.start_chart,
+        key=config.message_key,
+        hold=config.message_hold,
+        replay_from=offset,
+    )
     return Part(name, consumer.run, lambda grace: consumer.stop()), lambda: consumer.is_connected
 
 

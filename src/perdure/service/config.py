@@ -50,6 +50,8 @@ class Config:
     event_queue: tuple[str, ...] = _setting(several(text, None), ())
     message_fields: Mapping[str, str] | None = _setting(mapping(lambda _: text))
     start_chart: str | None = _setting(text)
+    message_key: str | None = _setting(text)
+    message_hold: int | None = _setting(values.duration)
     replay_from: str | None = _setting(values.offsets)
     publish_to: str | None = _setting(text)
 

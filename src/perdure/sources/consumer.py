@@ -15,12 +15,13 @@ from hashlib import sha256
 from itertools import count
 from typing import Any
 
+from perdure.chart.durations import Duration
 from perdure.core.arguments import checks_arguments
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend, DatabaseError, LockedError, Undeliverable
 from perdure.engine.engine import Engine
-from perdure.engine.records import Message
+from perdure.engine.records import Key, Message
 from perdure.errors import StoreError
 from perdure.logs import logger
 from perdure.sources.address import Address
@@ -45,6 +46,8 @@ class Consumer:
         decode: For messages that are not in the envelope, a function that makes a `Message` of one.
         fields: In place of `decode`, where such a message has each part of the envelope.
         start: The chart to start for an id that no instance has.
+        key: A chart's correlation key, such as `"claim.ref"`. A message's `key` may then be just its value.
+        hold: How long a message for a key that no instance has is held, unless the message says that itself.
         replay_from: On Kafka, the offset from which to read again.
 
     Raises:
@@ -60,12 +63,14 @@ class Consumer:
         decode: Callable[[Any], Message] | None = None,
         fields: Mapping[str, str] | None = None,
         start: str | None = None,
+        key: str | None = None,
+        hold: Duration | None = None,
         replay_from: Replay | None = None,
     ) -> None:
         self._backend = Backend(engine)
         self._address = Address(url)
         self._broker = broker_at(self._address)
-        self._decoder = Decoder(decode, fields, start)
+        self._decoder = Decoder(decode, fields, start, key, hold)
         if start is not None:
             self._backend.chart(start)
         if replay_from is not None:
@@ -134,7 +139,7 @@ class Consumer:
         held.add(each for each in decoded if self._broker.is_outstanding(each.delivery))
         if not held.room:
             message = "No more is received from %s while %d messages wait for locked instances, such as %r"
-            logger.warning(message, self._address, len(held), min(held.instances))
+            logger.warning(message, self._address, len(held), min(held.instances, key=str))
 
     def _retry(self, held: Held) -> float:
         """Store the messages of the instances that are free again, and return when to try the others."""
@@ -148,12 +153,12 @@ class Consumer:
                 return time.monotonic() + pause
             locked |= self._store(batch, {})
 
-    def _store(self, batch: Sequence[Decoded], malformed: Mapping[Delivery, Undeliverable]) -> set[str]:
+    def _store(self, batch: Sequence[Decoded], malformed: Mapping[Delivery, Undeliverable]) -> set[str | Key]:
         """Make each message a stored event or a dead letter, and acknowledge it, unless `stop` comes first.
 
         Returns the instances that are locked. Their messages stay outstanding.
         """
-        pending, locked, waiting = batch, set[str](), set[Decoded]()
+        pending, locked, waiting = batch, set[str | Key](), set[Decoded]()
         for attempt in count(1):
             self._broker.hold()
             receipts = self._backend.enqueue_unless_locked([each.message for each in pending])

@@ -6,43 +6,57 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, kind_name
-from perdure.chart.durations import instant
+from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.core.events import outside_event
-from perdure.engine.arguments import identifier, instance_key
+from perdure.engine.arguments import identifier, receiver
 from perdure.engine.plain import unique_keys
-from perdure.engine.records import Message
+from perdure.engine.records import Key, Message
+from perdure.engine.texts import addressed, split_key_name
 from perdure.errors import DataError, UsageError
 
 # Room for an event and an input, each at its own limit.
 MAX_BODY_SIZE = 2 * MAX_EVENT_SIZE
 
-_OPTIONS = ("event_id", "sequence_id", "source", "timestamp", "start", "input", "traceparent")
-_KEYS = ("instance_id", "event", *_OPTIONS)
+_OPTIONS = ("event_id", "sequence_id", "source", "timestamp", "start", "input", "traceparent", "hold")
+_KEYS = ("instance_id", "key", "event", *_OPTIONS)
 _FIELDS = (*_KEYS, "type", "payload")
 
 
 class Decoder:
     def __init__(
-        self, hook: Callable[[Any], Message] | None, fields: Mapping[str, str] | None, start: str | None
+        self,
+        hook: Callable[[Any], Message] | None,
+        fields: Mapping[str, str] | None,
+        start: str | None,
+        key: str | None = None,
+        hold: Duration | None = None,
     ) -> None:
         if hook is not None and fields is not None:
             raise UsageError("give decode or fields, not both")
         if hook is not None and not callable(hook):
             raise UsageError("decode must be a function")
-        self.shape = hook or (_from_envelope if fields is None else _mapper(fields))
+        if key is None and "key" in (fields or {}):
+            raise UsageError("fields maps a key's value, so name that key too, as in key='claim.ref'")
+        self.hook = hook
+        self.read_fields = _from_envelope if fields is None else _mapper(fields)
         self.start = start
+        self.key_name = None if key is None else split_key_name(key)
+        self.hold = None if hold is None else milliseconds(hold)
 
     def __call__(self, body: str | bytes) -> Message:
-        message = self.shape(_parse(body))
+        data = _parse(body)
+        message = self.hook(data) if self.hook else Message(**addressed(self.read_fields(data), self.key_name))
         if not isinstance(message, Message):
             raise UsageError(f"decode must return a perdure.Message, not {kind_name(message)}")
+        is_keyed = isinstance(message.instance_id, Key)
         return replace(
             message,
-            instance_id=instance_key(message.instance_id),
+            instance_id=receiver(message.instance_id),
             event=outside_event(message.event),
             event_id=None if message.event_id is None else identifier(message.event_id, "event_id"),
             timestamp=None if message.timestamp is None else instant(message.timestamp),
-            start=self.start if message.start is None else message.start,
+            start=self.start if message.start is None and not is_keyed else message.start,
+            hold=self.hold if message.hold is None and is_keyed else message.hold,
         )
 
 
@@ -60,37 +74,38 @@ def _parse(body: str | bytes) -> Any:
         raise DataError(f"the message nests deeper than {MAX_DEPTH} levels") from None
 
 
-def _from_envelope(data: Any) -> Message:
+def _from_envelope(data: Any) -> dict[str, Any]:
     if not isinstance(data, dict):
         raise DataError(f"the message must be a JSON object, not {kind_name(data)}")
     for key in data:
         # A misspelt `event_id` would otherwise turn the duplicate check off without a word.
         if key not in _KEYS:
             raise DataError(f"the envelope has no key {key!r:.60}; it has {', '.join(_KEYS)}")
-    for key in ("instance_id", "event"):
+    for key in ("instance_id" if data.get("key") is None else "key", "event"):
         if data.get(key) is None:
             raise DataError(f"the message has no {key!r}")
-    return Message(**data)
+    return data
 
 
-def _mapper(fields: Mapping[str, str]) -> Callable[[Any], Message]:
+def _mapper(fields: Mapping[str, str]) -> Callable[[Any], dict[str, Any]]:
     for name, path in fields.items():
         if name not in _FIELDS:
             raise UsageError(f"fields has no key {name!r:.60}; it has {', '.join(_FIELDS)}")
         if not (isinstance(path, str) and path):
             raise UsageError(f"fields[{name!r}] must name a key of the message")
-    if "instance_id" not in fields or ("event" in fields) == ("type" in fields) or {"event", "payload"} <= {*fields}:
-        raise UsageError("fields must map instance_id, and either event, or type with an optional payload")
+    has_one_event = ("event" in fields) != ("type" in fields) and not {"event", "payload"} <= {*fields}
+    if ("instance_id" in fields) == ("key" in fields) or not has_one_event:
+        raise UsageError("fields must map instance_id or key, and either event, or type with an optional payload")
     paths = {"event_id": "event_id", "sequence_id": "sequence_id", **fields}
 
-    def from_fields(data: Any) -> Message:
+    def from_fields(data: Any) -> dict[str, Any]:
         found = {name: _at(data, path) for name, path in paths.items()}
-        for name in ("instance_id", "event", "type"):
+        for name in ("instance_id", "key", "event", "type"):
             if name in found and found[name] is None:
                 raise DataError(f"the message has no {paths[name]!r}")
         if "type" in found:
             found["event"] = _event(found.pop("type"), found.pop("payload", None))
-        return Message(**found)
+        return found
 
     return from_fields
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 
-from perdure.engine.records import Message
+from perdure.engine.records import Key, Message
 from perdure.sources.broker import BATCH, Delivery, take_batch
 
 # The batch that takes the bodies past this size is the last that is received.
@@ -16,7 +16,7 @@ class Decoded:
     message: Message
 
     @property
-    def instance(self) -> str:
+    def instance(self) -> str | Key:
         return self.message.instance_id
 
 
@@ -27,7 +27,7 @@ class Held:
         self._most = most
         self._messages: list[Decoded] = []
         self._size = 0
-        self.instances: set[str] = set()
+        self.instances: set[str | Key] = set()
 
     def __len__(self) -> int:
         return len(self._messages)
@@ -50,12 +50,12 @@ class Held:
 
     def firsts(self) -> list[Decoded]:
         """The first message of each instance."""
-        found: dict[str, Decoded] = {}
+        found: dict[str | Key, Decoded] = {}
         for each in self._messages:
             found.setdefault(each.instance, each)
         return list(found.values())
 
-    def batch(self, locked: Container[str]) -> list[Decoded]:
+    def batch(self, locked: Container[str | Key]) -> list[Decoded]:
         """The first messages of the instances that are not `locked`."""
         free = {each.delivery: each for each in self._messages if each.instance not in locked}
         return [free[delivery] for delivery in take_batch(free, BATCH)]

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.chart.data import check, kind_name
 from perdure.chart.load import read_chart
-from perdure.chart.problems import choices
 from perdure.chart.records import field_keys, fields_by_name, from_data, is_model
 from perdure.core.machine import TYPED, Machine
 from perdure.core.models import refuse_unread
 from perdure.errors import UsageError
+from perdure.typed import derived
 from perdure.typed.calling import Types
 from perdure.typed.document import Draft, Node, Use, bind, refuse, source_of
 from perdure.typed.signatures import Context, OfContext, Result
@@ -20,17 +20,6 @@ from perdure.typed.states import State
 class HasContext(Protocol):
     @property
     def context(self) -> Mapping[str, Any]: ...
-
-
-def _expression(model: type, given: Any) -> Any:
-    """A field's name stands for the expression that reads it."""
-    if callable(given):
-        refuse("expected a field's name or an expression, not a function", "keep the function's result in a field")
-    if not (isinstance(given, str) and given.isidentifier()):
-        return int(given) if isinstance(given, int) else given
-    if given not in (keys := field_keys(model)):
-        refuse(f"{model.__name__} has no field {given!r}", choices(given, keys))
-    return f"context[{keys[given]!r}]"
 
 
 class Chart(Machine, State[Context]):
@@ -49,6 +38,9 @@ class Chart(Machine, State[Context]):
         tenant: The field of the context that says whose instance this is, or an expression such as
             `"context.customer.id"`. Where work has to wait, tenants take turns.
         priority: A field, an expression or a number from -1000 to 1000. Work of a higher priority goes first.
+        index: The fields that `Engine.list` can filter and order by. It is a list of their names, or a mapping from a
+            name to a field or an expression.
+        correlation_keys: The fields by which a `Key` finds an instance, in the same forms.
 
     Raises:
         ChartError: `context` or `input` is not a model. Other faults are raised by the call that makes them, or when
@@ -74,13 +66,23 @@ class Chart(Machine, State[Context]):
         description: str | None = None,
         tenant: str | None = None,
         priority: str | int | None = None,
+        index: derived.Named = (),
+        correlation_keys: derived.Named = (),
     ) -> None:
         for model in (context, input or context):
             if not is_model(model):
                 refuse(f"expected a pydantic model or a dataclass, not {model!r:.60}")
         self.id, self._lock, self._is_compiling = id, threading.RLock(), False
-        rank = {"tenant": _expression(context, tenant), "priority": _expression(context, priority)}
-        root = Node(id=id, version=version, type="parallel" if parallel else None, description=description, **rank)
+        root = Node(
+            id=id,
+            version=version,
+            type="parallel" if parallel else None,
+            description=description,
+            tenant=derived.expression(context, tenant),
+            priority=derived.expression(context, priority),
+            index=derived.index(context, index or ()),
+            correlation_keys=derived.correlation_keys(context, correlation_keys or ()),
+        )
         State.__init__(self, Draft(Types(context, input or context)), root, id, "", id)
         if input is not None:
             root["context"] = Use(self._first_context, "value", "initial context", given_name="initial context")

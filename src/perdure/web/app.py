@@ -13,10 +13,12 @@ from perdure.engine.engine import Engine
 from perdure.web import (
     charts,
     dead_letters,
+    events,
     health,
     inspector,
     instances,
     limits,
+    lists,
     openapi,
     responses,
     schedules,
@@ -62,7 +64,7 @@ def create_app(
     app.state.probes = [health.Probe(name, check) for name, check in named_checks]
     # A server waits for open responses before it exits. Setting this ends the streams and the waits for a result.
     app.state.closing = threading.Event()
-    for module in (instances, waiting, dead_letters, schedules, limits, charts, health):
+    for module in (instances, lists, events, waiting, dead_letters, schedules, limits, charts, health):
         app.include_router(module.router)
     for router in inspector.ROUTERS:
         app.include_router(router)

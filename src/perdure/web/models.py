@@ -100,7 +100,9 @@ class Snapshot(_Strict):
     deferred: list[dict[str, Any]]
 
 
-_OWN: dict[str, Any] = {each.name: (each.type, ...) for each in fields(records.Instance) if each.name != "snapshot"}
+_OWN: dict[str, Any] = {
+    each.name: (each.type, ...) for each in fields(records.Instance) if each.name not in ("snapshot", "_cursor")
+}
 Instance = create_model("Instance", __base__=Snapshot, cursor=(str, ...), **_OWN)
 
 
@@ -123,6 +125,19 @@ class Receipt(_Strict):
     reason: Reason | None = Field(description="Why the event was ignored")
 
 
+class HeldReceipt(_Strict):
+    outcome: Literal["waiting", "duplicate"]
+    snapshot: None
+    version: None
+    error: None
+    reason: None
+
+
+class Count(_Strict):
+    count: int
+    warning: str | None = Field(None, description="If the filter names a state that the chart lacks")
+
+
 class Result(_Strict):
     output: Any
 
@@ -130,6 +145,10 @@ class Result(_Strict):
 class Page(_Strict, Generic[Item, Cursor]):
     items: list[Item]
     next: Cursor | None = Field(description="Pass it as `after` for the next page. It is null on the last")
+
+
+class Instances(Page[Instance, str]):  # type: ignore[valid-type]
+    warning: str | None = Field(None, description="If the filter names a state that the chart lacks")
 
 
 class Chart(_Strict):

@@ -63,7 +63,8 @@ def _describe_charts(document: dict[str, Any], charts: Mapping[str, Machine]) ->
         others = {"$ref": f"{_COMPONENTS}Start", "properties": {"machine": {"not": {"enum": list(starts)}}}}
         _body(document, "/instances")["schema"] = {"oneOf": [*starts.values(), others]}
     # The route does not say which chart an instance has, so any other event stays allowed.
-    _body(document, "/instances/{id}/events")["schema"]["anyOf"][:0] = events
+    for path in ("/instances/{id}/events", "/keys/{chart}/{name}/{value}/events"):
+        _body(document, path)["schema"]["anyOf"][:0] = events
 
 
 def _body(document: dict[str, Any], path: str) -> Any:

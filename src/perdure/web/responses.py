@@ -55,17 +55,17 @@ class _Problem(Json):
     media_type = PROBLEM
 
 
-def page(found: Scan[Item] | Iterable[Item], limit: int, cursor: Callable[[Item], Any]) -> Json:
+def page(found: Scan[Item] | Iterable[Item], limit: int, cursor: Callable[[Item], Any], **more: Any) -> Json:
     """`found` has one item more than the `limit` if another page follows. Large items make the page shorter."""
     if isinstance(found, Scan):
-        return found.into(lambda items: page(items, limit, cursor))
+        return found.into(lambda items: page(items, limit, cursor, **more))
     items, size, last = list[Any](), 0, None
     for item in found:
         if len(items) == limit or size >= MAX_PAGE_SIZE:
             return Json({"items": items, "next": last})
         items.append(plain(item))
         size, last = size + len(dumps(items[-1])), cursor(item)
-    return Json({"items": items, "next": None})
+    return Json({"items": items, "next": None, **more})
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None, **members: Any) -> Response:

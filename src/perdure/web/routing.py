@@ -1,5 +1,6 @@
 """What the API's routes have in common: strict input, the caller's trace, and their usual parameters."""
 
+import re
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -74,6 +75,11 @@ def _callers_trace(request: Request) -> Iterator[None]:
         yield
     finally:
         context.detach(token)
+
+
+def number_or_text(text: str | None) -> int | str | None:
+    """A time or a duration in a query is milliseconds if it is all digits."""
+    return int(text) if text and re.fullmatch(r"-?[0-9]{1,30}", text) else text
 
 
 def api_router(tag: str) -> APIRouter:

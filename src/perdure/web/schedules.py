@@ -7,10 +7,9 @@ from fastapi import Body, Query, Response
 from perdure.engine.backend import Backend
 from perdure.engine.records import Schedule
 from perdure.web import models
-from perdure.web.instances import number_or_text
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, Refusal, page
-from perdure.web.routing import Cursor, IdempotencyKey, Limit, Served, api_router
+from perdure.web.routing import Cursor, IdempotencyKey, Limit, Served, api_router, number_or_text
 
 router = api_router("schedules")
 

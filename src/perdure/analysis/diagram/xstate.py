@@ -62,6 +62,9 @@ class _Writer:
         chart = self.chart
         head = _present(id=chart.id, version=chart.version, context=self.term(chart.context))
         head |= _present(tenant=self.term(chart.tenant), priority=self.term(chart.priority))
+        index = {name: _present(value=self.term(it.value), type=it.type) for name, it in chart.index.items()}
+        keys = {name: self.term(it) for name, it in chart.correlation_keys.items()}
+        head |= _present(index=index, correlation_keys=keys)
         schemas = _present(input=chart.input_model, context=chart.context_model, events=dict(chart.event_models))
         return head | self.state(chart.states[0]) | _present(**self.declared, schemas=schemas)
 

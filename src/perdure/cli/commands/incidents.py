@@ -104,7 +104,7 @@ def dead_letters_command(id: str | None, after: str | None, limit: int) -> None:
 
 
 def _row(it: DeadLetter) -> list[output.Cell]:
-    return [it.id, it.instance_id or "-", iso(it.at), _content(it), text.failure(it.error)]
+    return [it.id, it.instance_id or str(it.key or "-"), iso(it.at), _content(it), text.failure(it.error)]
 
 
 def _owner(engine: Engine, letter: str) -> str | None:

@@ -38,12 +38,18 @@ def start_command(chart: str, id: str | None, input: Any) -> None:
 @click.option("--chart", metavar="ID", help="Only instances of this chart.")
 @click.option("--status", type=click.Choice(get_args(Status)), help="Only those with this status.")
 @bulk.filter_options
+@click.option("--order-by", metavar="FIELD", help="An indexed field or age, with - before it for the greatest first.")
+@click.option("--count", "only_counts", is_flag=True, help="Only say how many there are.")
 @click.option("--after", metavar="CURSOR", help="Go on from where an earlier page ended.")
 @limit_option(100)
-def list_command(limit: int, **filters: Any) -> None:
-    """List instances, from the one that entered its state last."""
+def list_command(order_by: str | None, only_counts: bool, after: str | None, limit: int, **filters: Any) -> None:
+    """List instances, by default from the one that entered its state last."""
     with existing_engine() as engine:
-        found = engine.list(limit=limit + 1, **filters)
+        if only_counts:
+            count = engine.count(**filters)
+            output.result({"count": count}, str(count))
+            return
+        found = engine.list(order_by=order_by, after=after, limit=limit + 1, **filters)
     header = ["ID", "CHART", "STATUS", "AGE", "STATE"]
     row = partial(_instance_row, now=time.time_ns() // 1_000_000)
     output.page(found, limit, "instances", header, row, lambda instance: instance.cursor)

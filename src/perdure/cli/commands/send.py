@@ -7,10 +7,20 @@ from perdure.chart.durations import instant
 from perdure.chart.records import as_event
 from perdure.cli import output
 from perdure.cli.inputs import json_values, located, message_of, name_of, parse_event, read_text
-from perdure.cli.options import MAX_COUNT, bad_parameter, checked, duration_option, json_option, subcommand, wants_json
+from perdure.cli.options import (
+    MAX_COUNT,
+    bad_parameter,
+    checked,
+    duration_option,
+    instance_named,
+    json_option,
+    key_option,
+    subcommand,
+    wants_json,
+)
 from perdure.cli.target import existing_engine
 from perdure.engine.plain import plain
-from perdure.engine.records import Message, Receipt
+from perdure.engine.records import Key, Message, Receipt
 from perdure.errors import Refusal
 
 
@@ -18,6 +28,8 @@ from perdure.errors import Refusal
 @click.argument("id", required=False)
 @click.argument("event", required=False)
 @json_option("--data", "The event's fields.")
+@key_option
+@duration_option("--hold", "With --key: if no instance has it yet, how long the event waits for one.")
 @click.option("--event-id", metavar="ID", help="Apply the event once, however often it is sent with this id.")
 @click.option("--sequence-id", type=click.IntRange(1, MAX_COUNT**2), metavar="N", help="Its place in a sequence.")
 @click.option("--file", type=click.File("rb"), help="Read events as JSON lines or a JSON list; - is standard input.")
@@ -30,6 +42,8 @@ def send_command(
     id: str | None,
     event: str | None,
     data: Any,
+    key: tuple[str, str] | None,
+    hold: int | None,
     event_id: str | None,
     sequence_id: int | None,
     file: BinaryIO | None,
@@ -51,6 +65,8 @@ def send_command(
         raise click.UsageError("--name is for an event with --after or --at")
     if strict and (queue or is_later):
         raise click.UsageError("--strict is for an event that is sent now, and not with --queue, --after or --at")
+    if (key, hold) != (None, None) and (key is None or is_later or file is not None):
+        raise click.UsageError("--hold needs --key, and neither goes with --file, --after or --at")
     if file is not None:
         if (event, data, event_id, sequence_id) != (None, None, None, None):
             raise click.UsageError("with --file, events and their ids and data come from the file")
@@ -66,11 +82,11 @@ def send_command(
             engine.get(id)  # a mistyped id must not come to light only when the event is due
             output.scheduled(engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id))
             return
-        message = Message(id, parsed, event_id, sequence_id, strict=strict)
+        message = Message(instance_named(id, key), parsed, event_id, sequence_id, strict=strict, hold=hold)
         [receipt] = engine.send_many([message], queued=queue)
     # A script that asks for JSON is given the kind of a refusal, and not only its words.
     if wants_json() and (receipt.error is None or isinstance(receipt.error, Refusal)):
-        output.as_json({"instance_id": id, **plain(receipt)})
+        output.as_json(_plain(message, receipt))
     elif receipt.error is None:
         output.table([_row(message, receipt)])
     if receipt.error is not None:
@@ -81,7 +97,8 @@ def send_command(
 @click.argument("id")
 @click.argument("event")
 @json_option("--data", "The event's fields.")
-def can_command(id: str, event: str, data: Any) -> None:
+@key_option
+def can_command(id: str, event: str, data: Any, key: tuple[str, str] | None) -> None:
     """Say whether the instance ID would take EVENT now. Guards are run, and nothing is written.
 
     The exit status is 1 if it would not.
@@ -89,7 +106,7 @@ def can_command(id: str, event: str, data: Any) -> None:
     with bad_parameter("EVENT"):
         parsed = parse_event(event, data)
     with existing_engine() as engine:
-        verdict = engine.can(id, parsed)
+        verdict = engine.can(instance_named(id, key), parsed)
     if verdict.reason is None:
         output.result(verdict, ("yes", "green"))
     else:
@@ -111,7 +128,7 @@ def _send_file(messages: list[Message], queue: bool) -> None:
         receipts = engine.send_many(messages, queued=queue)
     pairs = list(zip(messages, receipts, strict=True))
     if wants_json():
-        output.as_json([{"instance_id": message.instance_id, **plain(receipt)} for message, receipt in pairs])
+        output.as_json([_plain(*pair) for pair in pairs])
     elif pairs:
         output.table(_row(*pair) for pair in pairs)
     else:
@@ -120,9 +137,18 @@ def _send_file(messages: list[Message], queue: bool) -> None:
         raise click.ClickException(f"{failed} of {len(receipts)} events failed")
 
 
+def _plain(message: Message, receipt: Receipt) -> dict[str, Any]:
+    return {
+        "key" if isinstance(message.instance_id, Key) else "instance_id": plain(message.instance_id),
+        **plain(receipt),
+    }
+
+
 def _row(message: Message, receipt: Receipt) -> list[output.Cell]:
     type = as_event(message.event)["type"]
-    result = f"{receipt.snapshot.state} (version {receipt.version})" if receipt.snapshot else str(receipt.error)
+    result = str(receipt.error or "held until an instance takes the key")
+    if receipt.snapshot:
+        result = f"{receipt.snapshot.state} (version {receipt.version})"
     if receipt.reason is not None:
         output.note(f"{message.instance_id}: {receipt.reason}")
     return [(str(message.instance_id), "bold"), type, output.styled(receipt.outcome), result]

@@ -5,10 +5,11 @@ import click
 
 from perdure.chart.durations import MAX_INSTANT, instant, iso
 from perdure.cli import output, text
-from perdure.cli.options import MAX_COUNT, checked, subcommand, wants_json
+from perdure.cli.options import MAX_COUNT, checked, instance_named, key_option, subcommand, wants_json
 from perdure.cli.overdue import overdue
 from perdure.cli.target import existing_engine
 from perdure.core.snapshot import Snapshot
+from perdure.engine.backend import Backend
 from perdure.engine.plain import waiting_in_words
 from perdure.engine.records import Incident, Instance, PendingEffect
 
@@ -25,15 +26,20 @@ def _point(value: str) -> tuple[int | None, int | None]:
 @subcommand()
 @click.argument("id")
 @click.option("--at", metavar="VERSION|TIME", callback=checked(_point), help="Show the snapshot as it was then.")
-def show_command(id: str, at: tuple[int | None, int | None] | None) -> None:
+@key_option
+def show_command(id: str, at: tuple[int | None, int | None] | None, key: tuple[str, str] | None) -> None:
     """Show an instance's state and context, the events it accepts now, its timers and effects, and any incident."""
     with existing_engine() as engine:
+        id = id if key is None else engine.get(instance_named(id, key)).id
         found = engine.get(id) if at is None else engine.snapshot_at(id, at[0], time=at[1])
         if wants_json():
             output.as_json(found)
             return
         now = time.time_ns() // 1_000_000
-        facts = _past(id, found, now) if isinstance(found, Snapshot) else _facts(found, overdue(engine, found), now)
+        if isinstance(found, Snapshot):
+            facts = _past(id, found, now)
+        else:
+            facts = _facts(found, Backend(engine).entered(id), overdue(engine, found), now)
     output.table(
         [("" if position else label, "dim"), cell] for label, cells in facts for position, cell in enumerate(cells)
     )
@@ -47,7 +53,7 @@ def _past(id: str, snapshot: Snapshot, now: int) -> Facts:
     yield "Timers", [f"{key}  {_moment(timer['due'], now)}" for key, timer in snapshot.ledger.timers.items()]
 
 
-def _facts(instance: Instance, delays: list[str], now: int) -> Facts:
+def _facts(instance: Instance, entered: dict[str, int], delays: list[str], now: int) -> Facts:
     yield "Instance", [(instance.id, "bold")]
     yield "Chart", [instance.chart + (f", version {instance.chart_version}" if instance.chart_version else "")]
     yield "Parent", [instance.parent] if instance.parent else []
@@ -55,7 +61,8 @@ def _facts(instance: Instance, delays: list[str], now: int) -> Facts:
     yield "Paused", [("events, timers and effects wait for perdure resume", "yellow")] if instance.paused else []
     yield "Overdue", [(line, "yellow") for line in delays]
     yield "State", [(instance.state, "bold")]
-    yield "Since", [_moment(instance.entered_at, now)]
+    older = [f"{_moment(at, now)} in {path}" for path, at in sorted(entered.items()) if at < instance.entered_at]
+    yield "Since", [_moment(instance.entered_at, now), *older]
     yield "Version", [str(instance.version)]
     yield from _contents(instance.snapshot)
     yield "Waiting", [f"stored events: {instance.waiting_events}"] if instance.waiting_events else []

@@ -4,12 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from perdure.chart.records import as_text
 from perdure.engine.admin.sweeps import tally
 from perdure.engine.commit.requests import Operation
-from perdure.engine.instance import views
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.queries import listing
+from perdure.engine.queries.selection import Selection
 from perdure.engine.records import Instance, Report
 from perdure.engine.runtime import Runtime
 from perdure.errors import UsageError
@@ -19,22 +18,15 @@ def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[Loa
     """An instance that has stopped matching the filters since it was listed is left alone, and not counted."""
 
     def apply(listed: Instance, instance: LoadedInstance) -> bool:
-        matches = (
-            instance.row.execution == listed.execution_id
-            and (filters.get("state") is None or views.is_in(instance.snapshot.state, as_text(filters["state"])))
-            and filters.get("status") in (None, instance.snapshot.status)
-            and (filters.get("older_than") is None or instance.entered_at == listed.entered_at)
-            and (filters.get("version") is None or instance.hash == listed.definition)
-            and not (filters.get("incident") and instance.agenda.incident is None)
-        )
+        matches = instance.row.execution == listed.execution_id and selection.value_of(instance) is not None
         if matches:
             operation(instance)
         return matches
 
     if filters.keys() & {"limit", "after"}:
         raise UsageError("limit and after are not filters; all that the filters find is changed")
-    report, after = Report(), None
-    while found := listing.outlines(runtime, **filters, after=after):
+    report, after, selection = Report(), None, Selection(runtime, **filters)
+    while found := listing.outlines(selection, after):
         requests = [Operation(each.id, partial(apply, each), False) for each in found]
         runtime.submit(requests)
         tried = [each for each in requests if each.error or each.outcome()]

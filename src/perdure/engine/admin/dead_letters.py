@@ -1,22 +1,22 @@
 """Dead letters. One that an instance holds is changed in that instance's commit, and any other by itself."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import starmap
 from typing import Any
 
 from perdure.chart.data import MAX_EVENT_SIZE, check
-from perdure.chart.durations import instant
+from perdure.chart.durations import instant, milliseconds
 from perdure.chart.records import as_event, as_text
 from perdure.durable.agenda import Arrival
 from perdure.durable.ids import digest
-from perdure.engine.arguments import chart_id, identifier, instance_key, page_bounds
+from perdure.engine.arguments import chart_id, correlation_key, identifier, instance_key, page_bounds
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import views
-from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, storable
+from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, storable, stored_message
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.records import DeadLetter, Message
+from perdure.engine.records import DeadLetter, Key, Message
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, DeadLetterNotFoundError, UsageError
@@ -47,6 +47,10 @@ def _data(message: Message | None) -> dict[str, Any] | None:
         del fields["strict"]  # A letter is retried by queueing it.
         fields["event"] = as_event(message.event)
         fields |= {name: as_text(fields[name]) for name in fields.keys() & {"instance_id", "event_id", "source"}}
+        if isinstance(message.instance_id, Key):
+            fields["instance_id"] = asdict(correlation_key(message.instance_id))
+        if "hold" in fields:
+            fields["hold"] = milliseconds(fields["hold"])
         if "start" in fields:
             fields["start"] = chart_id(fields["start"])
         if "timestamp" in fields:
@@ -67,11 +71,15 @@ def add(runtime: Runtime, given: Sequence[Undeliverable]) -> None:
         letters[letter_id(now)] = (it, letter)
     rows = [(id, now, letter.text(), digest(storable(it.origin))) for id, (it, letter) in letters.items()]
     for id in runtime.read(lambda session: session.add_dead_letters(rows)) if rows else ():
-        logger.error("A message is now the dead letter %s: %r", id, str(letters[id][0].error)[:500])
-        if runtime.settings.telemetry:
-            from perdure.engine import telemetry
+        report(runtime, id, str(letters[id][0].error))
 
-            telemetry.count("", (), [("dead letter", 1)])
+
+def report(runtime: Runtime, id: str, reason: str) -> None:
+    logger.error("A message is now the dead letter %s: %r", id, reason[:500])
+    if runtime.settings.telemetry:
+        from perdure.engine import telemetry
+
+        telemetry.count("", (), [("dead letter", 1)])
 
 
 def select(instance_id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[DeadLetter]]:
@@ -109,7 +117,7 @@ def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = 
 
 def _message(runtime: Runtime, id: str, letter: StoredLetter) -> Message:
     if letter.message:
-        return Message(**letter.message)
+        return stored_message(letter.message)
     decoder = runtime.decoders.get(letter.queue) or runtime.decoders.get("")
     if decoder is None:
         raise UsageError(f"the dead letter {id!r} is malformed; retry it with a corrected message, or skip it")

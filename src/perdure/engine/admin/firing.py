@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from perdure.chart.durations import iso
-from perdure.engine.admin import dead_letters
+from perdure.engine.admin import dead_letters, held_events
 from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.engine.admin.schedules import Rule, firings
 from perdure.engine.arguments import MAX_NUMBER
@@ -27,7 +27,7 @@ from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, ScheduleMove
 from perdure.engine.worker.slots import Slots
-from perdure.errors import PerdureError, StoreError, TransitionError
+from perdure.errors import KeyTakenError, PerdureError, StoreError, TransitionError
 from perdure.logs import logger
 
 # A firing that is later than this counts as missed.
@@ -107,6 +107,8 @@ class _Due:
 def fire(runtime: Runtime, charts: list[str], slots: Slots) -> bool:
     """Go once through the schedules that are due. The result says whether none had to be left for later."""
     now, is_complete = runtime.now(), True
+    if "" in charts:
+        is_complete = held_events.check(runtime, slots, partial(_commit, runtime.committer), now)
     for chart in charts:
         after, is_safe = (-MAX_NUMBER, ""), not (chart and may_kill(runtime.catalog.named(chart)))
         while not slots.is_stopping and (found := runtime.read(Session.due_schedules, chart, now, after, _AT_ONCE)):
@@ -153,6 +155,11 @@ def _fire_page(runtime: Runtime, slots: Slots, found: list[Found], now: int) -> 
     return _settle(runtime, [due for due in dues if due not in running]) and not running
 
 
+def _may_pass(request: Request) -> bool:
+    """Whether it failed for a reason that is the store's and not its own."""
+    return isinstance(request.error, StoreError) and not isinstance(request.error, KeyTakenError)
+
+
 def _settle(runtime: Runtime, dues: list[_Due]) -> bool:
     """Make dead letters of the firings that were refused, and move on. Says whether no schedule has to stay due."""
     undeliverable, moves, is_complete = [], [], True
@@ -161,9 +168,9 @@ def _settle(runtime: Runtime, dues: list[_Due]) -> bool:
         undeliverable += [
             Undeliverable(key, request.error, message, None if message else key)
             for key, message, request in failed
-            if request.error and not isinstance(request.error, StoreError | ObsoleteError)
+            if request.error and not (_may_pass(request) or isinstance(request.error, ObsoleteError))
         ]
-        if not any(isinstance(each.request.error, StoreError) for each in failed):
+        if not any(_may_pass(each.request) for each in failed):
             moves.append(due.move)
             continue
         is_complete = False

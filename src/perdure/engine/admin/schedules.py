@@ -17,7 +17,7 @@ from perdure.chart.problems import suggest
 from perdure.chart.records import AnyEvent, as_text
 from perdure.core.machine import Machine
 from perdure.durable.ids import MAX_ID_LENGTH
-from perdure.engine.arguments import identifier, page_bounds
+from perdure.engine.arguments import identifier, instance_key, page_bounds
 from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
@@ -116,7 +116,7 @@ def delay(
     if (after is None) == (at is None):
         raise UsageError("give either after or at")
     key = str(uuid.uuid4()) if name is None else identifier(name, "a schedule's name")
-    post = runtime.requests.post(True, id, event, event_id)
+    post = runtime.requests.post(True, instance_key(id), event, event_id)
     rule = Rule(to=post.instance, event=post.event, event_id=post.event_id, token=secrets.token_hex(8))
     return _set(runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after))
 
@@ -127,7 +127,7 @@ def repeat(runtime: Runtime, name: str, rule: Rule, start: str | Machine | None,
         creation = runtime.requests.creation(start, rule.input)
         rule.start, rule.input = creation.machine.id, creation.input
     elif start is None and rule.input is None and rule.to is not None and event is not None:
-        post = runtime.requests.post(True, rule.to, event)
+        post = runtime.requests.post(True, instance_key(rule.to), event)
         rule.to, rule.event = post.instance, post.event
     else:
         raise UsageError("a schedule has either start, with or without input, or else to and event")

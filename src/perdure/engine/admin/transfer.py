@@ -25,7 +25,8 @@ def dump(runtime: Runtime) -> Iterator[str]:
         count = 0
         for table, (columns, _) in ALL_TABLES.items():
             # A revision means something only in its own database, so the same instances give the same export.
-            fixed = {"revision": 1} if table == "instances" else {}
+            # Keys and held events are checked again, since they may meet those of the database that imports them.
+            fixed = {name: 1 for name in ("revision", "check_at") if name in columns}
             for row in tables.all_rows(session, table):
                 yield dumps({"table": table, **dict(zip(columns, row, strict=True)), **fixed}) + "\n"
                 count += 1

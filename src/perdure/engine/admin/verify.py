@@ -6,7 +6,7 @@ from perdure.chart.data import dumps
 from perdure.core.snapshot import Snapshot, frame
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of
 from perdure.engine.arguments import instance_key
-from perdure.engine.instance import journal, snapshots, views
+from perdure.engine.instance import entries, journal, snapshots, views
 from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
 from perdure.engine.instance.rows import place_of
 from perdure.engine.instance.snapshots import row_of
@@ -66,6 +66,7 @@ def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
     frame = snapshots.write_frame(pages, snapshot, None, 0)
     context = snapshots.write_context(pages, snapshot, dumps(snapshot.context))
     change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1))
+    change.added += entries.added(row.id, entries.field_values(snapshot))
     pages.add_to(change)
     return change
 
@@ -83,7 +84,7 @@ def rebuild(runtime: Runtime, id: str | None, progress: Progress | None) -> Repo
             it, definition = moment.snapshot, moment.definition
             facts = {"definition": definition, "status": it.status, "state": it.state, "version": version}
             rebuilt = row._replace(**facts, place=place_of(definition, it.status, it.state))  # type: ignore[arg-type]
-            if rebuilt == row and _has_snapshot(runtime, session, row, it):
+            if rebuilt == row._replace(place=abs(row.place)) and _has_snapshot(runtime, session, row, it):
                 return []
             if not session.write([_rewritten(session, rebuilt._replace(wake_at=runtime.settings.now(session)), it)]):
                 report.repaired.append(row.id)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
+from perdure.engine.commit import held
 from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.requests import Finish, NewInstance, ObsoleteError, Request, Visit
 from perdure.engine.instance import ordering, transition_leases, transitions, views
@@ -29,7 +30,7 @@ from perdure.engine.store import flows
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.engine.store.rows import Change, Precondition, Row, first_revision, size_of
-from perdure.errors import PerdureError, StoreError, TransitionError
+from perdure.errors import KeyTakenError, PerdureError, StoreError, TransitionError
 from perdure.processes import exit_if_forked
 
 # In milliseconds: how long a worker leaves an instance alone that it cannot read.
@@ -203,6 +204,8 @@ class Commit:
             subject = instance or self._create(id, request.creation, request.trace)
             is_working = self.capacity is not None and subject.definition.works
             subject.sender = request.context
+            if request.held is not None:
+                held.deliver(subject, *request.held, self._seen, not request.is_workers)
             if request.event_id is None:
                 request.result = request.apply(subject, False, is_working)
             else:
@@ -210,17 +213,25 @@ class Commit:
                 request.result = request.apply(subject, key in self._seen, is_working)
                 if ("seen", key) in subject.added[count:]:
                     self._seen.add(key)
+            if subject.new_keys:
+                held.deliver_for_new_keys(subject, self._seen, not request.is_workers)
             if instance is None:
                 subject.precondition = request.precondition
             return subject
         except DatabaseError:
             raise
         except PerdureError as error:
+            if isinstance(error, KeyTakenError) and self._releases_keys(error.instance_id):
+                raise OvertakenError from None
             request.error = error
             if instance is not None and isinstance(error, TransitionError):
                 message = "An event for instance %r failed in state %r: %r"
                 instance.log(logging.WARNING, message, id, instance.snapshot.state, str(error), fault=fault_of(error))
             return instance
+
+    def _releases_keys(self, id: str) -> bool:
+        """Whether this commit frees a key of that instance's, which a later request can take only in the next one."""
+        return id in self.changes and any(table == "keys" for table, _ in self.changes[id].removed)
 
     def _pages(self, row: Row) -> Pages:
         return Pages(self.session, row, self._budget, self.recent.values)
@@ -259,6 +270,9 @@ class Commit:
                 due = transitions.next_due(instance)
                 if allowance and due and due.at <= self.now and (lease or not agenda.transition_lease):
                     self._busy_priority = allowance.priority
+        if instance.new_keys:
+            held.deliver_for_new_keys(instance, self._seen, applies=False)
+            due = transitions.next_due(instance)
         if agenda.sequences and instance.snapshot.status != "active":
             ordering.end_gaps(instance)
             due = transitions.next_due(instance)

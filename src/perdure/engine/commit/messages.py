@@ -8,13 +8,13 @@ from operator import attrgetter
 from typing import Any
 
 from perdure.chart.data import check
-from perdure.chart.durations import instant
+from perdure.chart.durations import instant, milliseconds
 from perdure.chart.records import SENDER
 from perdure.core.events import outside_event, strict_event
-from perdure.engine.arguments import identifier, instance_key, whole
+from perdure.engine.arguments import correlation_key, identifier, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Request, SendEvent, Start
 from perdure.engine.instance.catalog import Catalog
-from perdure.engine.records import Message
+from perdure.engine.records import Key, Message
 from perdure.engine.settings import Settings
 from perdure.errors import DataError, PerdureError, UsageError
 
@@ -55,11 +55,22 @@ class RequestFactory:
         input: Any = None,
         traceparent: Any = None,
         strict: Any = False,
+        hold: Any = None,
         is_sent: bool = True,
     ) -> SendEvent:
         """Unless it `is_sent`, the request is only tried out, and leaves no span."""
         event_id = None if event_id is None else identifier(event_id, "event_id")
-        post = SendEvent(instance_key(id), strict_event(event) if strict else outside_event(event), event_id)
+        key = correlation_key(id) if isinstance(id, Key) else None
+        checked = strict_event(event) if strict else outside_event(event)
+        post = SendEvent(instance_key(id) if key is None else "", checked, event_id)
+        if key is not None:
+            if start is not None:
+                raise UsageError("an event for a Key cannot start an instance, since that needs an id; use hold=")
+            post.key = key
+        if hold is not None:
+            if key is None or strict or expected_version is not None:
+                raise UsageError("hold is for an event that is sent to a Key, without strict or expected_version")
+            post.hold = milliseconds(hold)
         if SENDER in post.event:
             raise DataError(f"the field {SENDER!r} is reserved for a machine's own events")
         post.queued = queued

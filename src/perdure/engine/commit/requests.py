@@ -16,10 +16,11 @@ from perdure.core import refusals
 from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
 from perdure.durable.attempts import AttemptOutcome
-from perdure.engine.instance import family, leases, ordering, transitions
+from perdure.engine.instance import correlation, family, leases, ordering, transitions
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.records import Outcome, Receipt
+from perdure.engine.instance.rows import add_key
+from perdure.engine.records import Key, Outcome, Receipt
 from perdure.engine.store.rows import Precondition
 from perdure.errors import ConflictError, PerdureError, Refusal, UsageError
 
@@ -30,6 +31,10 @@ _CONFLICTS_THAT_MEAN_A_LOCK = 5
 
 class ObsoleteError(PerdureError):
     """The request's precondition no longer holds, so it was not applied."""
+
+
+class KeyMovedError(ConflictError):
+    """The instance that a key was looked up to be no longer has it."""
 
 
 @dataclass(slots=True)
@@ -50,6 +55,9 @@ class Request:
     """The class attributes are defaults. One with no `deadline` is a worker's, and waits out any outage."""
 
     instance = ""
+    key: Key | None = None
+    # The digest of a key whose held events the instance is given first, and since when it has had that key.
+    held: tuple[str, int] | None = None
     event_id: str | None = None
     creation: NewInstance | None = None
     trace: str | None = None
@@ -136,6 +144,8 @@ class SendEvent(Request):
     sequence_id: int | None = None
     timestamp: int | None = None
     expected_version: int | None = None
+    # How long it is held for its key, if no instance has that.
+    hold: int | None = None
 
     def __init__(self, id: str, event: Event, event_id: str | None) -> None:
         self.instance = id
@@ -144,6 +154,8 @@ class SendEvent(Request):
 
     def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Receipt:
         verdict = "duplicate" if is_duplicate else "next"
+        if self.key is not None and not is_duplicate:
+            self._expect_key(instance, self.key)
         if self.sequence_id is not None and not is_duplicate:
             verdict = ordering.judge(instance, self.source, self.sequence_id)
         elif (
@@ -162,6 +174,8 @@ class SendEvent(Request):
         event = instance.accept(self.event) if is_checked else self.event
         drain = is_working or self.strict
         can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, drain) and is_checked
+        if self.key is not None:
+            self._expect_key(instance, self.key)  # What was due may have ended the instance.
         if self.strict:
             refusals.refuse_ending(instance.machine, event["type"], instance.snapshot.state)
             if not (can_apply and instance.definition.judges):
@@ -185,6 +199,8 @@ class SendEvent(Request):
         receipt = Receipt(outcome, instance.snapshot, instance.version, None, reason)
         if self.event_id is not None:
             instance.added.append(("seen", (instance.id, self.event_id)))
+            if self.key is not None:
+                add_key(instance, correlation.digest_of(self.key, self.event_id))
         if self.timestamp is not None:
             instance.agenda.timestamps[self.source] = self.timestamp
         is_next = self.sequence_id is not None and verdict == "next"
@@ -192,6 +208,10 @@ class SendEvent(Request):
         if can_apply and (has_more or instance.snapshot.ledger.released is not None):
             transitions.catch_up(instance, drain=True)
         return receipt
+
+    def _expect_key(self, instance: LoadedInstance, key: Key) -> None:
+        if correlation.digest_of(key) not in correlation.keys_of(instance.snapshot):
+            raise KeyMovedError(f"the key {key} keeps changing hands")
 
     def _obstacle(self, instance: LoadedInstance, is_early: bool) -> PerdureError:
         """What a strict send raises where a plain one would be stored."""
@@ -270,6 +290,14 @@ class Visit(Request):
         self.instance = id
         self.lease = lease
         self.losses = losses
+
+
+class DeliverHeld(Request):
+    waits_for_locks = False
+
+    def __init__(self, id: str, digest: str, since: int) -> None:
+        self.instance = id
+        self.held = (digest, since)
 
 
 class Renew(Request):

@@ -1,6 +1,7 @@
 """The definitions that instances run on. An instance keeps the one it started with, whatever is deployed later."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +32,7 @@ class Definition:
 class Catalog:
     def __init__(self, machines: Iterable[Machine]) -> None:
         self.given = list(machines)
-        self.current = refuse_unfit(self.given, several_versions=True)
+        self.current = refuse_unfit(self.given, is_engine=True)
         self.known = {
             machine.hash: Definition(machine, is_current=machine.hash == self.current[machine.id].hash)
             for each in self.given
@@ -69,6 +70,13 @@ class Catalog:
         if found is None:
             found = self.known[hash] = self._rebuild(session, hash)
         return found
+
+    def versions(self, session: Session, chart: str | None) -> list[Machine]:
+        """Every version of a chart, or of all charts, that is stored or that this engine has."""
+        for hash in session.definitions(chart):
+            with suppress(ChartError):  # A later release may have stored it.
+                self.get(session, hash)
+        return [each.machine for each in list(self.known.values()) if chart in (None, each.machine.id)]
 
     def _rebuild(self, session: Session, hash: str) -> Definition:
         """An earlier definition runs with today's functions of the same names. A later one is left to later code."""

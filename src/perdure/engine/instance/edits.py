@@ -35,9 +35,9 @@ def queue_effects(instance: LoadedInstance, step: Step) -> None:
 def adopt(instance: LoadedInstance, step: Step, event: dict[str, Any], started: list[StartActor]) -> None:
     snapshot = step.snapshot
     has_moved = (snapshot.state, snapshot.status) != (instance.snapshot.state, instance.snapshot.status)
+    instance.adopt(snapshot)
     if has_moved and event["type"] != "perdure.migrate":
         instance.entered_at = instance.time
-    instance.adopt(snapshot)
     queue_effects(instance, step)
     detail = Detail(started=[effect.to_json() for effect in started])
     instance.add_entry("operator", dumps(event), detail, has_checkpoint=True)
@@ -149,6 +149,7 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     for key in _sent_since(instance, version, ledger.timers):
         del ledger.timers[key]
     ledger.seal()
+    instance.keys_taken_by(step.snapshot)
     agenda.incidents = []
     instance.switch(past.definition, catalog.get(instance.session, past.definition))
     adopt(instance, step, {"type": "perdure.rollback", "to": version}, started)

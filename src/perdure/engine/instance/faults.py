@@ -2,12 +2,13 @@
 
 import secrets
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from perdure.chart.data import dumps, loads
 from perdure.core.calling import failure_data
 from perdure.durable.attempts import Fault
+from perdure.engine.records import Key, Message
 
 _MAX_TRACEBACK = 20_000
 
@@ -24,6 +25,12 @@ def fault_of(error: BaseException) -> Fault:
 def own_fault(type: str, message: str, data: Any = None) -> Fault:
     """A failure that the engine finds, and that no exception stands behind."""
     return Fault({"type": type, "message": message, "data": data})
+
+
+def stored_message(data: dict[str, Any]) -> Message:
+    """A message from its arguments as JSON, in which a `Key` is a mapping of its fields."""
+    to = data["instance_id"]
+    return replace(Message(**data), instance_id=Key(**to) if isinstance(to, dict) else to)
 
 
 def letter_id(now: int) -> str:

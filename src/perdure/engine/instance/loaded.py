@@ -13,7 +13,7 @@ from perdure.core.step import Scratch, Step
 from perdure.durable import rules
 from perdure.durable.agenda import Command, Verb, Work
 from perdure.durable.attempts import Fault
-from perdure.engine.instance import codec, journal, snapshots
+from perdure.engine.instance import codec, correlation, entries, journal, snapshots
 from perdure.engine.instance.agenda import OpenIncident, StoredAgenda
 from perdure.engine.instance.catalog import Definition
 from perdure.engine.instance.faults import StoredLetter, letter_id
@@ -23,7 +23,7 @@ from perdure.engine.instance.snapshots import Stored
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import IncidentKind
 from perdure.engine.settings import Settings
-from perdure.engine.store.rows import Precondition
+from perdure.engine.store.rows import Precondition, Race
 from perdure.errors import DataError, Refusal, TransitionError
 from perdure.processes import may_be_signal
 
@@ -53,6 +53,11 @@ def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
 class LoadedInstance:
     # The rates that a failure's `retry_after` holds back, each with the microsecond until which it does.
     held_rates: Sequence[tuple[str, int]] = ()
+    # Once its lasting states have changed, since when each has been active. `None` is the time that is stored.
+    state_times: dict[str, int | None] | None = None
+    # The correlation keys that it has taken, and whose held events it has yet to be given.
+    new_keys: Sequence[str] = ()
+    race: Race | None = None
 
     def __init__(
         self,
@@ -125,18 +130,42 @@ class LoadedInstance:
         return contained(self.machine.step, self.snapshot, event, self.time, self.settings.deps, None, scratch)
 
     def adopt(self, snapshot: Snapshot) -> None:
-        """Take a snapshot that no transition made."""
+        """Take a snapshot that no transition made. Raises `KeyTakenError`, having changed nothing."""
+        self.new_keys = [*self.new_keys, *self.keys_taken_by(snapshot)]
+        self._time_states(snapshot)
         self.snapshot, self.context_text = snapshot, dumps(snapshot.context)
         self.context_size, self.frame_size = len(self.context_text), len(dumps(frame(snapshot)))
+
+    def keys_taken_by(self, snapshot: Snapshot) -> list[str]:
+        """Raises `KeyTakenError` if another instance has one of them."""
+        return correlation.new_keys(self.session, self.id, self.snapshot if self.version else None, snapshot)
+
+    def _time_states(self, snapshot: Snapshot) -> None:
+        known = self.state_times
+        if known is None:
+            known = dict.fromkeys(entries.lasting(self.loaded.configuration, self.row.status))
+        paths = entries.lasting(snapshot.configuration, snapshot.status)
+        self.state_times = {path: known.get(path, self.time) for path in paths}
+
+    def entered(self) -> dict[str, int]:
+        """By path, since when each of its active states has been active."""
+        stored = entries.state_times(self.session, self.row, self.loaded.configuration)
+        changed = {path: stored[path] if at is None else at for path, at in (self.state_times or {}).items()}
+        times = stored if self.state_times is None else changed
+        return dict.fromkeys(self.snapshot.configuration.paths, self.entered_at) | times
 
     def record(self, step: Step, event: Event, detail: Detail, first: Sequence[StoredTask] = ()) -> Refusal | None:
         """Make a step the next version, and return the reason if it was ignored. `first` go before its effects.
 
-        Raises `DataError`, having changed nothing, if its snapshot is too large.
+        Having changed nothing, it raises `DataError` if its snapshot is too large, or `KeyTakenError`.
         """
         before, snapshot, text = self.snapshot, step.snapshot, dumps(event)
+        may_take = self.machine.chart.correlation_keys and (snapshot.context is not before.context or not self.version)
+        new_keys = self.keys_taken_by(snapshot) if may_take else None
         self._measure(step, snapshot, len(text))
         self.snapshot = snapshot
+        if new_keys:
+            self.new_keys = [*self.new_keys, *new_keys]
         for task in first:
             self.agenda.queue.append(task)
         rules.record(self, step, self.version)
@@ -144,6 +173,8 @@ class LoadedInstance:
         detail.answers, detail.offered = step.answers or [], step.offered
         if snapshot.configuration is not before.configuration or snapshot.ledger.status != before.ledger.status:
             self.entered_at = self.time
+            if snapshot.configuration.lasting or before.configuration.lasting:
+                self._time_states(snapshot)
         self.add_entry(step.outcome, text, detail)
         if step.outcome == "ignored":
             reason = reason_for(self.machine, step)

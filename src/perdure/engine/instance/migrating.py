@@ -15,7 +15,7 @@ from perdure.engine.instance.catalog import Definition
 from perdure.engine.instance.edits import adopt, draft
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask, restore_scope
-from perdure.errors import DataError, MigrationError
+from perdure.errors import DataError, KeyTakenError, MigrationError
 
 
 def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
@@ -109,6 +109,8 @@ class Fitted(NamedTuple):
     step: Step
     waiting_events: list[Event]
     pending_scopes: dict[str, _Scope]
+    # By the path of each new state that stands for an old one, the path of that.
+    former_paths: dict[str, str]
 
 
 def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> Fitted:
@@ -117,24 +119,29 @@ def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> 
     if migration.events and any(each.early for each in instance.agenda.sequences.values()):
         problems.append("events wait for a missing sequence number, and cannot be adapted until it comes")
     try:
-        step = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps).step
+        fitting = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps)
+        step = fitting.step
         for id, actor in instance.snapshot.ledger.actors.items():
             if "detached" not in actor:
                 problems += _unfit_actor(instance, machine, actor.get("was", id), actor["token"], actor["src"])
         events = _waiting_events(instance, machine, migration)
         scopes = _pending_scopes(instance, machine, migration, step) if machine.is_typed else {}
+        instance.keys_taken_by(step.snapshot)
     except MigrationError as error:
         problems = [*error.reasons, *problems]
+    except KeyTakenError as error:
+        problems.append(str(error))
     if problems:
         raise MigrationError(dict.fromkeys(problems))
-    return Fitted(step, events, scopes)
+    return Fitted(step, events, scopes, fitting.former_paths())
 
 
 def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) -> bool:
     """Say whether there was anything to do."""
     if instance.hash == machine.hash or instance.snapshot.status != "active":
         return False
-    (step, events, scopes), inbox = fitted(instance, machine, migration), instance.agenda.inbox
+    step, events, scopes, former_paths = fitted(instance, machine, migration)
+    inbox, entered = instance.agenda.inbox, instance.entered()
     if scopes:
         _replace_scopes(instance, scopes)
     for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
@@ -147,6 +154,10 @@ def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) ->
         "to_version": machine.version,
     }
     instance.switch(machine.hash, Definition(machine))
+    # A state keeps its time under a new name.
+    instance.state_times = {new: entered[old] for new, old in former_paths.items()}
+    if len(step.configuration.leaves) == 1 and step.configuration.text in former_paths:
+        instance.entered_at = entered[former_paths[step.configuration.text]]
     adopt(
         instance, step, {"type": "perdure.migrate", **about}, [it for it in step.effects if isinstance(it, StartActor)]
     )

@@ -14,7 +14,7 @@ from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
-from perdure.errors import DataError, TransitionError
+from perdure.errors import DataError, KeyTakenError, TransitionError
 
 # One busy instance must not make a commit long for all the others.
 MAX_STEPS_A_COMMIT = 256
@@ -57,7 +57,7 @@ def _catch_up(instance: LoadedInstance, drain: bool, most: int | None, spare: in
             instance.trace = due.arrival.trace if due.arrival else None
         try:
             _apply(instance, due, scratch)
-        except (TransitionError, DataError) as error:
+        except (TransitionError, DataError, KeyTakenError) as error:
             # The instance cannot go on without one of its own events, so an operator hears of that at once.
             fail(instance, due, fault_of(error), due.is_from_outside and isinstance(error, TransitionError))
     return False

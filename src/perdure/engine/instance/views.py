@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, cast
 
+from perdure.core.configuration import Configuration
 from perdure.core.definitions import from_definition
 from perdure.core.effects import StopActor
 from perdure.core.machine import Machine
@@ -19,7 +20,7 @@ from perdure.engine.instance.pages import Pages
 from perdure.engine.instance.snapshots import consistently
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.limits import Limit
-from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, PendingEffect, Timer
+from perdure.engine.records import DeadLetter, EffectStatus, Incident, Instance, Key, PendingEffect, Timer
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
 from perdure.errors import ChartError
@@ -122,7 +123,7 @@ def described(session: Session, catalog: Catalog, row: Row, scene: Scene | None 
 def outline(session: Session, catalog: Catalog, row: Row) -> Instance:
     """An instance without its context, timers and output, for lists that show none of them."""
     machine = catalog.get(session, row.definition).machine
-    configuration = machine.program.configurations.of_json(row.frame.partition("\n")[0])
+    configuration = configuration_of(session, catalog, row.definition, row.frame)
     return instance_of(row, machine, Snapshot(configuration, {}, Ledger(cast(Status, row.status))))
 
 
@@ -131,14 +132,16 @@ def is_settled(row: Row) -> bool:
     return row.status != "active" and not codec.decode(row).has_effects
 
 
-def is_in(state: str, wanted: str) -> bool:
-    return any(leaf == wanted or leaf.startswith(f"{wanted}.") for leaf in (state, *state.split(",")))
+def configuration_of(session: Session, catalog: Catalog, definition: str, value: str) -> Configuration:
+    """`value` is the state's value as JSON, or a frame, which begins with that."""
+    return catalog.get(session, definition).machine.program.configurations.of_json(value.partition("\n")[0])
 
 
 def dead_letter_of(instance: str, id: str, at: int, body: str) -> DeadLetter:
     letter = StoredLetter.parse(body)
     to, event, event_id = map((letter.message or {}).get, ("instance_id", "event", "event_id"))
-    return DeadLetter(id, to, event, event_id, letter.fault.error, letter.fault.traceback, at, letter.body)
+    to, key = (None, Key(**to)) if isinstance(to, dict) else (to, None)
+    return DeadLetter(id, to, event, event_id, letter.fault.error, letter.fault.traceback, at, letter.body, key)
 
 
 class Obstacles(NamedTuple):

@@ -1,95 +1,93 @@
-"""Finding instances by their filters, a page at a time."""
+"""Listing the instances of a selection a page at a time, and counting them."""
 
+from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any, get_args
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
-from perdure.chart.durations import Duration, milliseconds
-from perdure.core.machine import Machine
-from perdure.core.snapshot import Status
-from perdure.engine.arguments import MAX_NUMBER, chart_id, identifier, whole
+from perdure.engine import sortable
+from perdure.engine.arguments import identifier, whole
 from perdure.engine.instance import views
 from perdure.engine.instance.catalog import Catalog
+from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.pages import Pages
+from perdure.engine.instance.snapshots import consistently
+from perdure.engine.queries.selection import Selection
 from perdure.engine.records import Instance
-from perdure.engine.runtime import Runtime
-from perdure.engine.store import lists
+from perdure.engine.store import search
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
+from perdure.engine.store.search import Hit, Position
 from perdure.errors import InstanceNotFoundError, UsageError
 
-# No index has both ids and times, so all that match a prefix are read to be sorted.
-MAX_PREFIX_MATCHES = 10_000
+View = Callable[[Session, Catalog, Row], Instance]
+
+
+def _cursor(field: str, hit: Hit) -> str:
+    """That of a list in the order of a field. In the order of age, the time stands before the colon."""
+    return f"{field}.{urlsafe_b64encode(hit.value.encode()).decode().rstrip('=')}:{hit.id}"
+
+
+def _position(cursor: Any, field: str | None) -> Position:
+    head, _, id = str(cursor).partition(":")
+    name, _, value = head.partition(".")
+    with suppress(ValueError):
+        if id and field is None and len(head) < 18:
+            return sortable.of_moment(int(head)), identifier(id, "a cursor")
+        if id and name == field and sortable.is_sortable(text := urlsafe_b64decode(f"{value}==").decode()):
+            return text, identifier(id, "a cursor")
+    raise UsageError(f"after must be the cursor of an instance from a list in the same order, not {cursor!r:.60}")
+
+
+def _viewed(session: Session, selection: Selection, view: View, hit: Hit, row: Row) -> Instance | None:
+    """`None` if the instance has changed since it was found, so that it no longer belongs there."""
+    catalog, settings = selection.catalog, selection.runtime.settings
+    if row.version != hit.version:
+        loaded = LoadedInstance(
+            Pages(session, row), catalog.get(session, row.definition), settings, settings.now(session)
+        )
+        if selection.value_of(loaded) != hit.value:
+            return None
+    instance = view(session, catalog, row)
+    if selection.field is None and hit.entered_at == instance.entered_at:
+        return instance
+    return replace(instance, entered_at=hit.entered_at, _cursor=selection.field and _cursor(selection.field, hit))
 
 
 def select(
-    runtime: Runtime,
-    chart: str | Machine | None = None,
-    state: str | None = None,
-    status: Status | None = None,
-    older_than: Duration | None = None,
-    incident: bool = False,
-    parent: str | None = None,
-    version: str | None = None,
-    id_prefix: str | None = None,
-    after: str | None = None,
-    limit: int = 100,
-    view: Callable[[Session, Catalog, Row], Instance] = views.described,
+    selection: Selection, after: str | None = None, limit: int = 100, view: View = views.described
 ) -> Callable[[Session], Iterator[Instance]]:
-    """Check the filters, and give the query. It reads each instance only when that is asked for."""
-    if status is not None and status not in get_args(Status):
-        raise UsageError(f"status is {status!r}, but must be one of {', '.join(get_args(Status))}")
+    """Give the query. It reads each instance only when that is asked for."""
     whole(limit, "limit")
-    chart, state = chart_id(chart), state if state is None or isinstance(state, str) else identifier(state, "state")
-    parent = None if parent is None else identifier(parent, "parent")
-    prefix = None if id_prefix is None else identifier(id_prefix, "id_prefix")
-    version = None if version is None else identifier(version, "version")
-    before = (MAX_NUMBER, "")
-    if after is not None:
-        moment, _, id = str(after).partition(":")
-        if not (moment.removeprefix("-").isdecimal() and len(moment) < 18 and id):
-            raise UsageError(f"after must be the cursor of an instance, not {after!r:.60}")
-        before = (int(moment), identifier(id, "a cursor"))
 
     def query(session: Session) -> Iterator[Instance]:
-        bound, places = before, None
-        if older_than is not None:
-            bound = min(before, (runtime.settings.now(session) - milliseconds(older_than) + 1, ""))
-        if (chart, state, status, version) != (None, None, None, None):
-            places = [
-                each.place
-                for each in session.places()
-                if chart in (None, each.chart) and status in (None, each.status)
-                if state is None or views.is_in(each.state, state)
-                if version in (None, each.definition)
-                or version == runtime.catalog.get(session, each.definition).machine.version
-            ]
-        if prefix is not None and lists.has_more_with_prefix(session, prefix, MAX_PREFIX_MATCHES):
-            raise UsageError(f"more than {MAX_PREFIX_MATCHES:,} ids start with {prefix!r}; give more of the id")
-        left = limit
+        searches, left = selection.searches(session), limit
+        position = None if after is None else _position(after, selection.field)
         # One that moves between the reads is left out. Others take its room, since a short page means the end.
         while room := left:
-            if parent is None and prefix is None and not incident:
-                every = [each.place for each in session.places()] if places is None else places
-                found = [key for place in every for key in lists.latest_in(session, place, bound, room)]
-            else:
-                found = lists.narrowed(session, parent, incident, prefix)
-                found = [key for key in found if key[:2] < bound and (places is None or key.place in places)]
-            keys = sorted(found, reverse=True)[:room]
-            wanted = set(keys)
-            for row in session.load_all(id for _, id, _ in keys):
-                if (row.entered_at, row.id, row.place) in wanted:
-                    with suppress(InstanceNotFoundError):
-                        instance = view(session, runtime.catalog, row)
-                        if instance.entered_at == row.entered_at:
-                            left -= 1
-                            yield instance
-            if len(keys) < room:
+            found = [
+                hit for each in searches for hit in search.page(session, each, position, selection.is_descending, room)
+            ]
+            found = sorted(found, reverse=selection.is_descending)[:room]
+            hits = {each.id: each for each in found}
+            for row in session.load_all(hits):
+                with suppress(InstanceNotFoundError):
+                    if instance := consistently(session, row, partial(_viewed, session, selection, view, hits[row.id])):
+                        left -= 1
+                        yield instance
+            if len(found) < room:
                 return
-            bound = keys[-1][:2]
+            position = found[-1].position
 
     return query
 
 
-def outlines(runtime: Runtime, /, **filters: Any) -> list[Instance]:
+def count(session: Session, selection: Selection) -> int:
+    return sum(search.count(session, each) for each in selection.searches(session, is_ordered=False))
+
+
+def outlines(selection: Selection, after: str | None = None, limit: int = 100) -> list[Instance]:
     """As `Engine.list`, but with no contexts, so that large ones cost nothing."""
-    return runtime.read_all(select(runtime, view=views.outline, **filters))
+    return selection.runtime.read_all(select(selection, after, limit, views.outline))

@@ -5,6 +5,7 @@ from contextvars import copy_context
 from functools import partial
 
 from perdure.core.refusals import Verdict, verdict_of
+from perdure.engine.commit import by_key
 from perdure.engine.commit.requests import SendEvent
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.pages import Budget, Pages
@@ -15,7 +16,8 @@ from perdure.engine.store.rows import Row
 
 
 def judge(session: Session, runtime: Runtime, request: SendEvent) -> Verdict:
-    settings = runtime.settings
+    settings, id = runtime.settings, by_key.id_of(session, runtime.catalog, request.key or request.instance)
+    request.key = None  # If what is due ends the instance, the verdict says that.
 
     def try_on(row: Row) -> Verdict:
         pages = Pages(session, row, Budget(time.monotonic() + settings.time_slice))
@@ -23,4 +25,4 @@ def judge(session: Session, runtime: Runtime, request: SendEvent) -> Verdict:
         # As in a commit, a guard sees the caller's context variables and cannot change them.
         return copy_context().run(verdict_of, partial(request.apply, instance, False, False))
 
-    return consistently(session, row_of(session, request.instance), try_on)
+    return consistently(session, row_of(session, id), try_on)

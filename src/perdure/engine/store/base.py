@@ -44,13 +44,15 @@ _SURVEY = f"""WITH RECURSIVE {_distinct("waking", "definition", "wake_at IS NOT 
     UNION ALL SELECT 'schedule', value, (
         SELECT min(due) FROM {{p}}schedules WHERE chart = value
     ) FROM charts WHERE value IS NOT NULL
+    UNION ALL SELECT 'schedule', '', min(check_at) FROM {{p}}held
+    UNION ALL SELECT 'schedule', '', min(check_at) FROM {{p}}keys WHERE check_at IS NOT NULL
     UNION ALL SELECT 'lane', value, (
         SELECT min(due) FROM {{p}}waits WHERE lane = value
     ) FROM filed WHERE value IS NOT NULL
     UNION ALL SELECT 'lane', value, {-1 << 62} FROM lanes WHERE value IS NOT NULL"""
 
 _PLACES = f"""WITH RECURSIVE {_distinct("places", "place", "TRUE")}
-    SELECT place, chart, definition, status, state FROM {{p}}instances WHERE id {{among}}
+    SELECT place, chart, definition, status, state, {{state_value}} FROM {{p}}instances WHERE id {{among}}
         SELECT (SELECT id FROM {{p}}instances WHERE place = value ORDER BY entered_at LIMIT 1) FROM places))"""
 
 
@@ -62,6 +64,11 @@ class Session(AbstractContextManager["Session", None]):
 
     # The seconds for which it may keep instances locked while it is silent, where the database can enforce that.
     lock_limit = 2.0
+
+    @property
+    def may_block_writers(self) -> bool:
+        """Whether this is a caller's transaction that would keep a connection of our own from writing."""
+        return False
 
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -133,11 +140,15 @@ class Session(AbstractContextManager["Session", None]):
 
     def survey(self) -> Survey:
         found = self.query(_SURVEY)
+        # Of two times under one name, the earlier has to come last.
+        schedules = sorted(
+            ((at, name) for kind, name, at in found if kind == "schedule" and at is not None), reverse=True
+        )
         return Survey(
             next(time for kind, _, time in found if kind == "now"),
             {name: time for kind, name, time in found if kind == "wake" and time is not None},
             {Lane.of_text(name): time for kind, name, time in found if kind == "lane" and time is not None},
-            {name: time for kind, name, time in found if kind == "schedule" and time is not None},
+            {name: time for time, name in schedules},
         )
 
     def due(self, definition: str, now: int, limit: int, size: int) -> list[Row]:
@@ -185,6 +196,15 @@ class Session(AbstractContextManager["Session", None]):
             WHERE instance = ? AND version > ? ORDER BY version LIMIT ?"""
         return self.page(sql, (instance, after, limit), ["event", "detail"], size)
 
+    def states_backwards(self, instance: str, version: int) -> Iterator[tuple[int, str]]:
+        """The time and state of a version, and of each before it."""
+        sql = """SELECT at, state, version FROM {p}journal
+            WHERE instance = ? AND version <= ? ORDER BY version DESC LIMIT ?"""
+        size = 20
+        while version and (page := self.query(sql, (instance, version, size))):
+            yield from (each[:2] for each in page)
+            version, size = page[-1][2] - 1, min(4 * size, 5000)
+
     def define(self, hash: str, chart: str, body: str) -> bool:
         """Store a definition, and say whether it is there for good, whatever becomes of this session."""
         if self.definition(hash) is None:
@@ -194,6 +214,9 @@ class Session(AbstractContextManager["Session", None]):
     def definition(self, hash: str) -> tuple[str, str, int] | None:
         """Its chart's id, its text, and when it was first stored."""
         return next(iter(self.query("SELECT chart, body, stored_at FROM {p}definitions WHERE hash = ?", (hash,))), None)
+
+    def definitions(self, chart: str | None) -> list[str]:
+        return [hash for hash, id in self.query("SELECT hash, chart FROM {p}definitions") if chart in (None, id)]
 
     def places(self) -> list[Place]:
         return list(map(Place._make, self.query(_PLACES)))

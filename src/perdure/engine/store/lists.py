@@ -1,47 +1,12 @@
-"""The queries behind lists. Each reads a bounded stretch of an index, however many instances there are."""
+"""Short lists of what is latest. Each reads a bounded stretch of an index, however many instances there are."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
 
-_KEYS = "SELECT entered_at, id, place FROM {p}instances WHERE "
-_STARTS_WITH = "id BETWEEN ? AND ?"
 _MAX_CHILDREN_SORTED = 10_000
 _MAX_LETTERS_SIZE = 32 << 20
-
-
-class Key(NamedTuple):
-    """Instances are listed in the order of the first two."""
-
-    entered_at: int
-    id: str
-    place: int
-
-
-def latest_in(session: Session, place: int, before: tuple[int, str], limit: int) -> list[Key]:
-    sql = _KEYS + "place = ? AND (entered_at, id) < (?, ?) ORDER BY entered_at DESC, id DESC LIMIT ?"
-    return list(map(Key._make, session.query(sql, (place, *before, limit))))
-
-
-def narrowed(session: Session, parent: str | None, has_incident: bool, id_prefix: str | None) -> list[Key]:
-    """All the instances that fit these filters, of which there must be one, in no order."""
-    terms: dict[str, tuple[Any, ...]] = {} if parent is None else {"parent = ?": (parent,)}
-    if has_incident:
-        terms["incident_at >= ?"] = (-(1 << 62),)
-    if id_prefix is not None:
-        terms[_STARTS_WITH] = _ends_of(id_prefix)
-    return list(map(Key._make, session.query(_KEYS + " AND ".join(terms), sum(terms.values(), ()))))
-
-
-def _ends_of(prefix: str) -> tuple[str, str]:
-    return prefix, prefix + "\U0010ffff" * 255
-
-
-def has_more_with_prefix(session: Session, prefix: str, count: int) -> bool:
-    sql = f"SELECT id FROM {{p}}instances WHERE {_STARTS_WITH} ORDER BY id LIMIT 1 OFFSET ?"
-    return bool(session.query(sql, (*_ends_of(prefix), count)))
 
 
 def latest_incidents(session: Session, limit: int) -> Iterator[Row]:

@@ -104,10 +104,13 @@ class _Reads(Session):
         notifies = soonest < _NOTIFY_WITHIN
         parameters: list[Any] = [*map(dumps, rows.values()), len(changes)]
         parameters += map(dumps, (*added.values(), *removed.values()))
+        held = [(change.row.id, id) for change in changes if change.race for id in change.race.held]
+        parameters += [dumps(held)] if held else []
         parameters += ticket or ()
         if notifies:
             parameters += [self.store.schema, f"{max(soonest, 0)} {changes[0].row.id if len(changes) == 1 else ''}"]
-        return postgres_sql.write(tuple(rows), tuple(added), tuple(removed), ticket is not None, notifies), parameters
+        sql = postgres_sql.write(tuple(rows), tuple(added), tuple(removed), bool(held), ticket is not None, notifies)
+        return sql, parameters
 
 
 class PostgresSession(_Reads):
@@ -209,6 +212,9 @@ class PostgresSession(_Reads):
                 return self.store.outcome(ticket, error, began + self.timeout, lambda: self.is_after_close)
             if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
                 raise
+        except DatabaseError as error:
+            if not _is_lost_race(error, changes):
+                raise
         finally:
             tickets.append(ticket)
         if self.is_begun:
@@ -218,7 +224,7 @@ class PostgresSession(_Reads):
         return self.write_apart(changes)
 
     def write_apart(self, changes: Sequence[Change]) -> set[str]:
-        """An open transaction has inserted one of the new ids. The halves without it go ahead."""
+        """Another transaction has one of the new ids or keys, or a held event. The halves without it go ahead."""
         if len(changes) == 1:
             return {change.row.id for change in changes}
         first, second = changes[: len(changes) // 2], changes[len(changes) // 2 :]
@@ -229,6 +235,10 @@ class PostgresSession(_Reads):
             raise
         except DatabaseError:
             return lost | {change.row.id for change in second}
+
+
+def _is_lost_race(error: DatabaseError, changes: Sequence[Change]) -> bool:
+    return getattr(error.__cause__, "sqlstate", None) in postgres_sql.LOST_RACE and any(it.race for it in changes)
 
 
 def _next_ticket(unused: list[tuple[str, int]]) -> tuple[str, int]:
@@ -282,7 +292,25 @@ class JoinedPostgresSession(_Reads):
         pass
 
     def write(self, changes: Sequence[Change]) -> set[str]:
-        return set(self.query(*self.statement(changes, None))[0][0])
+        """A lost race must not fail the caller's transaction, so a change that runs one has a savepoint."""
+        racing = [change for change in changes if change.race]
+        if racing and len(changes) > 1:
+            others = [change for change in changes if not change.race]
+            return set[str]().union(*(self.write(some) for some in (others, *([it] for it in racing)) if some))
+        is_open = self.lent.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.INTRANS
+        if has_savepoint := bool(racing) and is_open:
+            self.query("SAVEPOINT perdure")
+        try:
+            lost = set(self.query(*self.statement(changes, None))[0][0])
+        except DatabaseError as error:
+            if not _is_lost_race(error, changes):
+                raise
+            lost = {changes[0].row.id}
+            if has_savepoint:
+                self.query("ROLLBACK TO perdure")
+        if has_savepoint:
+            self.query("RELEASE perdure")
+        return lost
 
 
 class PostgresStore(Store):
@@ -303,7 +331,7 @@ class PostgresStore(Store):
 
     def spelled(self, sql: str) -> str:
         if sql not in self.spellings:
-            self.spellings[sql] = sql.replace("?", "%s").format_map(self.words)
+            self.spellings[sql] = sql.format_map(self.words).replace("?", "%s")
         return self.spellings[sql]
 
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:

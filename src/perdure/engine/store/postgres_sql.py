@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
-from perdure.engine.store.schema import CONTEXT, NUMBERS, ON_CONFLICT, TABLES
+from perdure.engine.store.schema import CONTEXT, NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES
 
 
 def words(schema: str) -> dict[str, str]:
@@ -16,6 +16,9 @@ def words(schema: str) -> dict[str, str]:
         "clustered": "",
         "unless_locked": "FOR UPDATE SKIP LOCKED",
         "among": "= ANY(ARRAY(",
+        "in_texts": "= ANY(ARRAY(SELECT json_array_elements_text(?::text::json)))",
+        "in_numbers": "= ANY(ARRAY(SELECT json_array_elements_text(?::text::json)::bigint))",
+        "state_value": "split_part(frame, chr(10), 1)",
         "now": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
         # A look-up by name could come from a cache that is older than the lock.
         "find_migrations": f"SELECT FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'migrations'",
@@ -34,8 +37,10 @@ EXTRA_MIGRATIONS = [
             replace(replace(replace({CONTEXT}, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data,
             version, to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {{p}}instances it""",
         "ALTER TABLE {p}waits SET (autovacuum_vacuum_scale_factor = 0.02)",
-        # A purge by release 0.1.0 knows nothing of this table.
-        "ALTER TABLE {p}waits ADD FOREIGN KEY (instance) REFERENCES {p}instances ON DELETE CASCADE",
+        *(
+            f"ALTER TABLE {{p}}{table} ADD FOREIGN KEY (instance) REFERENCES {{p}}instances ON DELETE CASCADE"
+            for table in NEWER_TABLES
+        ),
     ],
 ]
 
@@ -98,6 +103,9 @@ FENCE = """INSERT INTO {p}writers AS old SELECT ?, ?, NULL, {now} WHERE set_conf
 FORGET_WRITERS = """DELETE FROM {p}writers WHERE name IN (
     SELECT name FROM {p}writers WHERE at < {now} - 86400000 FOR UPDATE SKIP LOCKED)"""
 
+# A key is no longer unique, or a held event is gone, which the statement turns into a division by zero.
+LOST_RACE = ("23505", "22012")
+
 _FIRST_COLUMN = {"full": FIRST_MUTABLE, "light": FIRST_PLAN}
 
 
@@ -118,19 +126,23 @@ def _same(column: str, other: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def write(rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...], is_own: bool, notifies: bool) -> str:
+def write(
+    rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...], races: bool, is_own: bool, notifies: bool
+) -> str:
     """One statement for a whole batch. It gives the ids that were left out.
 
-    Its parameters are the rows of each kind, their number, those of each table in `added` and `removed`, the writer
-    and serial if `is_own`, and the channel and payload if it `notifies`.
+    Its parameters are the rows of each kind, their number, those of each table in `added` and `removed`, the held
+    events if it `races`, the writer and serial if `is_own`, and the channel and payload if it `notifies`.
+
+    A race that is lost fails the whole statement, with one of `LOST_RACE`.
     """
     parts = []
+    # There is no SKIP LOCKED for an id or a key that an open transaction has inserted.
+    impatient = "AND (SELECT set_config('lock_timeout', '10ms', true)) <> ''" if is_own else ""
     for kind in rows:
         columns = Row._fields + Precondition._fields if kind == "new" else ("id", *Row._fields[_FIRST_COLUMN[kind] :])
         parts.append(f"{kind}_rows AS MATERIALIZED ({_rows(columns)})")
         if kind == "new":
-            # There is no SKIP LOCKED for an id that an open transaction has inserted.
-            impatient = "AND (SELECT set_config('lock_timeout', '10ms', true)) <> ''" if is_own else ""
             parts.append(f"""new_done AS (INSERT INTO {{p}}instances SELECT {COLUMNS} FROM new_rows
                 WHERE (kind IS NULL OR {_HOLDS}) {impatient} ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
         else:
@@ -147,14 +159,20 @@ def write(rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...
     stands = "given.instance <> ALL((SELECT lost FROM outcome)::text[])"
     for table in added:
         parts.append(f"""add_{table} AS (INSERT INTO {{p}}{table} SELECT * FROM ({_rows(TABLES[table][0])}) given
-            WHERE {stands} {ON_CONFLICT.get(table, "")})""")
+            WHERE {stands} {impatient if table == "keys" else ""} {ON_CONFLICT.get(table, "")})""")
     for table in removed:
         columns, size = TABLES[table]
         same = " AND ".join(_same(name, "given") for name in columns[:size])
         parts.append(f"""remove_{table} AS (DELETE FROM {{p}}{table} old
             USING ({_rows(columns[:size])}) given WHERE {same} AND {stands})""")
+    results = ["lost"]
+    if races:
+        parts.append(f"""wanted AS MATERIALIZED (SELECT id FROM ({_rows(("instance", "id"))}) given
+            WHERE {stands} {impatient})""")
+        parts.append("delivered AS (DELETE FROM {p}held WHERE id = ANY(ARRAY(SELECT id FROM wanted)) RETURNING id)")
+        results.append("1 / ((SELECT count(*) FROM delivered) = (SELECT count(*) FROM wanted))::int")
     if is_own:
         parts.append("""ticket AS (INSERT INTO {p}writers AS old SELECT ?, ?, lost, {now} FROM outcome
             ON CONFLICT (name) DO UPDATE SET lost = excluded.lost, at = excluded.at,
             serial = CASE WHEN old.serial < excluded.serial THEN excluded.serial END)""")
-    return f"WITH {', '.join(parts)} SELECT lost{', pg_notify(?, ?)' if notifies else ''} FROM outcome"
+    return f"WITH {', '.join(parts)} SELECT {', '.join(results)}{', pg_notify(?, ?)' if notifies else ''} FROM outcome"

@@ -17,7 +17,8 @@ class Row(NamedTuple):
     definition: str
     status: str
     state: str
-    # A digest of definition, status and state, since those may be too long for an index.
+    # A digest of definition, status and state, since those may be too long for an index. It is negative if the
+    # instance has entries that say since when its states have been active.
     place: int
     entered_at: int
     version: int
@@ -70,6 +71,25 @@ class Precondition(NamedTuple):
     mark: str
 
 
+class Held(NamedTuple):
+    """An event that waits, `until` a time, for an instance to take the key `digest`. A worker looks at `check_at`."""
+
+    id: str
+    digest: str
+    number: int
+    until: int
+    check_at: int
+    body: str
+
+
+@dataclass(slots=True)
+class Race:
+    """What a change has to be the first to do: take these keys, and deliver the held events with these ids."""
+
+    keys: list[str] = field(default_factory=list)
+    held: list[str] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class Change:
     """All or nothing, and only if the stored row is one revision behind `row` or, if it `is_new`, there is none."""
@@ -82,6 +102,7 @@ class Change:
     is_new: bool = False
     # A new row has no revision that would show that another worker has made it, and a purge removed it, meanwhile.
     precondition: Precondition | None = None
+    race: Race | None = None
 
 
 class Place(NamedTuple):
@@ -90,6 +111,8 @@ class Place(NamedTuple):
     definition: str
     status: str
     state: str
+    # The state's value, as JSON.
+    value: str
 
 
 # row          Effects that wait in the instances' own rows, which is all that a chart without flow control needs.
@@ -131,7 +154,7 @@ class Survey(NamedTuple):
     now: int
     wakes: dict[str, int]
     lanes: dict[Lane, int]
-    # By the chart that they start, or "" for those that send.
+    # By the chart that they start, or "" for those that send. Keys and held events to check count as those.
     schedules: dict[str, int]
 
 

@@ -48,16 +48,31 @@ MIGRATIONS = [
             name {key} NOT NULL, at BIGINT NOT NULL, ends BIGINT NOT NULL, PRIMARY KEY (name, at)) {clustered}""",
         "CREATE INDEX perdure_rates_by_end ON {p}rates (ends)",
         "CREATE TABLE {p}limits (name {key} PRIMARY KEY, body TEXT NOT NULL)",
+        # An entry begins with its name. With no other index on names, no planner can take the wrong one.
+        """CREATE TABLE {p}entries (
+            instance {key} NOT NULL, name {key} NOT NULL, entry {key} NOT NULL,
+            PRIMARY KEY (instance, name)) {clustered}""",
+        "CREATE INDEX perdure_entries_in_order ON {p}entries (entry, instance)",
+        """CREATE TABLE {p}keys (
+            instance {key} NOT NULL, digest {key} NOT NULL UNIQUE, at BIGINT NOT NULL, check_at BIGINT,
+            PRIMARY KEY (instance, digest)) {clustered}""",
+        "CREATE INDEX perdure_keys_to_check ON {p}keys (check_at, digest) WHERE check_at IS NOT NULL",
+        """CREATE TABLE {p}held (
+            id {key} PRIMARY KEY, digest {key} NOT NULL, number BIGINT NOT NULL, until BIGINT NOT NULL,
+            check_at BIGINT NOT NULL, body TEXT NOT NULL)""",
+        "CREATE INDEX perdure_held_by_key ON {p}held (digest, number, id)",
+        "CREATE INDEX perdure_held_to_check ON {p}held (check_at, id)",
     ],
 ]
 
 # The context of the instance `it`, which is in a page if it is large.
 CONTEXT = """CASE WHEN substr(it.context, 1, 1) = '@'
     THEN (SELECT body FROM {p}pages WHERE instance = it.id AND spool = it.context) ELSE it.context END"""
-# A page or a wait may be written again. A row of any other table that is there already is an error.
+# A page, a wait or an entry may be written again. A row of any other table that is there already is an error.
 ON_CONFLICT = {
     "pages": "ON CONFLICT (instance, spool, number) DO UPDATE SET body = excluded.body",
     "waits": "ON CONFLICT (instance, flow) DO UPDATE SET due = excluded.due",
+    "entries": "ON CONFLICT (instance, name) DO UPDATE SET entry = excluded.entry",
 }
 
 # The tables that a `Change` adds to and takes from: their columns, and how many of the first make the key.
@@ -68,8 +83,12 @@ TABLES = {
     "permits": (("instance", "lease", "name"), 2),
     "waits": (("instance", "flow", "lane", "due"), 2),
     "dead_letters": (("instance", "id", "at", "body", "origin"), 2),
+    "entries": (("instance", "name", "entry"), 2),
+    "keys": (("instance", "digest", "at", "check_at"), 2),
 }
+# A purge by release 0.1.0 knows nothing of these, so the database itself deletes their rows with the instance.
+NEWER_TABLES = ("waits", "entries", "keys")
 
 _TIMES = {"at", "due", "stored_at", "created_at", "entered_at", "updated_at", "wake_at", "ready_at", "incident_at"}
-NUMBERS = _TIMES | {"place", "version", "revision", "leased_until", "number"}
-OPTIONAL = {"parent", "wake_at", "lane", "ready_at", "leased_until", "incident_at", "agenda"}
+NUMBERS = _TIMES | {"place", "version", "revision", "leased_until", "number", "until", "check_at"}
+OPTIONAL = {"parent", "wake_at", "lane", "ready_at", "leased_until", "incident_at", "agenda", "check_at"}

@@ -15,7 +15,17 @@ from perdure.engine.store import sqlite_sql
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
-from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row, size_of
+from perdure.engine.store.rows import (
+    FIRST_MUTABLE,
+    FIRST_PLAN,
+    PAGE_BYTES,
+    Change,
+    Loaded,
+    Precondition,
+    Race,
+    Row,
+    size_of,
+)
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite_pool import SqlitePool, fault_of, open_file
 from perdure.engine.store.upgrade import upgrade
@@ -145,11 +155,17 @@ class SqliteSession(Session):
         except DatabaseError as error:
             raise UnknownOutcomeError(f"the outcome of the commit is unknown: {error}") from error
 
+    def has_lost(self, race: Race) -> bool:
+        is_taken = any(self.run(sqlite_sql.IS_TAKEN, (key,)) for key in race.keys)
+        return is_taken or not all(self.run(sqlite_sql.IS_HELD, (id,)) for id in race.held)
+
     def apply(self, changes: Sequence[Change]) -> set[str]:
         execute, lost, entries = self.connection.execute, set(), list[Any]()
         for change in changes:
             row = change.row
-            if change.is_new:
+            if change.race and self.has_lost(change.race):
+                written = 0
+            elif change.is_new:
                 is_obsolete = change.precondition is not None and self.unmet([change.precondition])
                 written = 0 if is_obsolete else execute(sqlite_sql.INSERT, row).rowcount
             else:
@@ -161,6 +177,8 @@ class SqliteSession(Session):
             if not written:
                 lost.add(row.id)
                 continue
+            for id in change.race.held if change.race else ():
+                execute(sqlite_sql.UNHOLD, (id,))
             for table, key in change.removed:
                 execute(sqlite_sql.REMOVE[table], key)
             for table, values in change.added:
@@ -193,6 +211,10 @@ class JoinedSqliteSession(SqliteSession):
         fault = fault_of(self.store.path, error)
         is_busy = isinstance(fault, UnavailableError)
         return CallerConflictError(f"{fault}; run your transaction again") if is_busy else fault
+
+    @property
+    def may_block_writers(self) -> bool:
+        return bool(self.lent.raw.in_transaction)
 
     def in_transaction(self) -> bool:
         return True

@@ -6,12 +6,15 @@ from operator import itemgetter
 from typing import Any
 
 from perdure.engine.store.rows import COLUMNS, FIRST_PLAN, Row
-from perdure.engine.store.schema import CONTEXT, ON_CONFLICT, TABLES
+from perdure.engine.store.schema import CONTEXT, NEWER_TABLES, ON_CONFLICT, TABLES
 
 _WORDS = {
     "p": "perdure_",
     "key": "TEXT",
     "among": "IN (SELECT * FROM (",
+    "in_texts": "IN (SELECT value FROM json_each(?))",
+    "in_numbers": "IN (SELECT value FROM json_each(?))",
+    "state_value": "substr(frame, 1, instr(frame || char(10), char(10)) - 1)",
     "clustered": "WITHOUT ROWID",
     "unless_locked": "",
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
@@ -24,9 +27,8 @@ EXTRA_MIGRATIONS = [
         f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
             strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
             FROM {{p}}instances it""",
-        # A purge by release 0.1.0 knows nothing of this table.
-        """CREATE TRIGGER perdure_waits_go AFTER DELETE ON {p}instances
-            BEGIN DELETE FROM {p}waits WHERE instance = old.id; END""",
+        f"""CREATE TRIGGER perdure_parts_go AFTER DELETE ON {{p}}instances BEGIN
+            {" ".join(f"DELETE FROM {{p}}{table} WHERE instance = old.id;" for table in NEWER_TABLES)} END""",
     ],
 ]
 
@@ -36,6 +38,9 @@ HOLDS = {
     "lease": "SELECT 1 FROM perdure_instances WHERE id = ? AND instr(agenda, ?)",
     "schedule": "SELECT 1 FROM perdure_schedules WHERE name = ? AND CAST(due AS TEXT) = ?",
 }
+IS_TAKEN = "SELECT 1 FROM perdure_keys WHERE digest = ?"
+IS_HELD = "SELECT 1 FROM perdure_held WHERE id = ?"
+UNHOLD = "DELETE FROM perdure_held WHERE id = ?"
 HEADS = "SELECT flow, instance, due FROM perdure_waits WHERE flow = ? AND due <= ? ORDER BY due LIMIT ?"
 ADD = {
     table: f"INSERT INTO perdure_{table} VALUES ({', '.join('?' * len(columns))}) {ON_CONFLICT.get(table, '')}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Row
+from perdure.engine.store.rows import Held, Row
 from perdure.engine.store.schema import TABLES
 
 # Columns, and how many of the first make the key. A row's parts come after it, and definitions before both.
@@ -13,6 +13,7 @@ ALL_TABLES = {
     "instances": (Row._fields, 1),
     **TABLES,
     "schedules": (("name", "chart", "due", "body"), 1),
+    "held": (Held._fields, 1),
 }
 JSON_COLUMNS = {"frame", "context", "agenda", "event", "detail", "body"}
 ROWS_A_STATEMENT = 200

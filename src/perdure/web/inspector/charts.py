@@ -8,7 +8,8 @@ from perdure.chart.data import brief
 from perdure.chart.model import State
 from perdure.core.definitions import version_numbers
 from perdure.core.machine import Machine
-from perdure.engine.backend import Backend, PlaceCount, Tally, is_in, total
+from perdure.core.snapshot import Status
+from perdure.engine.backend import Backend, PlaceCount, Tally, total
 from perdure.web.inspector.drawing import draw
 from perdure.web.inspector.formatting import amount, span
 from perdure.web.inspector.pages import Name, page, page_router, url
@@ -59,10 +60,9 @@ def show_chart(request: Request, engine: Served, id: Name, version: str = "") ->
     for path, state in machine.paths.items():
         if state.parent is not None:
             # A cancelled instance keeps its last state, but is not waiting there.
-            status = "done" if state.kind == "final" and state.parent == 0 else "active"
-            inside = (each for each in by_place if each.place.status == status and is_in(each.place.state, path))
+            status: Status = "done" if state.kind == "final" and state.parent == 0 else "active"
             link = url(request, "instances", **filters, state=path, status=status)
-            rows[state.id] = _StateRow(state, total(inside), link)
+            rows[state.id] = _StateRow(state, backend.tally_state(by_place, machine, path, status), link)
     badges = {id: _badge(row, now) for id, row in rows.items() if row.tally.count and not row.state.children}
     active = [each for each in everyone if each.place.status == "active"]
     return page(

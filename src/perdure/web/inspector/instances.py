@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from fastapi import Query, Request, Response
 
+from perdure.core.configuration import leaves_in
 from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
@@ -73,6 +74,11 @@ def step_of(engine: Engine, instance: Instance, version: int) -> Step:
     return Step(moment, list(islice(changes, _MAX_DIFFERENCES)), next(changes, None) is not None)
 
 
+def _times_of_leaves(instance: Instance, entered: dict[str, int]) -> list[tuple[str, int]]:
+    paths = (".".join(leaf.path) for leaf in instance.snapshot.configuration.leaves)
+    return [(path, entered[path]) for path in paths if path in entered]
+
+
 @router.get("/ui/instances/{id}")
 def show_instance(request: Request, engine: Served, id: Name, step: Version = None, upto: Version = None) -> Response:
     """`step` is the version that is shown in place of the present, and `upto` the last in the timeline."""
@@ -93,6 +99,8 @@ def show_instance(request: Request, engine: Served, id: Name, step: Version = No
         machine=machine,
         snapshot=snapshot,
         step=chosen,
+        entered=_times_of_leaves(instance, backend.entered(id)),
+        leaves_in=leaves_in,
         upto=last if last < instance.version else None,
         entries=engine.history(id, after=max(last - _PAGE, 0), limit=min(last, _PAGE))[::-1],
         page_size=_PAGE,

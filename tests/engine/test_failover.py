@@ -4,6 +4,7 @@ import threading
 from contextlib import contextmanager
 from itertools import count
 
+import psycopg
 import pytest
 
 import perdure
@@ -133,3 +134,14 @@ def test_work_goes_on_after_a_read_only_spell(postgres, postgres_url, caplog):
         until(lambda: "read-only" in caplog.text)
         assert soon(sender.get, "j").state == "working"
         postgres.execute(f"ALTER DATABASE {database} RESET ALL")
+
+
+def test_the_callers_connection_to_a_promoted_standby_is_taken(cluster):
+    with perdure.Engine(cluster.url(), [counter()]) as engine:
+        with psycopg.connect(cluster.primary.url()) as connection:
+            engine.start("counter", "c", connection=connection)
+        cluster.primary.crash()
+        cluster.promote()
+        with psycopg.connect(cluster.primary.url()) as connection:
+            engine.send("c", "ADD", connection=connection)
+        assert engine.get("c").version == 2

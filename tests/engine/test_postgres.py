@@ -138,6 +138,21 @@ def test_a_nul_in_one_context_does_not_break_queries_on_the_view(url, engines):
     assert found == [("a\ufffd \\u0000 \\\ufffd",)]
 
 
+def test_the_view_has_the_context_as_jsonb_whatever_is_in_it(url, engines):
+    engine = engines(counter())
+    tags = {"plain": "\u00e9 \U0001f600 \\ud800 \x01\x02", "nul": "a\0 \\u0000 \\\0", "large": "x" * 100_000 + "\0"}
+    for id, tag in {**tags, "lone": "LONE"}.items():
+        engine.send(id, {"type": "ADD", "tag": tag}, start="counter")
+    with psycopg.connect(url) as connection:
+        # The engine refuses a lone surrogate, but an export that was edited can bring one in.
+        lone = r"\ud800 \uDC00 \ud800\uD83D\ude00\udc00 \ud800\\udc00"
+        connection.execute("UPDATE perdure.instances SET context = replace(context, 'LONE', %s)", (lone,))
+        query = """SELECT id, context->'tags'->>0, data->'tags'->>0 FROM perdure.state WHERE context @> '{"n": 1}'"""
+        found = {id: texts for id, *texts in connection.execute(query)}
+    tags["lone"] = "\0 \0 \0\U0001f600\0 \0\\udc00"
+    assert found == {id: [tag.replace("\0", "\ufffd")] * 2 for id, tag in tags.items()}
+
+
 def test_a_connection_in_a_pipeline_is_refused(url, engines):
     with psycopg.connect(url) as connection, connection.pipeline(), pytest.raises(perdure.UsageError, match="pipeline"):
         engines(counter()).start("counter", connection=connection)

@@ -340,13 +340,16 @@ class Engine(AdminCalls, ScheduleCalls):
                 if output is not results.UNSETTLED:
                     return output
 
-    def history(self, id: str, *, after: int = 0, limit: int | None = None) -> builtins.list[JournalEntry]:
+    def history(
+        self, id: str, *, after: int = 0, limit: int | None = None, connection: Any = None
+    ) -> builtins.list[JournalEntry]:
         """Read an instance's journal.
 
         Args:
             id: The instance's id.
             after: The last version that is not wanted.
             limit: The most entries to return. The default is all.
+            connection: Your own connection to the same database, to see what your transaction has done.
 
         Returns:
             An entry for each version, from the oldest.
@@ -354,15 +357,18 @@ class Engine(AdminCalls, ScheduleCalls):
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._runtime.read_all(journal.history(id, after, limit))
+        return self._runtime.on(connection, writes=False).read_all(journal.history(id, after, limit))
 
-    def snapshot_at(self, id: str, version: int | None = None, *, time: int | str | datetime | None = None) -> Snapshot:
+    def snapshot_at(
+        self, id: str, version: int | None = None, *, time: int | str | datetime | None = None, connection: Any = None
+    ) -> Snapshot:
         """Rebuild a past snapshot from the journal. No function of yours is called.
 
         Args:
             id: The instance's id.
             version: The version that is wanted.
             time: In place of `version`, a moment, as epoch milliseconds, ISO text or a datetime.
+            connection: Your own connection to the same database, to see what your transaction has done.
 
         Raises:
             UsageError: Both or neither were given, or the instance has no such version.
@@ -380,7 +386,7 @@ class Engine(AdminCalls, ScheduleCalls):
                 raise UsageError(f"instance {key!r} {known if time is None else 'had not started by then'}")
             return journal.moment_at(session, self._runtime.catalog, key, wanted).snapshot
 
-        return self._runtime.read(query)
+        return self._runtime.on(connection, writes=False).read(query)
 
     def _create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
         return self._runtime.create_worker(loop, partial(firing.fire, self._runtime))

@@ -26,6 +26,7 @@ from perdure.engine.scheduling import status
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import DatabaseError, LockedError
+from perdure.engine.store.lent import lent
 from perdure.engine.worker.poller import Fire
 from perdure.engine.worker.worker import Worker
 from perdure.errors import ConflictError, PerdureError, UsageError
@@ -77,16 +78,19 @@ class Runtime:
     def now(self) -> int:
         return self.read(self.settings.now)
 
-    def submit(self, requests: Sequence[Request], connection: Any = None) -> None:
-        committer = self.committer
-        deadline, context = committer.deadline(), copy_context()
+    def on(self, connection: Any, writes: bool = True) -> "Runtime":
+        """The runtime for one public call. With a `connection`, all that it does is in the caller's transaction."""
+        return self if connection is None else _JoinedRuntime(self, connection, writes)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        deadline, context = self.committer.deadline(), copy_context()
         pending = [each for each in requests if not each.is_done]
         for request in pending:
             request.deadline, request.context = deadline, context
-        if connection is None:
-            committer.run(pending)
-        elif pending:
-            self.join(pending, connection)
+        self._commit(pending)
+
+    def _commit(self, requests: list[Request]) -> None:
+        self.committer.run(requests)
 
     def send_many(
         self, messages: Iterable[Any], queued: bool, connection: Any = None, waits_for_locks: bool = True
@@ -96,13 +100,13 @@ class Runtime:
         # Later events must not overtake those that the database did not take.
         outage: DatabaseError | None = None
         locked: dict[str, LockedError] = {}
-        remaining = iter(messages)
+        remaining, runtime = iter(messages), self.on(connection)
         while requests := self.requests.posts(islice(remaining, self.committer.batch_size()), queued):
             for request in requests if outage or locked or not waits_for_locks else ():
                 request.waits_for_locks = waits_for_locks
                 if error := outage or locked.get(request.instance):
                     request.error, request.is_done = error, True
-            self.submit(requests, connection)
+            runtime.submit(requests)
             receipts += map(_receipt_of, requests)
             for request in requests:
                 if isinstance(request.error, LockedError):
@@ -111,31 +115,21 @@ class Runtime:
                     outage = request.error
         return receipts
 
-    def join(self, requests: list[Request], connection: Any) -> None:
-        """Apply requests in the caller's transaction. Nothing is claimed, since it may yet be rolled back."""
-        if self.store.has_row_locks:
-            # Stored in the caller's transaction, a definition would block everyone else who starts that chart.
-            for machine in {each.creation.machine for each in requests if each.creation}:
-                if machine.hash not in self.catalog.stored:
-                    self.read(self.catalog.store, machine)
-        conflicts = 0
-        while requests:
-            with self.store.session(connection) as session:
-                commit = Commit(session, self.catalog, self.settings)
-                commit.perform(requests, sorted({each.instance for each in requests}))
-                reporting.report(commit, lambda: nullcontext(session))
-            requests = [each for each in requests if each.instance in commit.lost or each in commit.postponed]
-            conflicts += bool(commit.lost)
-            if conflicts >= _MAX_CALLER_CONFLICTS:
-                raise ConflictError(f"instance {min(commit.lost)!r} changed during your transaction; run it again")
+    def define(self, machine: Machine) -> None:
+        """Store a machine's definition, ahead of the instances that are to run on it."""
+        self.read(self.catalog.store, machine)
 
     def one(self, request: Request, connection: Any = None) -> Any:
-        self.submit([request], connection)
+        self.on(connection).submit([request])
         return request.outcome()
 
     def read(self, query: Callable[[Session, *Arguments], Result], *arguments: *Arguments) -> Result:
         """Call `query` with a session and the arguments, and again if the database was unavailable."""
         return self.committer.read(lambda session: query(session, *arguments))
+
+    def session(self) -> Session:
+        """For work that cannot be repeated, as `read` may do."""
+        return self.store.session()
 
     def read_all(self, query: Callable[[Session], Iterable[Result]]) -> list[Result]:
         return self.read(lambda session: list(query(session)))
@@ -149,10 +143,7 @@ class Runtime:
 
     def read_on(self, connection: Any, query: Callable[[Session], Result]) -> Result:
         """As `read`, but in the caller's transaction if there is a `connection`."""
-        if connection is None:
-            return self.read(query)
-        with self.store.session(connection) as session:
-            return query(session)
+        return self.on(connection, writes=False).read(query)
 
     def create_worker(self, loop: asyncio.AbstractEventLoop | None, fire: Fire) -> Worker:
         process = self._process.get()
@@ -177,3 +168,48 @@ class Runtime:
             return None
         worker.stop(seconds)
         return worker
+
+
+class _JoinedRuntime(Runtime):
+    """Reads and commits in the caller's transaction, for the length of one call.
+
+    That may yet be rolled back, so nothing is claimed, and the committer and what it remembers are left out.
+    """
+
+    def __init__(self, own: Runtime, connection: Any, writes: bool) -> None:
+        vars(self).update(vars(own))
+        self._own = own
+        self._lent = lent(connection)
+        with self.session() as session:  # this refuses a connection to another database
+            if writes:
+                session.expect_writes()
+
+    def read(self, query: Callable[[Session, *Arguments], Result], *arguments: *Arguments) -> Result:
+        with self.session() as session:
+            return query(session, *arguments)
+
+    def session(self) -> Session:
+        return self.store.session(self._lent)
+
+    def define(self, machine: Machine) -> None:
+        """Stored under the caller's row lock, a definition would block everyone else who starts that chart."""
+        if not self.store.has_row_locks:
+            super().define(machine)
+        elif machine.hash not in self.catalog.stored and not self.read(Session.is_provisional, machine.hash):
+            # A provisional one was imported by the caller's transaction, whose lock we would wait for.
+            self._own.define(machine)
+
+    def _commit(self, requests: list[Request]) -> None:
+        if self.store.has_row_locks:
+            for machine in {each.creation.machine for each in requests if each.creation}:
+                self.define(machine)
+        conflicts = 0
+        while requests:
+            with self.session() as session:
+                commit = Commit(session, self.catalog, self.settings)
+                commit.perform(requests, sorted({each.instance for each in requests}))
+                reporting.report(commit, lambda: nullcontext(session))
+            requests = [each for each in requests if each.instance in commit.lost or each in commit.postponed]
+            conflicts += bool(commit.lost)
+            if conflicts >= _MAX_CALLER_CONFLICTS:
+                raise ConflictError(f"instance {min(commit.lost)!r} changed during your transaction; run it again")

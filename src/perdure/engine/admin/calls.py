@@ -26,15 +26,16 @@ class AdminCalls:
 
     _runtime: Runtime
 
-    def _operate(self, id: str, operation: Callable[[LoadedInstance], None]) -> Instance:
-        instance: Instance = self._runtime.one(Operation(instance_key(id), operation))
+    def _operate(self, id: str, operation: Callable[[LoadedInstance], None], connection: Any = None) -> Instance:
+        instance: Instance = self._runtime.one(Operation(instance_key(id), operation), connection)
         return instance
 
-    def retry(self, id: str) -> Instance:
+    def retry(self, id: str, *, connection: Any = None) -> Instance:
         """End an incident by trying again, under the same idempotency key.
 
         Args:
             id: The instance's id.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -43,14 +44,15 @@ class AdminCalls:
             UsageError: It has no incident.
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, incidents.retry)
+        return self._operate(id, incidents.retry, connection)
 
-    def skip(self, id: str, output: Any = None) -> Instance:
+    def skip(self, id: str, output: Any = None, *, connection: Any = None) -> Instance:
         """End an incident by going on without what failed.
 
         Args:
             id: The instance's id.
             output: If an actor failed, the output with which it counts as done.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -60,13 +62,14 @@ class AdminCalls:
             InstanceNotFoundError: There is no such instance.
         """
         checked = output_data(output, "output")
-        return self._operate(id, lambda it: incidents.skip(it, checked))
+        return self._operate(id, lambda it: incidents.skip(it, checked), connection)
 
-    def cancel(self, id: str) -> Instance:
+    def cancel(self, id: str, *, connection: Any = None) -> Instance:
         """Stop an instance and its children. Effects that an incident holds are discarded; others still run.
 
         Args:
             id: The instance's id.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -74,10 +77,13 @@ class AdminCalls:
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, incidents.cancel)
+        return self._operate(id, incidents.cancel, connection)
 
-    def retry_many(self, /, **filters: Unpack[Filters]) -> Report:
+    def retry_many(self, /, *, connection: Any = None, **filters: Unpack[Filters]) -> Report:
         """Retry every instance with an incident that `list` finds with these filters.
+
+        Args:
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             A report of how many were retried, and why others were not.
@@ -85,10 +91,13 @@ class AdminCalls:
         Raises:
             UsageError: A filter is malformed.
         """
-        return bulk.for_each(self._runtime, {**filters, "incident": True}, incidents.retry)
+        return bulk.for_each(self._runtime.on(connection), {**filters, "incident": True}, incidents.retry)
 
-    def cancel_many(self, /, **filters: Unpack[Filters]) -> Report:
+    def cancel_many(self, /, *, connection: Any = None, **filters: Unpack[Filters]) -> Report:
         """Cancel every active instance that `list` finds with these filters.
+
+        Args:
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             A report of how many were cancelled, and why others were not.
@@ -100,13 +109,14 @@ class AdminCalls:
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
             raise UsageError("only active instances can be cancelled")
-        return bulk.for_each(self._runtime, {**filters, "status": "active"}, incidents.cancel)
+        return bulk.for_each(self._runtime.on(connection), {**filters, "status": "active"}, incidents.cancel)
 
-    def pause(self, id: str) -> Instance:
+    def pause(self, id: str, *, connection: Any = None) -> Instance:
         """Hold an instance's events, timers and effects until `resume`. What is running goes on, as do its children.
 
         Args:
             id: The instance's id.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -114,11 +124,11 @@ class AdminCalls:
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, lambda it: edits.pause(it, True))
+        return self._operate(id, lambda it: edits.pause(it, True), connection)
 
-    def resume(self, id: str) -> Instance:
-        """Let a paused instance go on. The argument, result and errors are those of `pause`."""
-        return self._operate(id, lambda it: edits.pause(it, False))
+    def resume(self, id: str, *, connection: Any = None) -> Instance:
+        """Let a paused instance go on. The arguments, result and errors are those of `pause`."""
+        return self._operate(id, lambda it: edits.pause(it, False), connection)
 
     @checks_arguments
     def edit(
@@ -129,6 +139,7 @@ class AdminCalls:
         reason: str,
         drop: Iterable[str] = (),
         expected_version: int | None = None,
+        connection: Any = None,
     ) -> Instance:
         """Set and drop fields of the context. The journal keeps the reason, and the values before and after.
 
@@ -138,6 +149,7 @@ class AdminCalls:
             reason: Why, for the journal.
             drop: The names of fields to remove.
             expected_version: Edit only if the instance is at this version.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -151,15 +163,16 @@ class AdminCalls:
         change = check({"fields": values, "drop": [as_text(each) for each in names], "reason": reason}, "edit")
         if not (isinstance(values, dict) and isinstance(reason, str) and reason.strip()):
             raise DataError("an edit needs a mapping of fields, and text as its reason")
-        return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version))
+        return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version), connection)
 
-    def rollback(self, id: str, to: int, *, restart_actors: bool = False) -> Instance:
+    def rollback(self, id: str, to: int, *, restart_actors: bool = False, connection: Any = None) -> Instance:
         """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again.
 
         Args:
             id: The instance's id.
             to: The version to go back to.
             restart_actors: Start again the actors that were running then and have ended since.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The instance as this call left it.
@@ -169,7 +182,9 @@ class AdminCalls:
             InstanceNotFoundError: There is no such instance.
         """
         version = whole(to, "to")
-        return self._operate(id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors))
+        return self._operate(
+            id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors), connection
+        )
 
     @checks_arguments
     def migrate(
@@ -180,6 +195,7 @@ class AdminCalls:
         dry_run: bool = False,
         replay: bool = False,
         progress: Callable[[int, int], object] | None = None,
+        connection: Any = None,
     ) -> Report:
         """Move a chart's live instances to this engine's version of it. Those that do not fit stay as they are.
 
@@ -189,6 +205,7 @@ class AdminCalls:
             dry_run: Only report what would happen.
             replay: In a dry run, also say where journals would have gone another way on the new version.
             progress: Called with the number of instances done so far, and the number in all.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             A report of how many fit, and the problems of each that does not.
@@ -198,49 +215,56 @@ class AdminCalls:
         """
         if replay and not dry_run:
             raise UsageError("replay is part of a dry run")
+        runtime = self._runtime.on(connection, writes=not dry_run)
         if dry_run:
             machine = chart if isinstance(chart, Machine) else self._runtime.catalog.named(chart)
-            return migrate.check(self._runtime, machine, migration or Migration(), replay, progress)
+            return migrate.check(runtime, machine, migration or Migration(), replay, progress)
         machine = self._runtime.catalog.named(chart)
         if isinstance(chart, Machine) and chart.hash != machine.hash:
             raise UsageError(
                 f"this engine has another version of {machine.id!r}; pass this one in Engine(machines=[...])"
             )
-        return migrate.migrate(self._runtime, machine, migration or Migration(), progress)
+        return migrate.migrate(runtime, machine, migration or Migration(), progress)
 
     @checks_arguments
-    def verify(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
+    def verify(
+        self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None, connection: Any = None
+    ) -> Report:
         """Replay journals, and compare each with the stored state.
 
         Args:
             id: One instance's id. The default is all.
             progress: Called with the number of instances done so far, and the number in all.
+            connection: Your own connection to the same database, to see what your transaction has done.
 
         Returns:
             A report with the differences among its `problems`.
         """
-        return verify.verify(self._runtime, id, progress)
+        return verify.verify(self._runtime.on(connection, writes=False), id, progress)
 
     @checks_arguments
-    def rebuild(self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None) -> Report:
+    def rebuild(
+        self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None, connection: Any = None
+    ) -> Report:
         """Restore stored state from the journal. The arguments are those of `verify`.
 
         Returns:
             A report that names the instances that were `repaired`, and the problems of those that could not be.
         """
-        return verify.rebuild(self._runtime, id, progress)
+        return verify.rebuild(self._runtime.on(connection), id, progress)
 
-    def purge(self, older_than: Duration, *, chart: str | Machine | None = None) -> int:
+    def purge(self, older_than: Duration, *, chart: str | Machine | None = None, connection: Any = None) -> int:
         """Delete finished instances that have nothing pending, with their journals and children.
 
         Args:
             older_than: The least time since they finished.
             chart: Only this chart's instances.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             How many were deleted.
         """
-        return retention.purge(self._runtime, milliseconds(older_than), chart)
+        return retention.purge(self._runtime.on(connection), milliseconds(older_than), chart)
 
     @checks_arguments
     def export_to(self, file: TextIO | str | os.PathLike[str]) -> None:
@@ -256,11 +280,12 @@ class AdminCalls:
             stream.writelines(transfer.dump(self._runtime))
 
     @checks_arguments
-    def import_from(self, file: Iterable[str] | os.PathLike[str]) -> int:
+    def import_from(self, file: Iterable[str] | os.PathLike[str], *, connection: Any = None) -> int:
         """Add all of an export, or none of it.
 
         Args:
             file: The lines that `export_to` wrote, or the path of their file.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The number of instances.
@@ -270,14 +295,18 @@ class AdminCalls:
             UsageError: The path cannot be read.
         """
         with files.reading(file) as lines:
-            return transfer.restore(self._runtime, lines)
+            return transfer.restore(self._runtime.on(connection), lines)
 
-    def limits(self) -> list[LimitStatus]:
-        """Say, for each function that has a limit, how much of its work is running and how much is waiting."""
-        return self._runtime.read(status.statuses, self._runtime.settings)
+    def limits(self, *, connection: Any = None) -> list[LimitStatus]:
+        """Say, for each function that has a limit, how much of its work is running and how much is waiting.
+
+        Args:
+            connection: Your own connection to the same database, to see what your transaction has done.
+        """
+        return self._runtime.on(connection, writes=False).read(status.statuses, self._runtime.settings)
 
     def dead_letters(
-        self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100
+        self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100, connection: Any = None
     ) -> list[DeadLetter]:
         """List the events that could not be applied, from the oldest.
 
@@ -285,29 +314,32 @@ class AdminCalls:
             instance_id: Only those of this instance.
             after: The id of the last dead letter of the page before.
             limit: The size of the page.
+            connection: Your own connection to the same database, to see what your transaction has done.
         """
-        return self._runtime.read_all(dead_letters.select(instance_id, after, limit))
+        return self._runtime.on(connection, writes=False).read_all(dead_letters.select(instance_id, after, limit))
 
     @checks_arguments
-    def retry_dead_letter(self, id: str, message: Message | None = None) -> None:
+    def retry_dead_letter(self, id: str, message: Message | None = None, *, connection: Any = None) -> None:
         """Queue a dead letter's event again.
 
         Args:
             id: The dead letter's id.
             message: A corrected message to queue in its place.
+            connection: Your own connection to the same database, to join your transaction.
 
         Raises:
             DeadLetterNotFoundError: There is none with this id.
         """
-        dead_letters.resolve(self._runtime, id, True, message)
+        dead_letters.resolve(self._runtime.on(connection), id, True, message)
 
-    def skip_dead_letter(self, id: str) -> None:
+    def skip_dead_letter(self, id: str, *, connection: Any = None) -> None:
         """Discard a dead letter.
 
         Args:
             id: The dead letter's id.
+            connection: Your own connection to the same database, to join your transaction.
 
         Raises:
             DeadLetterNotFoundError: There is none with this id.
         """
-        dead_letters.resolve(self._runtime, id, False)
+        dead_letters.resolve(self._runtime.on(connection), id, False)

@@ -117,7 +117,7 @@ def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: 
         )
 
     report, left = Report(), set[str | None]()
-    runtime.read(runtime.catalog.store, machine)
+    runtime.define(machine)
     for rows in _live(runtime, machine, migration, progress):
         requests = [Operation(row.id, partial(move, row.execution), False) for row in rows]
         runtime.submit(requests)

@@ -27,6 +27,7 @@ class ScheduleCalls:
         at: int | str | date | None = None,
         name: str | None = None,
         event_id: str | None = None,
+        connection: Any = None,
     ) -> Schedule:
         """Have a worker queue an event after a delay or at a time.
 
@@ -37,6 +38,7 @@ class ScheduleCalls:
             at: In place of `after`, the time, as epoch milliseconds, ISO text, a datetime, or a date for midnight UTC.
             name: A name for `unschedule`. One that is waiting under this name is replaced.
             event_id: As for `send`.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The delayed event, with its name and due time.
@@ -45,7 +47,7 @@ class ScheduleCalls:
             UsageError: Both or neither of `after` and `at` were given.
             DataError: The event is unfit.
         """
-        return schedules.delay(self._runtime, id, event, after, at, name, event_id)
+        return schedules.delay(self._runtime.on(connection), id, event, after, at, name, event_id)
 
     def schedule(
         self,
@@ -59,6 +61,7 @@ class ScheduleCalls:
         event: AnyEvent | None = None,
         missed: Missed = "once",
         overlap: Overlap = "allow",
+        connection: Any = None,
     ) -> Schedule:
         """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
 
@@ -73,6 +76,7 @@ class ScheduleCalls:
             missed: What to do about firings that no worker was there for: make one (`once`), none (`skip`) or
                 `all`.
             overlap: With `skip`, a firing starts nothing while the instance that the schedule last started is active.
+            connection: Your own connection to the same database, to join your transaction.
 
         Returns:
             The schedule, with its next due time.
@@ -82,18 +86,27 @@ class ScheduleCalls:
             UsageError: It has both or neither of `start` and `to`.
         """
         rule = Rule(cron, schedules.zone_name(timezone), missed, input=input, to=to, overlap=overlap)
-        return schedules.repeat(self._runtime, name, rule, start, event)
+        return schedules.repeat(self._runtime.on(connection), name, rule, start, event)
 
-    def schedules(self, *, after: str | None = None, limit: int = 100) -> list[Schedule]:
+    def schedules(self, *, after: str | None = None, limit: int = 100, connection: Any = None) -> list[Schedule]:
         """List the schedules and delayed events, by name.
 
         Args:
             after: The name of the last one of the page before.
             limit: The size of the page.
+            connection: Your own connection to the same database, to see what your transaction has done.
         """
-        return self._runtime.read_all(schedules.select(after, limit))
+        return self._runtime.on(connection, writes=False).read_all(schedules.select(after, limit))
 
-    def unschedule(self, name: str) -> bool:
-        """End the schedule, or withdraw the delayed event, that has this name. Returns whether there was one."""
+    def unschedule(self, name: str, *, connection: Any = None) -> bool:
+        """End the schedule, or withdraw the delayed event, that has this name.
+
+        Args:
+            name: The name of the schedule or the delayed event.
+            connection: Your own connection to the same database, to join your transaction.
+
+        Returns:
+            Whether there was one.
+        """
         key = identifier(name, "a schedule's name")
-        return self._runtime.read(lambda session: session.remove_schedule(key))
+        return self._runtime.on(connection).read(lambda session: session.remove_schedule(key))

@@ -99,7 +99,7 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
         known = f"this perdure reads those up to {len(MIGRATIONS)}"
         raise DataError(f"the export has schema {header.get('schema')!r:.20}, and {known}")
     runtime.now()  # this waits for a database that is unavailable
-    with runtime.store.session() as session:
+    with runtime.session() as session:
         session.lock_name("import")
         table, rows, size, count, instances = "", list[tuple[Any, ...]](), 0, 0, 0
         for number, record in records:

@@ -67,7 +67,9 @@ class Catalog:
     def get(self, session: Session, hash: str) -> Definition:
         found = self.known.get(hash)
         if found is None:
-            found = self.known[hash] = self._rebuild(session, hash)
+            found = self._rebuild(session, hash)
+            if not session.is_provisional(hash):
+                self.known[hash] = found
         return found
 
     def _rebuild(self, session: Session, hash: str) -> Definition:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager
 from typing import Any
 
+from perdure.engine.store.errors import UnavailableError
 from perdure.engine.store.rows import (
     COLUMNS,
     PAGE_BYTES,
@@ -62,6 +63,8 @@ class Session(AbstractContextManager["Session", None]):
 
     # The seconds for which it may keep instances locked while it is silent, where the database can enforce that.
     lock_limit = 2.0
+    # A session in the caller's transaction has this, which opens one outside it.
+    outside: "Callable[[], Session] | None" = None
 
     @abstractmethod
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
@@ -112,6 +115,9 @@ class Session(AbstractContextManager["Session", None]):
 
     @abstractmethod
     def commit(self) -> None: ...
+
+    def expect_writes(self) -> None:
+        """Prepare the caller's transaction for a call that may read before it writes."""
 
     def load_all(self, ids: Iterable[str]) -> Iterator[Row]:
         """Those that exist, in the order given, and with no more than a page of them in memory."""
@@ -194,6 +200,16 @@ class Session(AbstractContextManager["Session", None]):
     def definition(self, hash: str) -> tuple[str, str, int] | None:
         """Its chart's id, its text, and when it was first stored."""
         return next(iter(self.query("SELECT chart, body, stored_at FROM {p}definitions WHERE hash = ?", (hash,))), None)
+
+    def is_provisional(self, hash: str) -> bool:
+        """Whether a definition may be only in the caller's transaction, so that a rollback would take it away."""
+        if self.outside is None or self.definition(hash) is None:
+            return False
+        try:
+            with self.outside() as session:
+                return session.definition(hash) is None
+        except UnavailableError:
+            return True
 
     def places(self) -> list[Place]:
         return list(map(Place._make, self.query(_PLACES)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -49,6 +50,8 @@ class Lent:
 
     def __init__(self, raw: Any) -> None:
         self.raw = raw
+        # The store that has found this to be a connection to its database. A `Lent` lasts for one call.
+        self.checked_by: object = None
         libraries = _library(raw)
         if not libraries & {"sqlite3", "aiosqlite", "psycopg"} or not hasattr(raw, "cursor"):
             raise UsageError(
@@ -56,6 +59,8 @@ class Lent:
                 f"that uses them, not {type(raw).__module__}.{type(raw).__name__}"
             )
         self.dialect: Literal["sqlite", "postgres"] = "postgres" if "psycopg" in libraries else "sqlite"
+        if self.dialect == "postgres" and raw.closed:
+            raise DatabaseError("PostgreSQL: the connection is closed")
         if self.dialect == "postgres" and raw.pgconn.pipeline_status:
             raise UsageError("connection= cannot be used inside a pipeline, since each answer is needed at once")
 
@@ -65,10 +70,34 @@ class Lent:
             cursor.execute(sql, parameters)
             return Answer(cursor.rowcount, cursor.description, cursor.fetchall() if cursor.description else [])
 
+    def file(self) -> str:
+        """The absolute path of a SQLite connection's database, which is empty for one in memory."""
+        return os.fsdecode(self.execute("PRAGMA database_list").rows[0][2])
+
+    def describe(self) -> str:
+        """The database, for a message."""
+        if self.dialect == "sqlite":
+            return sqlite_name(self.file())
+        return postgres_name(self.raw.info.dbname, self.raw.info.host, self.raw.info.port)
+
     @property
     def commits_by_itself(self) -> bool:
         """Whether a SQLite statement outside a transaction is committed at once."""
         return self.raw.isolation_level is None or getattr(self.raw, "autocommit", None) is True
+
+
+def sqlite_name(path: str) -> str:
+    return f"the SQLite file {path}" if path else "a SQLite database in memory"
+
+
+def postgres_name(database: object, host: object, port: object) -> str:
+    """The parts that are not given are libpq's defaults."""
+    name = f"the PostgreSQL database {database!r}" if database else "the default PostgreSQL database"
+    return f"{name} at {host or 'the default host'}{f':{port}' if port else ''}"
+
+
+def other_database(ours: str, given: Lent, note: str = "") -> UsageError:
+    return UsageError(f"this engine is on {ours}, but the connection is to {given.describe()}{note}")
 
 
 def lent(connection: Any) -> Lent:

@@ -11,12 +11,14 @@ from functools import partial
 from typing import Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 
 from perdure.chart.data import dumps
 from perdure.engine.store import postgres_sql
 from perdure.engine.store.base import Session, Store, Wake
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
+from perdure.engine.store.postgres_identity import DatabaseCheck
 from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, discard, fault_of
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row
 from perdure.engine.store.upgrade import upgrade
@@ -183,7 +185,7 @@ class PostgresSession(_Reads):
     def lock_name(self, name: str) -> None:
         self.lock_limit = _NAME_LOCK_LIMIT
         self.begin()
-        self.query("SELECT pg_advisory_xact_lock(hashtextextended(?, 0))", (f"perdure {self.store.schema} {name}",))
+        self.query(postgres_sql.LOCK_NAME, (f"perdure {self.store.schema} {name}",))
 
     def try_lock_name(self, name: str) -> bool:
         self.begin()
@@ -244,18 +246,34 @@ class JoinedPostgresSession(_Reads):
     def __init__(self, store: "PostgresStore", given: Lent) -> None:
         self.store = store
         self.lent = given
+        self.outside = store.session
         # Whether this session has set the limit on waits for locks, once it has looked.
         self.has_limited_waits: bool | None = None
+        # What this session has opened, and has to end: a transaction, or a savepoint in the caller's.
+        self.has_begun = self.has_savepoint = False
+
+    @property
+    def status(self) -> TransactionStatus:
+        return TransactionStatus(self.lent.raw.pgconn.transaction_status)
 
     def __exit__(self, *details: Any) -> None:
-        if self.has_limited_waits and self.lent.raw.pgconn.transaction_status == psycopg.pq.TransactionStatus.INTRANS:
-            self.query(postgres_sql.UNLIMIT_LOCK_WAITS)
+        if self.status in (TransactionStatus.INTRANS, TransactionStatus.INERROR):
+            if self.has_begun:
+                self.run("ROLLBACK")
+            elif self.has_savepoint:
+                self.run("ROLLBACK TO perdure")
+                self.run("RELEASE perdure")
+        if self.has_limited_waits and self.status == TransactionStatus.INTRANS:
+            self.run(postgres_sql.UNLIMIT_LOCK_WAITS)
 
     def query(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         if self.has_limited_waits is None:
             self.has_limited_waits = False
             limit = f"{math.ceil(min(max(self.store.timeout, _SHORTEST_TIMEOUT), 2e6))}s"
             self.has_limited_waits = bool(self.query(postgres_sql.LIMIT_LOCK_WAITS, (limit,)))
+        return self.run(sql, parameters)
+
+    def run(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         try:
             return self.lent.execute(self.store.spelled(sql), parameters).rows
         except psycopg.Error as error:
@@ -270,19 +288,33 @@ class JoinedPostgresSession(_Reads):
 
     def lock(self, ids: Collection[str]) -> None:
         """The caller's transaction stalls nobody else, so it waits its turn, for up to `store_timeout`."""
-        self.query(postgres_sql.LOCK, (dumps(list(ids)),))
+        if ids:
+            self.query(postgres_sql.LOCK, (dumps(list(ids)),))
+        elif self.lent.raw.autocommit and self.status == TransactionStatus.IDLE:
+            # The caller has no transaction. A batch is one statement, but other writes are several that go together.
+            self.has_begun, self.has_limited_waits = True, None
+            self.run("BEGIN")
 
     def lock_name(self, name: str) -> None:
-        raise UsageError("this cannot be done in your own transaction")
+        """What follows can be undone alone, as a failed import has to be. Savepoints are too dear for every call."""
+        self.lock(())
+        if not (self.has_begun or self.has_savepoint):
+            self.query("SAVEPOINT perdure")
+            self.has_savepoint = True
+        self.query(postgres_sql.LOCK_NAME, (f"perdure {self.store.schema} {name}",))
 
     def try_lock_name(self, name: str) -> bool:
         return False
 
     def commit(self) -> None:
-        pass
+        if self.has_begun or self.has_savepoint:
+            self.run("COMMIT" if self.has_begun else "RELEASE perdure")
+            self.has_begun = self.has_savepoint = False
 
     def write(self, changes: Sequence[Change]) -> set[str]:
-        return set(self.query(*self.statement(changes, None))[0][0])
+        lost = set(self.query(*self.statement(changes, None))[0][0])
+        self.commit()
+        return lost
 
 
 class PostgresStore(Store):
@@ -298,6 +330,7 @@ class PostgresStore(Store):
         self.words = postgres_sql.words(schema)
         self.spellings: dict[str, str] = {}
         self.is_checked = False
+        self.database_check = DatabaseCheck(url)
         self.pools = PerProcess(partial(PostgresPool, url))
         self.tickets = PerProcess(list[tuple[str, int]])
 
@@ -308,9 +341,10 @@ class PostgresStore(Store):
 
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:
         given = None if connection is None else lent(connection)
-        if given is not None and given.dialect != "postgres":
-            raise UsageError("this engine is on PostgreSQL, but the connection is not")
         timeout = self.timeout if timeout is None else timeout
+        if given is not None:
+            own = partial(PostgresSession, self, timeout)
+            self.database_check.admit(given, partial(JoinedPostgresSession, self, given), own)
         if not self.is_checked:
             with PostgresSession(self, timeout) as session:
                 if session.query("SHOW server_encoding")[0][0] not in ("UTF8", "SQL_ASCII"):

@@ -22,6 +22,17 @@ def words(schema: str) -> dict[str, str]:
     }
 
 
+def _queryable(json: str) -> str:
+    """JSON text with U+FFFD for each NUL and lone surrogate, since one would make every query on the view fail.
+
+    Escaped backslashes and surrogate pairs are put aside meanwhile, under control characters that JSON cannot have.
+    """
+    text = rf"replace({json}, '\\', chr(1))"
+    text = rf"regexp_replace({text}, '\\u(d[89ab]..)\\u(d[c-f]..)', chr(2) || '\1' || chr(2) || '\2', 'gi')"
+    text = rf"regexp_replace({text}, '\\u(0000|d[89a-f]..)', '\\ufffd', 'gi')"
+    return rf"replace(replace({text}, chr(2), '\u'), chr(1), '\\')"
+
+
 EXTRA_MIGRATIONS = [
     [
         "ALTER TABLE {p}instances SET (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02)",
@@ -29,10 +40,9 @@ EXTRA_MIGRATIONS = [
         "CREATE TABLE {p}writers (name {key} PRIMARY KEY, serial BIGINT NOT NULL, lost TEXT[], at BIGINT NOT NULL)",
     ],
     [
-        # One NUL would make every query on `data` fail. Escaped backslashes are put aside while it is replaced.
-        rf"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state,
-            replace(replace(replace({CONTEXT}, '\\', chr(1)), '\u0000', '\ufffd'), chr(1), '\\')::json AS data,
-            version, to_timestamp(updated_at / 1000.0) AS updated_at, chart, status FROM {{p}}instances it""",
+        f"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state, {_queryable(CONTEXT)}::json AS data, version,
+            to_timestamp(updated_at / 1000.0) AS updated_at, chart, status, {_queryable(CONTEXT)}::jsonb AS context
+            FROM {{p}}instances it""",
         "ALTER TABLE {p}waits SET (autovacuum_vacuum_scale_factor = 0.02)",
         # A purge by release 0.1.0 knows nothing of this table.
         "ALTER TABLE {p}waits ADD FOREIGN KEY (instance) REFERENCES {p}instances ON DELETE CASCADE",
@@ -79,6 +89,7 @@ _IF_ROOM = ", ".join(f"CASE WHEN used < {PAGE_BYTES} THEN {it} END" if it in ROW
 LOAD = f"""SELECT {{now}}, {_IF_ROOM} FROM (SELECT) one LEFT JOIN (
     SELECT {COLUMNS}, {_size_before(ROW_TEXTS)} AS used FROM {{p}}instances WHERE id = {_IDS}) found ON TRUE"""
 LOCK = f"SELECT FROM {{p}}instances WHERE id = {_IDS} ORDER BY id FOR NO KEY UPDATE"
+LOCK_NAME = "SELECT pg_advisory_xact_lock(hashtextextended(?, 0))"
 SEEN = """SELECT found.* FROM json_array_elements(?::text::json) wanted, LATERAL (
     SELECT instance, event_id FROM {p}seen WHERE instance = wanted->>0 AND event_id = wanted->>1 LIMIT 1) found"""
 

@@ -14,13 +14,13 @@ from typing import Any
 from perdure.engine.store import sqlite_sql
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
-from perdure.engine.store.lent import Lent, lent
+from perdure.engine.store.lent import Lent, lent, other_database, sqlite_name
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row, size_of
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite_pool import SqlitePool, fault_of, open_file
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import MEMORY, SqliteUrl
-from perdure.errors import StoreError, UsageError
+from perdure.errors import StoreError
 
 _IDS_A_QUERY = 50
 _ENTRIES_A_STATEMENT = 25
@@ -181,6 +181,7 @@ class JoinedSqliteSession(SqliteSession):
     def __init__(self, store: "SqliteStore", lent: Lent) -> None:
         super().__init__(store, lent)
         self.lent = lent
+        self.outside = store.session
         self.is_open = self.has_begun = False
 
     def __exit__(self, *details: Any) -> None:
@@ -205,6 +206,10 @@ class JoinedSqliteSession(SqliteSession):
             self.run("SAVEPOINT perdure")
             self.is_open = True
         if ids and not self.has_begun:
+            self.expect_writes()
+
+    def expect_writes(self) -> None:
+        if self.lent.raw.in_transaction:
             # Asked for before anything is read, SQLite waits for the lock instead of refusing it.
             self.run("DELETE FROM perdure_migrations WHERE FALSE")
 
@@ -219,6 +224,7 @@ class SqliteStore(Store):
 
     def __init__(self, url: SqliteUrl, migrate: bool) -> None:
         self.path = url.path
+        self.name = "a temporary SQLite database of its own" if url.path == MEMORY else sqlite_name(url.path)
         self.must_exist = url.must_exist
         self.migrate = migrate
         self.pool = SqlitePool()
@@ -240,12 +246,15 @@ class SqliteStore(Store):
                 self.path = os.path.join(folder, "scratch.db")
 
     def join(self, given: Lent) -> Session:
-        if given.dialect != "sqlite":
-            raise UsageError("this engine is on SQLite, but the connection is not")
         session = JoinedSqliteSession(self, given)
-        file = session.run("PRAGMA database_list")[0][2]
-        if os.path.realpath(file) != os.path.realpath(self.path):
-            raise UsageError(f"this engine is on {self.path}, but the connection is to {file or 'memory'}")
+        if given.checked_by is self:
+            return session
+        try:
+            file = given.file() if given.dialect == "sqlite" else ""
+        except sqlite3.Error as error:
+            raise session.fault(error) from error
+        if file != self.path and not (file and os.path.realpath(file) == os.path.realpath(self.path)):
+            raise other_database(self.name, given)
         if not self.is_checked:
             try:
                 self.pool.give_back(self.pool.take(self.path, self.connect))
@@ -253,6 +262,7 @@ class SqliteStore(Store):
                 # The caller may hold the lock that a connection of our own needs, so the tables are made in theirs.
                 with session:
                     upgrade(session, self.migrate, sqlite_sql.EXTRA_MIGRATIONS)
+        given.checked_by = self
         return session
 
     def connect(self) -> sqlite3.Connection:

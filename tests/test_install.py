@@ -20,11 +20,11 @@ DATA = {
 
 
 def source_files():
-    names = (path.relative_to(SOURCE) for path in (SOURCE / "perdure").rglob("*") if path.is_file())
+    names = (path.relative_to(SOURCE) for path in SOURCE.rglob("*") if path.is_file())
     return {name.as_posix() for name in names if "__pycache__" not in name.parts and not name.name.startswith(".")}
 
 
-def test_the_wheel_has_every_file_of_the_package_and_its_command(tmp_path):
+def test_the_wheel_has_every_file_of_the_package_and_its_entry_points(tmp_path):
     subprocess.run([sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, ROOT], check=True)
     [built] = tmp_path.glob("perdure-*-py3-none-any.whl")
     with ZipFile(built) as wheel:
@@ -33,6 +33,8 @@ def test_the_wheel_has_every_file_of_the_package_and_its_command(tmp_path):
     assert files == source_files()
     assert files > {f"perdure/{name}" for name in DATA}
     assert "perdure = perdure.cli:main" in about["entry_points.txt"]
+    assert "[pytest11]\npytest_perdure = pytest_perdure\n" in about["entry_points.txt"]
+    assert "pytest_perdure/__init__.py" in files
     assert "LICENSE" in about
 
 

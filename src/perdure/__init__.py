@@ -1,4 +1,7 @@
-"""Durable statecharts."""
+"""Durable statecharts.
+
+PYTEST_DONT_REWRITE: perdure ships a plugin, so pytest would otherwise warn whenever it was imported before pytest.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -52,11 +55,12 @@ from perdure.typed.states import State
 if TYPE_CHECKING:
     from perdure.engine.async_engine import AsyncEngine
     from perdure.engine.engine import Engine
+    from perdure.engine.virtual import VirtualEngine
 else:
 
     def __getattr__(name: str) -> Any:
         """The engines bring threads and asyncio, which a short command or another host's sandbox can do without."""
-        module = {"AsyncEngine": "async_engine", "Engine": "engine"}.get(name)
+        module = {"AsyncEngine": "async_engine", "Engine": "engine", "VirtualEngine": "virtual"}.get(name)
         if module is None:
             raise AttributeError(f"module 'perdure' has no attribute {name!r}")
         return getattr(import_module(f"perdure.engine.{module}"), name)
@@ -114,5 +118,6 @@ __all__ = [
     "TransitionError",
     "UsageError",
     "Verdict",
+    "VirtualEngine",
     "load",
 ]

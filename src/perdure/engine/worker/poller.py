@@ -51,6 +51,8 @@ class Poller:
         # The lanes in which the last poll found nothing that could start.
         self.held: set[Lane] = set()
         self.rest_until = self.measure_at = 0.0
+        # What the last survey found, which tells an engine on virtual time when more is due.
+        self.last_poll = Poll([], [])
 
     @property
     def is_wanted(self) -> bool:
@@ -111,7 +113,7 @@ class Poller:
         try:
             with store.session() as session:
                 taken = slots.jobs_taken
-                poll = self.survey(session)
+                poll = self.last_poll = self.survey(session)
                 was_idle = was_idle and not slots.is_firing and taken == slots.jobs_taken
                 if was_idle and self.is_out_of_work(poll) and not self.served.awaits_leases(session):
                     slots.stop(float("inf"))

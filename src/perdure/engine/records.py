@@ -2,7 +2,7 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from perdure.chart.data import Event
 from perdure.chart.durations import Duration
@@ -11,6 +11,11 @@ from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, Status, copied
 from perdure.engine.limits import Limit
 from perdure.errors import PerdureError, Refusal
+
+if TYPE_CHECKING:
+    _Chart = str | Machine
+else:  # Pydantic has no schema for a machine, and a key that the engine gives back has only an id.
+    _Chart = str
 
 Outcome = Literal["applied", "ignored", "deferred", "duplicate", "waiting", "stale", "failed"]
 EntryOutcome = Literal["applied", "ignored", "deferred", "late", "operator"]
@@ -34,7 +39,7 @@ class Key:
         engine.send(perdure.Key("claim", "ref", "R-1"), "PAID", hold="1h")
     """
 
-    chart: str | Machine
+    chart: _Chart
     name: str
     value: Any
 

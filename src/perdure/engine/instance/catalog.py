@@ -68,15 +68,18 @@ class Catalog:
     def get(self, session: Session, hash: str) -> Definition:
         found = self.known.get(hash)
         if found is None:
-            found = self.known[hash] = self._rebuild(session, hash)
+            found = self._rebuild(session, hash)
+            if not session.is_provisional(hash):
+                self.known[hash] = found
         return found
 
     def versions(self, session: Session, chart: str | None) -> list[Machine]:
         """Every version of a chart, or of all charts, that is stored or that this engine has."""
+        found = dict(self.known)
         for hash in session.definitions(chart):
             with suppress(ChartError):  # A later release may have stored it.
-                self.get(session, hash)
-        return [each.machine for each in list(self.known.values()) if chart in (None, each.machine.id)]
+                found[hash] = self.get(session, hash)
+        return [each.machine for each in found.values() if chart in (None, each.machine.id)]
 
     def _rebuild(self, session: Session, hash: str) -> Definition:
         """An earlier definition runs with today's functions of the same names. A later one is left to later code."""

@@ -3,6 +3,7 @@
 It is done when a query first needs them, in commits of a page each, so it can be cut short and taken up again.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 from perdure.engine.instance import entries, views
@@ -22,8 +23,16 @@ def add_state_times(runtime: Runtime, session: Session, places: list[int]) -> No
         after, is_done = None, False
         while not is_done:
             step = partial(_add_page, catalog=runtime.catalog, place=place, after=after)
-            after = step(session) if session.may_block_writers else runtime.read(step)
+            after = _take(step, runtime, session)
             is_done = after is None
+
+
+def _take(step: Callable[[Session], Position | None], runtime: Runtime, session: Session) -> Position | None:
+    """A query leaves no write in the caller's transaction, unless that transaction is in the way of any other."""
+    if session.outside is None or session.may_block_writers:
+        return runtime.read(step)
+    with session.outside() as own:
+        return step(own)
 
 
 def _add_page(session: Session, catalog: Catalog, place: int, after: Position | None) -> Position | None:

@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 import secrets
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -19,12 +18,12 @@ from perdure.engine.store.base import Session, Store, Wake
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.postgres_identity import DatabaseCheck
-from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, discard, fault_of
+from perdure.engine.store.postgres_listener import Listener
+from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, fault_of
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import PostgresUrl
 from perdure.errors import StoreError, UsageError
-from perdure.logs import logger
 from perdure.processes import PerProcess, start_thread
 
 _NOTIFY_WITHIN = 60_000
@@ -34,7 +33,6 @@ _FEW, _SHORT = 8, 1000
 _SHORTEST_TIMEOUT = 1.0
 # An import waits for its file while it holds its lock.
 _NAME_LOCK_LIMIT = 60.0
-_LISTENER_CHECK_INTERVAL = 5.0
 
 
 class SerializationConflictError(CallerConflictError, psycopg.errors.SerializationFailure):
@@ -405,37 +403,6 @@ class PostgresStore(Store):
         return set(lost)
 
     def listen(self, wake: Wake) -> Callable[[], None]:
-        ended = threading.Event()
-        start_thread("listener", self.keep_listening, wake, ended)
-        return ended.set
-
-    def keep_listening(self, wake: Wake, ended: threading.Event) -> None:
-        while not ended.is_set():
-            connection = None
-            try:
-                connection = self.pools.get().connect(_LISTENER_CHECK_INTERVAL, discard)
-                connection.execute(self.spelled(postgres_sql.FORGET_WRITERS))
-                if not connection.is_direct:
-                    return
-                self.hear(connection, wake, ended)
-            except (psycopg.Error, StoreError) as error:
-                logger.debug("Listening for notifications failed: %r", str(error))
-            finally:
-                self.notifies = False
-                discard(connection)
-            wake(0, None)
-            ended.wait(0.25)
-
-    def hear(self, connection: Connection, wake: Wake, ended: threading.Event) -> None:
-        """Listen until the pool replaces its connections. Repeating LISTEN shows whether this one has gone silent."""
-        check_at = 0.0
-        while not ended.is_set() and connection.generation == self.pools.get().generation:
-            if time.monotonic() >= check_at:
-                connection.timeout = _LISTENER_CHECK_INTERVAL
-                connection.execute(self.spelled("LISTEN {schema}"))
-                connection.timeout, check_at = None, time.monotonic() + _LISTENER_CHECK_INTERVAL
-                self.notifies = True
-                wake(0, None)
-            for notice in connection.notifies(timeout=1):
-                delay, _, id = notice.payload.partition(" ")
-                wake(int(delay) / 1000 if delay.isdecimal() else 0, id or None)
+        listener = Listener(self, self.pools.get(), self.spelled, wake)
+        start_thread("listener", listener.run)
+        return listener.ended.set

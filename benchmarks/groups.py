@@ -201,6 +201,25 @@ def flow(bench):
         yield Row(f"{name}, busiest second", paid["busiest"], "calls", "the limit", rate, most=1)
 
 
+def finding(bench):
+    """a page of a selective query, and an event by key, among 1,000,000 instances beside 1,000"""
+    few, many = bench.size((1000, 1_000_000), (200, 2000))
+    for store in bench.stores:
+        with bench.database(store) as small, bench.database(store) as large:
+            sizes = {"few": {"url": small, "instances": few}, "many": {"url": large, "instances": many}}
+            for size in sizes.values():
+                bench.run(Job("finding.populate", size))
+            if store == POSTGRES:
+                bench.postgres().execute("CHECKPOINT")
+            samples = bench.size(300, 10)
+            results = bench.compare(
+                **{key: Job("finding.find", {**it, "samples": samples}) for key, it in sizes.items()}
+            )
+        for key, label in (("inbox", "a page of a selective query"), ("send", "an event by key")):
+            name = f"{store}, {many:,} indexed instances, {label}"
+            yield Row(name, results["many"][key], "ms", f"with {few:,}", results["few"][key], most=1.5)
+
+
 def chart(bench):
     """loading 10,000 states, and the size of caches"""
     few, many = bench.size((1000, 10_000), (100, 1000))
@@ -222,5 +241,5 @@ def imports(bench):
 
 GROUPS = {
     group.__name__: group
-    for group in (memory, single, batch, latency, workers, million, history, drain, flow, chart, imports)
+    for group in (memory, single, batch, latency, workers, million, history, drain, flow, finding, chart, imports)
 }

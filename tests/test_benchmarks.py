@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from benchmarks import charts, durable, flow, harness, imports, memory, scale
+from benchmarks import charts, durable, finding, flow, harness, imports, memory, scale
 from benchmarks.__main__ import main
 from benchmarks.groups import GROUPS
 from benchmarks.harness import Bench, BenchmarkError, Job
@@ -73,6 +73,11 @@ def test_flow_control_is_measured(sqlite_url, tmp_path):
     flow.populate(sqlite_url, tenants=3, jobs=5, prefix="held")
     assert set(flow.held(sqlite_url, seconds=0.01, rate="5/s")) == {"core"}
     assert flow.payouts(f"sqlite:///{tmp_path}/payouts.db", count=6, rate=50)["busiest"] <= 50
+
+
+def test_finding_is_measured(sqlite_url):
+    finding.populate(sqlite_url, instances=200)
+    assert set(finding.find(sqlite_url, instances=200, samples=3)) == {"inbox", "send"}
 
 
 def test_a_workload_that_skips_work_fails(monkeypatch):

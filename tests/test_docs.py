@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
-PAGES = ("charts", "testing", "engine", "hosts", "versions", "tutorial", "python", "flow")
+PAGES = ("charts", "testing", "engine", "hosts", "versions", "tutorial", "python", "flow", "finding")
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):

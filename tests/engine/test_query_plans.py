@@ -7,9 +7,10 @@ import psycopg
 import perdure
 from perdure.engine.store import postgres, sqlite
 from tests.engine.charts import counter, expr, job
+from tests.finding.charts import claim
 from tests.flow.charts import RANKED, task
 
-LARGE = "instances|journal|seen|pages|waits"
+LARGE = "instances|journal|seen|pages|waits|entries|keys"
 
 
 def exercise(engines, clock):
@@ -27,6 +28,15 @@ def exercise(engines, clock):
     for key in range(6):
         ranked.start("task", f"ranked-{key}", {"tenant": key % 2, "key": key})
     ranked.work(until_idle=True), ranked.limits()
+    claims, key = engines(claim(), clock=clock), perdure.Key("claim", "ref", "R")
+    claims.send(key, "REVIEW", "e", hold="1h"), claims.start("claim", "keyed", {"ref": "R", "team": 1})
+    claims.send(key, "NEXT", "f"), claims.work(until_idle=True)
+    claims.list(where={"team": 1}, order_by="-amount"), claims.list(state="review", older_than=0)
+    (
+        claims.list(where={"amount__gte": 0}),
+        claims.list(chart="claim", order_by="amount"),
+        claims.count(where={"team": 1}),
+    )
     engine.get("c"), engine.history("c"), engine.snapshot_at("c", 3)
     engine.list(), engine.list(state="open", older_than="1s"), engine.list(parent="j"), engine.list(incident=True)
 
@@ -36,6 +46,10 @@ def test_every_hot_path_uses_an_index(url, engines, clock, monkeypatch):
     filler.send_many([perdure.Message(number, "ADD", "e", 2, start="counter") for number in range(5000)])
     waiting = engines(task(lambda: None, "waiting", **RANKED), clock=clock)
     waiting.send_many([perdure.Message(f"w{n}", "X", start="waiting", input={"tenant": n % 50}) for n in range(5000)])
+    fields = ({"team": n % 500, "amount": n, "ref": n} for n in range(3000))
+    claims = engines(claim(), clock=clock)
+    claims.send_many(perdure.Message(f"c{it['ref']}", "REVIEW", start="claim", input=it) for it in fields)
+    claims.work(until_idle=True)
     statements = {}
     if url.startswith("sqlite"):
         connect = sqlite.sqlite3.connect

@@ -118,3 +118,19 @@ def test_kafka_commits_offsets_and_replays_from_one(kafka, engine, tmp_path):
             kafka.publish([note("a", 11)])
             until(lambda: 11 in seen(other, "a"))
         assert seen(other, "a") == [10, 7, 8, 9, 11]
+
+
+def test_a_message_may_name_its_instance_by_a_key(broker, database):
+    machine = perdure.load({**CHART, "context": {"seen": [], "ref": "R-1"}, "correlation_keys": {"ref": "context.ref"}})
+    whole = {"chart": "notes", "name": "ref", "value": "R-1"}
+    events = [{"event": {"type": "NOTE", "n": n}, "event_id": f"e{n}"} for n in range(4)]
+    with perdure.Engine(database, [machine]) as engine, consuming(engine, broker.url, key="notes.ref", hold="1h"):
+        broker.publish(
+            [{"key": whole, **events[0]}, {"key": "R-1", **events[1]}, {"key": "R-2", "hold": 0, **events[2]}]
+        )
+        until(lambda: engine.work(until_idle=True) or engine.dead_letters())
+        engine.start("notes", "a")
+        broker.publish([{"key": "R-1", **events[1]}, {"key": "R-1", **events[3]}])
+        until(lambda: 3 in seen(engine, "a"))
+        assert seen(engine, "a") == [0, 1, 3]
+        assert [each.key.value for each in engine.dead_letters()] == ["R-2"]

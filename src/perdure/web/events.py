@@ -30,13 +30,15 @@ class _Options:
     source: Annotated[str | None, Query(description="Whose sequence or timestamps these are")] = None
     timestamp: Annotated[str | None, Query(description="Epoch milliseconds or ISO 8601")] = None
     expected_version: int | None = None
+    start: Annotated[str | None, Query(description="The chart to start if no instance has the id")] = None
+    input: Annotated[str | None, Query(description="The input for `start`, as JSON")] = None
     strict: Annotated[bool, Query(description="Apply or defer the event now, or else 409 and store nothing")] = False
 
 
 Options = Annotated[_Options, Depends()]
 
 
-def _send(engine: Engine, to: str | Key, event: Any, options: _Options, **more: Any) -> Response:
+def _send(engine: Engine, to: str | Key, event: Any, options: _Options, hold: int | str | None = None) -> Response:
     # A preference may be passed over, and a strict send cannot be queued.
     is_preferred = not options.strict and any(_RESPOND_ASYNC.search(each) for each in options.prefer or ())
     is_queued = options.queue or is_preferred
@@ -48,8 +50,10 @@ def _send(engine: Engine, to: str | Key, event: Any, options: _Options, **more: 
         source=options.source,
         timestamp=number_or_text(options.timestamp),
         expected_version=options.expected_version,
+        start=options.start,
+        input=None if options.input is None else parse(options.input, "input"),
         strict=options.strict,
-        **more,
+        hold=hold,
     )
     [receipt] = engine.send_many([message], queued=is_queued)
     if receipt.error is not None:
@@ -63,15 +67,8 @@ def _send(engine: Engine, to: str | Key, event: Any, options: _Options, **more: 
     response_model=models.Receipt,
     responses={202: {"model": models.Receipt, "description": "It was asked to queue the event"}},
 )
-def send_event(
-    engine: Served,
-    id: Segment,
-    event: Event,
-    options: Options,
-    start: Annotated[str | None, Query(description="The chart to start if the instance is missing")] = None,
-    input: Annotated[str | None, Query(description="The input for `start`, as JSON")] = None,
-) -> Response:
-    return _send(engine, id, event, options, start=start, input=None if input is None else parse(input, "input"))
+def send_event(engine: Served, id: Segment, event: Event, options: Options) -> Response:
+    return _send(engine, id, event, options)
 
 
 @router.post(

@@ -1,5 +1,6 @@
 """Finding and counting instances."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
 from fastapi import Depends, Query, Response
@@ -46,22 +47,23 @@ async def _filters(
 Filtered = Annotated[Filters, Depends(_filters)]
 
 
+@dataclass
+class _Paging:
+    after: Cursor = None
+    limit: Limit = 100
+    order_by: Annotated[str | None, Query(description="An indexed field or `age`; `-` for the greatest first")] = None
+
+
 def _warning(engine: Engine, filters: Filters) -> dict[str, str]:
     warning = Backend(engine).warning_about(filters)
     return {} if warning is None else {"warning": warning}
 
 
 @router.get("/instances", response_model=models.Instances)
-def list_instances(
-    engine: Served,
-    filters: Filtered,
-    order_by: Annotated[str | None, Query(description="An indexed field or `age`; `-` for the greatest first")] = None,
-    after: Cursor = None,
-    limit: Limit = 100,
-) -> Response:
+def list_instances(engine: Served, filters: Filtered, paging: Annotated[_Paging, Depends()]) -> Response:
     """By default from the one that entered its state last."""
-    found = Backend(engine).instances(after, limit + 1, order_by, **filters)
-    return page(found, limit, lambda instance: instance.cursor, **_warning(engine, filters))
+    found = Backend(engine).instances(paging.after, paging.limit + 1, paging.order_by, **filters)
+    return page(found, paging.limit, lambda instance: instance.cursor, **_warning(engine, filters))
 
 
 @router.get("/count", response_model=models.Count)
@@ -73,4 +75,4 @@ def count_instances(engine: Served, filters: Filtered) -> Response:
 @router.get("/incidents", response_model=models.Instances)
 def list_incidents(engine: Served, chart: str | None = None, after: Cursor = None, limit: Limit = 100) -> Response:
     """The instances that wait for an operator."""
-    return list_instances(engine, Filters(chart=chart, incident=True), after=after, limit=limit)
+    return list_instances(engine, Filters(chart=chart, incident=True), _Paging(after, limit))

@@ -37,10 +37,14 @@ IdempotencyKey = Annotated[
 ]
 
 
+_REPEATABLE = ("where",)
+
+
 class _StrictRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
-        names = [each.alias for each in self.dependant.query_params]
+        parts = (self.dependant, *self.dependant.dependencies)
+        names = [each.alias for part in parts for each in part.query_params]
 
         async def handle_strictly(given: Request) -> Response:
             request = JsonRequest(given.scope, given.receive)
@@ -61,7 +65,7 @@ def _check_query(request: Request, names: list[str]) -> None:
         if name not in names:
             fix = suggest(name[:100], names) or f"this route takes {', '.join(names) or 'none'}"
             raise Refusal(422, f"there is no parameter {brief(name)}; {fix}")
-        if len(request.query_params.getlist(name)) > 1:
+        if len(request.query_params.getlist(name)) > 1 and name not in _REPEATABLE:
             raise Refusal(422, f"the parameter {name!r} is given twice")
 
 

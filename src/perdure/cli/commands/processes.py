@@ -75,6 +75,8 @@ def worker_command(until_idle: bool, **flags: Any) -> None:
 @setting("--event-queue", "URL", "A broker to consume from. By default EVENT_QUEUE.", multiple=True)
 @setting("--message-fields", "JSON", 'Where messages have their fields, such as {"instance_id": "job_id"}.')
 @setting("--start-chart", "ID", "The chart to start for a message whose instance is unknown.")
+@setting("--message-key", "CHART.NAME", "The correlation key whose value a message has as its key, such as claim.ref.")
+@setting("--message-hold", "DURATION", "How long a message for a key that no instance has is held.")
 @setting("--replay-from", "OFFSET", "Read Kafka's partitions again from this offset, or from those in 0:1000,1:900.")
 @worker_settings
 def serve_command(read_only: bool, **flags: Any) -> None:

@@ -38,6 +38,11 @@ def _all(terms: Iterable[Sql]) -> Sql:
     return _sql(" AND ".join(["%s"] * len(parts)) or "TRUE", *parts)
 
 
+def _between(column: str, low: Any, high: Any) -> Sql:
+    """A planner takes a range whose ends it cannot see for a narrow one, and so keeps to the index."""
+    return Sql(f"{column} >= (SELECT ?) AND {column} < (SELECT ?)", (low, high))
+
+
 class Condition(NamedTuple):
     """That the entry `name` has a value from `low` up to but not `high`, and is `among` these if they are given."""
 
@@ -51,9 +56,10 @@ class Condition(NamedTuple):
 
     @property
     def term(self) -> Sql:
+        within = _between("entry", self.name + self.low, self.name + self.high)
         if self.among is None:
-            return Sql("entry >= ? AND entry < ?", (self.name + self.low, self.name + self.high))
-        return Sql("entry {in_texts}", (dumps(sorted(self.name + it for it in self.among if self.holds(it))),))
+            return within
+        return _all([Sql("entry {in_texts}", (dumps(sorted(self.name + it for it in self.among)),)), within])
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,7 +126,7 @@ def _of_prefix(prefix: str) -> _Index:
 
 
 def _of_places(search: Search, places: Sequence[int]) -> _Index:
-    term = Sql("place {in_numbers}", (dumps(list(places)),))
+    term = _all([Sql("place {in_numbers}", (dumps(list(places)),)), _between("place", min(places), max(places) + 1)])
     is_bounded = search.entered_by is not None and search.age is None
     return _Index(_all([term, Sql("entered_at <= ?", (search.entered_by,))]) if is_bounded else term)
 

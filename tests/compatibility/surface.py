@@ -12,7 +12,7 @@ from perdure.cli import main
 from perdure.web import create_app
 
 PINNED = Path(__file__).with_name("surface.txt")
-PACKAGES = ["", ".analysis", ".durable", ".sources", ".testing", ".web"]
+PACKAGES = ["", ".analysis", ".django", ".django.testing", ".durable", ".sources", ".testing", ".web"]
 PACKAGES += [f".hosts.{name}" for name in ("inngest", "rivet", "temporal")]
 
 # What hosts use across packages, and users do not.

@@ -1,4 +1,4 @@
-"""What the command, the service, the web app and the sources need from an engine beyond its public calls.
+"""What our front ends, from the command to the Django app, need from an engine beyond its public calls.
 
 They reach the engine's parts through this module alone, and never see a session, a row or a request.
 """
@@ -16,6 +16,7 @@ from perdure.engine.admin import dead_letters, schedules
 from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.engine.arguments import Filters, identifier
 from perdure.engine.async_engine import AsyncEngine
+from perdure.engine.borrowing import Borrower, BorrowingEngine
 from perdure.engine.engine import Engine
 from perdure.engine.instance import edits, incidents, journal, views
 from perdure.engine.instance.journal import Moment
@@ -37,6 +38,8 @@ from perdure.errors import ConflictError
 
 __all__ = [
     "Backend",
+    "Borrower",
+    "BorrowingEngine",
     "DatabaseError",
     "LockedError",
     "Moment",

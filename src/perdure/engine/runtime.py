@@ -57,7 +57,9 @@ class _ProcessState:
 
 
 class Runtime:
-    def __init__(self, store: Store, machines: Iterable[Machine], settings: Settings) -> None:
+    def __init__(
+        self, store: Store, machines: Iterable[Machine], settings: Settings, committer: type[Committer] = Committer
+    ) -> None:
         self.store = store
         self.catalog = catalog = Catalog([machines] if isinstance(machines, Machine) else machines)
         self.settings = settings
@@ -65,7 +67,7 @@ class Runtime:
         self.stopped: tuple[float, set[threading.Thread]] = (0.0, set())
         # By queue, what reads the body of a malformed dead letter again. The one under "" is for any other queue.
         self.decoders: dict[str, Callable[[str], Message]] = {}
-        self._process = PerProcess(lambda: _ProcessState(Committer(store, catalog, settings)))
+        self._process = PerProcess(lambda: _ProcessState(committer(store, catalog, settings)))
 
     @property
     def committer(self) -> Committer:

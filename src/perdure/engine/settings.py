@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
@@ -45,6 +45,8 @@ class Settings:
     only_functions: frozenset[str] | None = None
     exclude_functions: frozenset[str] = frozenset()
     chance: Callable[[], float] = random.random
+    # Makes a context manager for each commit and each read, since guards, assignments and delays run in those.
+    around_session: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def __post_init__(self) -> None:
         if not isinstance(self.retry, Retry):

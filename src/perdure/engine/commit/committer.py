@@ -49,7 +49,7 @@ class Committer(GroupCommit):
         failures, deadline = 0, min(self.deadline(), time.monotonic() + seconds)
         while True:
             try:
-                with self.store.session(timeout=deadline - time.monotonic()) as session:
+                with self.settings.around_session(), self.store.session(timeout=deadline - time.monotonic()) as session:
                     return query(session)
             except UnavailableError:
                 failures += 1

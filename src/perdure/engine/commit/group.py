@@ -232,7 +232,8 @@ class GroupCommit(ABC):
                     poll.excluded = self.stalled_instances() | self.queue.backing_off(turn.began)
                     self._start_watchdog()
             # No sender's context variables may reach the guards of another's event.
-            Context().run(self._take_turn, turn, poll)
+            with self.settings.around_session():
+                Context().run(self._take_turn, turn, poll)
         except BaseException:
             # Other senders must not take a commit that was cut short for a success.
             for request in turn.batch if turn and turn.decided_at is None else ():

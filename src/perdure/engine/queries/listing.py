@@ -14,7 +14,7 @@ from perdure.engine.records import Instance
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import lists
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Row
+from perdure.engine.store.rows import Place, Row
 from perdure.errors import InstanceNotFoundError, UsageError
 
 # No index has both ids and times, so all that match a prefix are read to be sorted.
@@ -57,9 +57,7 @@ def select(
         if (chart, state, status, version) != (None, None, None, None):
             places = [
                 each.place
-                for each in session.places()
-                if chart in (None, each.chart) and status in (None, each.status)
-                if state is None or views.is_in(each.state, state)
+                for each in _places(session, chart, state, status)
                 if version in (None, each.definition)
                 or version == runtime.catalog.get(session, each.definition).machine.version
             ]
@@ -88,6 +86,21 @@ def select(
             bound = keys[-1][:2]
 
     return query
+
+
+def _places(session: Session, chart: str | None, state: str | None, status: Status | None) -> list[Place]:
+    return [
+        each
+        for each in session.places()
+        if chart in (None, each.chart) and status in (None, each.status)
+        if state is None or views.is_in(each.state, state)
+    ]
+
+
+def places(runtime: Runtime, chart: str | Machine, state: str | None, status: Status | None) -> list[int]:
+    """The places of the instances that these filters find."""
+    select(runtime, chart, state, status)  # this checks them
+    return [each.place for each in runtime.read(_places, chart_id(chart), state, status)]
 
 
 def outlines(runtime: Runtime, /, **filters: Any) -> list[Instance]:

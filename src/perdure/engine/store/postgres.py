@@ -78,6 +78,17 @@ class _Reads(Session):
         self.begin()
         return self.query(postgres_sql.HEADS, (dumps(list(counts.items())), now))
 
+    def try_lock_name(self, name: str) -> bool:
+        self.begin()
+        sql = "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))"
+        return bool(self.query(sql, (f"perdure {self.store.schema} {name}",))[0][0])
+
+    def create_schema(self) -> None:
+        # Even with IF NOT EXISTS, this needs a right that the owner of a schema may lack.
+        if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = ?", (self.store.schema,)):
+            self.query("CREATE SCHEMA {schema}")
+        super().create_schema()
+
     def statement(self, changes: Sequence[Change], ticket: tuple[str, int] | None) -> tuple[str, list[Any]]:
         added: dict[str, list[Any]] = {}
         removed: dict[str, list[Any]] = {}
@@ -187,17 +198,6 @@ class PostgresSession(_Reads):
         self.begin()
         self.query(postgres_sql.LOCK_NAME, (f"perdure {self.store.schema} {name}",))
 
-    def try_lock_name(self, name: str) -> bool:
-        self.begin()
-        sql = "SELECT pg_try_advisory_xact_lock(hashtextextended(?, 0))"
-        return bool(self.query(sql, (f"perdure {self.store.schema} {name}",))[0][0])
-
-    def create_schema(self) -> None:
-        # Even with IF NOT EXISTS, this needs a right that the owner of a schema may lack.
-        if not self.query("SELECT FROM pg_namespace WHERE nspname = ?", (self.store.schema,)):
-            self.query("CREATE SCHEMA {schema}")
-        super().create_schema()
-
     def write(self, changes: Sequence[Change]) -> set[str]:
         tickets, began = self.store.tickets.get(), time.monotonic()
         ticket, is_committing = _next_ticket(tickets), not self.is_begun
@@ -302,9 +302,6 @@ class JoinedPostgresSession(_Reads):
             self.query("SAVEPOINT perdure")
             self.has_savepoint = True
         self.query(postgres_sql.LOCK_NAME, (f"perdure {self.store.schema} {name}",))
-
-    def try_lock_name(self, name: str) -> bool:
-        return False
 
     def commit(self) -> None:
         if self.has_begun or self.has_savepoint:

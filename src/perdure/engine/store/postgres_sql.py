@@ -18,7 +18,7 @@ def words(schema: str) -> dict[str, str]:
         "among": "= ANY(ARRAY(",
         "now": "(extract(epoch FROM clock_timestamp()) * 1000)::bigint",
         # A look-up by name could come from a cache that is older than the lock.
-        "find_migrations": f"SELECT FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'migrations'",
+        "find_migrations": f"SELECT 1 FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'migrations'",
     }
 
 

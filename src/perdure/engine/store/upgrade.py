@@ -29,7 +29,7 @@ def upgrade(session: Session, migrate: bool, extra: Sequence[Sequence[str]]) -> 
     elif version < len(MIGRATIONS):
         raise StoreError(
             f"the database has schema version {version}, and this perdure needs {len(MIGRATIONS)}; "
-            "open it once with migrate=True"
+            "open it once with migrate=True, or under Django run manage.py migrate"
         )
     if version > len(MIGRATIONS):
         raise StoreError(

@@ -114,7 +114,7 @@ class Job:
         while not self.is_over:
             position, task = self.position, self.claim.tasks[self.position]
             callee = self.callee(task)
-            if callee is not None and callee.is_async:
+            if self.starts_on_loop:
                 return self.move_to_loop()
             while self.window and (pause := self.until_window()):
                 time.sleep(pause)

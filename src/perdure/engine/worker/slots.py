@@ -15,7 +15,7 @@ from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Finish
 from perdure.engine.scheduling.permits import next_lead
-from perdure.engine.scheduling.records import Capacity, Turns
+from perdure.engine.scheduling.records import Capacity, Claim, Turns
 from perdure.engine.worker.alarm import Alarm
 from perdure.engine.worker.event_loop import EventLoop
 from perdure.engine.worker.jobs import Job
@@ -124,6 +124,9 @@ class Slots:
         # The last character keeps one lease's name from being the beginning of another's.
         return f"{self.name}{next(self.leases):x}."
 
+    def new_job(self, claim: Claim) -> Job:
+        return Job(claim, self)
+
     def take(self, commit: Commit) -> None:
         """Start what a commit claimed, and act on what it changed."""
         if self.has_backlog:  # The jobs have to know of this before the next survey does.
@@ -143,7 +146,7 @@ class Slots:
     def _start_jobs(self, commit: Commit) -> None:
         in_threads, on_loop = [], []
         for claim in commit.claims:
-            job = self.jobs[claim.lease] = Job(claim, self)
+            job = self.jobs[claim.lease] = self.new_job(claim)
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)

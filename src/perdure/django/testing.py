@@ -1,0 +1,81 @@
+"""For a project's own tests, under `manage.py test` or pytest."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from asgiref.sync import async_to_sync
+from django import db
+from django.conf import settings
+from django.test import TestCase, override_settings
+
+from perdure.django import engines
+from perdure.testing import VirtualClock
+
+__all__ = ["run_until_idle", "virtual_clock"]
+
+
+def run_until_idle() -> None:
+    """Run the effects, timers, schedules and stored events that are due, and all that they lead to.
+
+    It all happens on the calling thread, so functions see a `TestCase`'s transaction, and are rolled back with it.
+    They run one at a time, and no time limit interrupts one.
+
+    Raises:
+        StoreError: The database cannot be used.
+    """
+    engines.current().work_inline(_call)
+
+
+@contextmanager
+def virtual_clock(now: int | str | datetime | None = None) -> Iterator[VirtualClock]:
+    """Within the block, the engine's time stands still until the clock that it gives is advanced.
+
+    Args:
+        now: The time at the start, as for `VirtualClock`. By default the real time.
+
+    Example:
+        clock = self.enterContext(virtual_clock())
+        clock.advance("30 days")
+        run_until_idle()
+    """
+    clock, given = VirtualClock(datetime.now(UTC) if now is None else now), getattr(settings, "PERDURE", {})
+    with override_settings(PERDURE={**given, "OPTIONS": {**given.get("OPTIONS", {}), "clock": clock}}):
+        yield clock
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    with ExitStack() as stack:
+        for connection in db.connections.all(initialized_only=True):
+            if connection.in_atomic_block:
+                stack.enter_context(_like_autocommit(connection))
+        result = function()
+        return async_to_sync(_awaited)(result) if inspect.isawaitable(result) else result
+
+
+async def _awaited(result: Awaitable[Any]) -> Any:
+    return await result
+
+
+@contextmanager
+def _like_autocommit(connection: Any) -> Iterator[None]:
+    """As in a worker, what a function has written stays though it raises, and its `on_commit` callbacks run.
+
+    Only a failed statement undoes its writes, since that would otherwise break the test's transaction.
+    """
+    error = None
+    with (
+        TestCase.captureOnCommitCallbacks(using=connection.alias, execute=True),
+        db.transaction.atomic(connection.alias),
+    ):
+        try:
+            yield
+        except Exception as raised:
+            error = raised
+        # An aborted transaction on PostgreSQL counts as unusable.
+        if not connection.is_usable():
+            connection.set_rollback(True)
+    if error is not None:
+        raise error

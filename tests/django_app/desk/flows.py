@@ -79,7 +79,7 @@ def others_busy():
 
 
 crowd = perdure.Chart("crowd", Named)
-both = crowd.parallel("both")
+late, both = crowd.state("late"), crowd.parallel("both")
 both.done(to=crowd.final("done"))
 in_threads, on_loop = both.state("in_threads"), both.state("on_loop")
 
@@ -92,6 +92,15 @@ def call(it: Named, item: int) -> int:
 @on_loop.state("running").invoke_each(lambda it: list(range(20)), concurrency=20)
 async def await_call(it: Named, item: int) -> int:
     return await sync_to_async(others_busy)()
+
+
+@late.invoke_each(lambda it: list(range(6)), concurrency=6, timeout="20ms", retry=0)
+async def time_out(it: Named, item: int) -> int:
+    """Each is cancelled in the middle of a query, or while it waits to connect, and must still give its share back."""
+    return await sync_to_async(others_busy)()
+
+
+time_out.collect(to=both)
 
 
 def keep_most(it: Named, counts: list[int]):

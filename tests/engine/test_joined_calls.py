@@ -98,15 +98,16 @@ READS = {
     "schedules": lambda engine, **on: [each.name for each in engine.schedules(**on)] == ["s"],
     "snapshot_at": lambda engine, **on: engine.snapshot_at("c", 2, **on).context["n"] == 1,
     "verify": lambda engine, **on: engine.verify(**on).passed == 1,
+    "list": lambda engine, **on: [each.id for each in engine.list(**on)] == ["c"],
+    "count": lambda engine, **on: engine.count(**on) == 1,
 }
-LISTS = {"count", "list"}
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_no_public_call_is_left_out(url, engines, clock):
     writes = {name for name, _, _ in prepare(engines, clock, url)[1]}
     for kind in (perdure.Engine, perdure.AsyncEngine):
-        calls = {name for name in dir(kind) if not name.startswith("_")} - WITHOUT_CONNECTION - LISTS
+        calls = {name for name in dir(kind) if not name.startswith("_")} - WITHOUT_CONNECTION
         assert calls == writes | READS.keys()
         assert [name for name in calls if "connection" not in inspect.signature(getattr(kind, name)).parameters] == []
 

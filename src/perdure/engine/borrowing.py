@@ -8,7 +8,7 @@ from perdure.core.machine import Machine
 from perdure.core.snapshot import Status
 from perdure.engine.admin import firing
 from perdure.engine.engine import Engine
-from perdure.engine.queries import listing
+from perdure.engine.queries.selection import Selection
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.borrowed import BorrowedStore
 from perdure.engine.worker.inline import Caller, InlineCommitter, InlineWorker
@@ -39,7 +39,8 @@ class Borrower:
 
     def ids_sql(self, chart: str | Machine, state: str | None, status: Status | None) -> str:
         """A subquery for the ids of the instances that `list` finds. Run it at once, since places come and go."""
-        return self._store.ids_in(listing.places(self._runtime, chart, state, status))
+        selection = Selection(self._runtime, chart=chart, state=state, status=status)
+        return self._store.ids_in([each.place for each in self._runtime.read(selection.places)])
 
     def work_inline(self, caller: Caller) -> None:
         """As `work(until_idle=True)`, but on this thread alone. Each function is called through `caller`."""

@@ -4,7 +4,6 @@ import contextlib
 import math
 import re
 import secrets
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -19,12 +18,12 @@ from perdure.engine.store.base import Session, Store, Wake
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.postgres_identity import DatabaseCheck
-from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, discard, fault_of
+from perdure.engine.store.postgres_listener import Listener
+from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, fault_of
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import PostgresUrl
 from perdure.errors import StoreError, UsageError
-from perdure.logs import logger
 from perdure.processes import PerProcess, start_thread
 
 _NOTIFY_WITHIN = 60_000
@@ -34,7 +33,6 @@ _FEW, _SHORT = 8, 1000
 _SHORTEST_TIMEOUT = 1.0
 # An import waits for its file while it holds its lock.
 _NAME_LOCK_LIMIT = 60.0
-_LISTENER_CHECK_INTERVAL = 5.0
 
 
 class SerializationConflictError(CallerConflictError, psycopg.errors.SerializationFailure):
@@ -117,10 +115,13 @@ class _Reads(Session):
         notifies = soonest < _NOTIFY_WITHIN
         parameters: list[Any] = [*map(dumps, rows.values()), len(changes)]
         parameters += map(dumps, (*added.values(), *removed.values()))
+        held = [(change.row.id, id) for change in changes if change.race for id in change.race.held]
+        parameters += [dumps(held)] if held else []
         parameters += ticket or ()
         if notifies:
             parameters += [self.store.schema, f"{max(soonest, 0)} {changes[0].row.id if len(changes) == 1 else ''}"]
-        return postgres_sql.write(tuple(rows), tuple(added), tuple(removed), ticket is not None, notifies), parameters
+        sql = postgres_sql.write(tuple(rows), tuple(added), tuple(removed), bool(held), ticket is not None, notifies)
+        return sql, parameters
 
 
 class PostgresSession(_Reads):
@@ -211,6 +212,9 @@ class PostgresSession(_Reads):
                 return self.store.outcome(ticket, error, began + self.timeout, lambda: self.is_after_close)
             if not isinstance(error.__cause__, psycopg.errors.LockNotAvailable):
                 raise
+        except DatabaseError as error:
+            if not _is_lost_race(error, changes):
+                raise
         finally:
             tickets.append(ticket)
         if self.is_begun:
@@ -220,7 +224,7 @@ class PostgresSession(_Reads):
         return self.write_apart(changes)
 
     def write_apart(self, changes: Sequence[Change]) -> set[str]:
-        """An open transaction has inserted one of the new ids. The halves without it go ahead."""
+        """Another transaction has one of the new ids or keys, or a held event. The halves without it go ahead."""
         if len(changes) == 1:
             return {change.row.id for change in changes}
         first, second = changes[: len(changes) // 2], changes[len(changes) // 2 :]
@@ -231,6 +235,10 @@ class PostgresSession(_Reads):
             raise
         except DatabaseError:
             return lost | {change.row.id for change in second}
+
+
+def _is_lost_race(error: DatabaseError, changes: Sequence[Change]) -> bool:
+    return getattr(error.__cause__, "sqlstate", None) in postgres_sql.LOST_RACE and any(it.race for it in changes)
 
 
 def _next_ticket(unused: list[tuple[str, int]]) -> tuple[str, int]:
@@ -309,9 +317,27 @@ class JoinedPostgresSession(_Reads):
             self.has_begun = self.has_savepoint = False
 
     def write(self, changes: Sequence[Change]) -> set[str]:
-        lost = set(self.query(*self.statement(changes, None))[0][0])
+        others = [change for change in changes if not change.race]
+        lost = set(self.query(*self.statement(others, None))[0][0]) if others else set()
+        lost.update(change.row.id for change in changes if change.race and not self.race(change))
         self.commit()
         return lost
+
+    def race(self, change: Change) -> bool:
+        """Say whether the change was written. Losing must not fail the caller's transaction, hence the savepoint."""
+        if is_open := self.status == TransactionStatus.INTRANS:
+            self.query("SAVEPOINT perdure_race")
+        try:
+            is_written = not self.query(*self.statement([change], None))[0][0]
+        except DatabaseError as error:
+            if not _is_lost_race(error, [change]):
+                raise
+            is_written = False
+            if is_open:
+                self.run("ROLLBACK TO perdure_race")
+        if is_open:
+            self.run("RELEASE perdure_race")
+        return is_written
 
 
 class PostgresStore(Store):
@@ -333,7 +359,7 @@ class PostgresStore(Store):
 
     def spelled(self, sql: str) -> str:
         if sql not in self.spellings:
-            self.spellings[sql] = sql.replace("?", "%s").format_map(self.words)
+            self.spellings[sql] = sql.format_map(self.words).replace("?", "%s")
         return self.spellings[sql]
 
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:
@@ -374,37 +400,6 @@ class PostgresStore(Store):
         return set(lost)
 
     def listen(self, wake: Wake) -> Callable[[], None]:
-        ended = threading.Event()
-        start_thread("listener", self.keep_listening, wake, ended)
-        return ended.set
-
-    def keep_listening(self, wake: Wake, ended: threading.Event) -> None:
-        while not ended.is_set():
-            connection = None
-            try:
-                connection = self.pools.get().connect(_LISTENER_CHECK_INTERVAL, discard)
-                connection.execute(self.spelled(postgres_sql.FORGET_WRITERS))
-                if not connection.is_direct:
-                    return
-                self.hear(connection, wake, ended)
-            except (psycopg.Error, StoreError) as error:
-                logger.debug("Listening for notifications failed: %r", str(error))
-            finally:
-                self.notifies = False
-                discard(connection)
-            wake(0, None)
-            ended.wait(0.25)
-
-    def hear(self, connection: Connection, wake: Wake, ended: threading.Event) -> None:
-        """Listen until the pool replaces its connections. Repeating LISTEN shows whether this one has gone silent."""
-        check_at = 0.0
-        while not ended.is_set() and connection.generation == self.pools.get().generation:
-            if time.monotonic() >= check_at:
-                connection.timeout = _LISTENER_CHECK_INTERVAL
-                connection.execute(self.spelled("LISTEN {schema}"))
-                connection.timeout, check_at = None, time.monotonic() + _LISTENER_CHECK_INTERVAL
-                self.notifies = True
-                wake(0, None)
-            for notice in connection.notifies(timeout=1):
-                delay, _, id = notice.payload.partition(" ")
-                wake(int(delay) / 1000 if delay.isdecimal() else 0, id or None)
+        listener = Listener(self, self.pools.get(), self.spelled, wake)
+        start_thread("listener", listener.run)
+        return listener.ended.set

@@ -1,0 +1,9 @@
+"""An insurer's claims desk in Django. See docs/django.md."""
+
+import os
+
+from django.core.management import execute_from_command_line
+
+if __name__ == "__main__":
+    os.environ.setdefault("DJANGO_SETTINGS_MODULE", "insurer.settings")
+    execute_from_command_line()

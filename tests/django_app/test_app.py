@@ -121,6 +121,20 @@ def test_functions_hold_no_more_connections_than_the_setting_allows(on_postgres)
     assert crowd.state == "done" and 2 <= crowd.context["notes"] <= 6
 
 
+def test_a_guard_that_only_answers_a_question_leaves_no_connection_open(tmp_path):
+    desk = Desk("sqlite://", tmp_path)
+    printed = desk.shell("""
+from django.core.management import call_command
+from perdure.django.engines import for_commands
+from tests.django_app.desk.models import Note
+call_command("migrate", run_syncdb=True, verbosity=0)
+Note(text="go").save()
+engine.start("every", "e")
+connection.close()
+print(for_commands().can("e", "KNOCK").reason.state, connection.connection)""")
+    assert printed.split() == ["plain", "None"]
+
+
 def test_a_worker_takes_the_role_that_django_does(postgres_url, tmp_path):
     desk, role = Desk(postgres_url, tmp_path), f"owner of {postgres_url.rpartition('/')[2]}"
     with psycopg.connect(postgres_url, autocommit=True) as admin:

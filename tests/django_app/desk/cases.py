@@ -79,6 +79,17 @@ class Cases:
             self.assertEqual(engine.get("d").state, state)
         self.assertEqual(len(engine.list(id_prefix="daily@")), 1)
 
+    def test_keys_are_unique_and_held_events_are_delivered_or_expire(self):
+        for name in "ab":
+            self.assertEqual(engine.send(perdure.Key("keyed", "name", name), "END", hold="1h").outcome, "waiting")
+        engine.start("keyed", "a", {"name": "a"})
+        engine.start("keyed", "first")
+        self.assertRaises(perdure.KeyTakenError, engine.start, "keyed", "second")
+        self.clock.advance("2h")
+        with self.assertLogs("perdure"):
+            run_until_idle()
+        self.assertEqual((engine.get("a").state, len(engine.dead_letters())), ("done", 1))
+
     def test_a_limit_on_concurrency_lets_all_through(self):
         Note.objects.create(text="go")
         given = {"CHARTS": ["tests.django_app.desk.flows.every", door]}

@@ -125,5 +125,8 @@ def stumble(it: Named, effect: perdure.EffectInfo):
 
 stumble.done(to=clumsy.final("done"))
 
+keyed = perdure.Chart("keyed", Named, correlation_keys={"name": "name"})
+keyed.state("waiting").on("END", to=keyed.final("done"))
+
 parent = perdure.Chart("parent", Named)
 parent.state("waiting").invoke_child(every).done(to=parent.final("done"))

@@ -14,7 +14,7 @@ DATABASES = {"default": {**database, "CONN_MAX_AGE": None}}
 
 FLOWS = "tests.django_app.desk.flows"
 PERDURE = {
-    "CHARTS": [f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "parent")],
+    "CHARTS": [f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "keyed", "parent")],
     "MAX_CONNECTIONS": 3,
     "OPTIONS": {"on_emit": f"{FLOWS}.emitted", "schema": "flows"},
 } | json.loads(os.environ.get("DESK_PERDURE", "{}"))

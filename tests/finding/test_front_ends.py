@@ -33,6 +33,7 @@ def command(engine, tmp_path, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", list(logging.root.handlers))
 
     def run(line, status=0, stdin=None):
+        logging.root.handlers = []
         result = CliRunner().invoke(
             main, ["--db", "sqlite:///it.db", *shlex.split(line)], stdin, catch_exceptions=False
         )

@@ -90,13 +90,13 @@ class Selection:
             None,
         ) * 6 and not self.criteria:
             return [Search(None, (), *shared)]
-        places = self._places(session)
+        places = self.places(session)
         self._check_fields(session, places)
         if is_ordered or entered_by is not None:
             untimed = [each.place for each in places if each.place > 0 and self._is_lasting(session, each)]
             if untimed:
                 backfill.add_state_times(self.runtime, session, untimed)
-                places = self._places(session)
+                places = self.places(session)
         groups: dict[tuple[tuple[Condition, ...], str | None, str | None], list[int]] = defaultdict(list)
         for place in places:
             machine = self.catalog.get(session, place.definition).machine if self.criteria or self.field else None
@@ -110,7 +110,8 @@ class Selection:
             raise self._misfits[0]
         return [Search(some, conditions, *shared, *names) for (conditions, *names), some in groups.items()]
 
-    def _places(self, session: Session) -> list[Place]:
+    def places(self, session: Session) -> list[Place]:
+        """Those that fit the chart, state, status and version."""
         places = [each for each in session.places() if self.chart in (None, each.chart)]
         if self.state is not None:
             named = (each for each in places if self.state in each.state)

@@ -68,7 +68,7 @@ class Lent:
         with contextlib.closing(self.raw.cursor()) as cursor:
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             cursor.execute(sql, parameters)
-            return Answer(cursor.rowcount, cursor.description, cursor.fetchall() if cursor.description else [])
+            return Answer(cursor.rowcount, cursor.description, [] if cursor.description is None else cursor.fetchall())
 
     def file(self) -> str:
         """The absolute path of a SQLite connection's database, which is empty for one in memory."""
@@ -137,7 +137,7 @@ class _Bridge(Lent):
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             await cursor.execute(sql, parameters)
             count, columns = cursor.rowcount, cursor.description
-            return Answer(count, columns, list(await cursor.fetchall()) if columns else [])
+            return Answer(count, columns, [] if columns is None else list(await cursor.fetchall()))
 
 
 async def with_async(connection: Any, call: Callable[[Lent], Result]) -> Result:

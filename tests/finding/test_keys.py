@@ -108,6 +108,60 @@ def test_held_events_come_once_and_in_order_with_the_key(engine):
     assert (notes(engine), engine.dead_letters()) == ([3, 1, 2, 2], [])
 
 
+@pytest.mark.parametrize("queued", [True, False])
+@pytest.mark.parametrize("is_started_with_it", [True, False])
+def test_a_held_event_comes_straight_after_the_transition_that_takes_the_key(engine, queued, is_started_with_it):
+    engine.send(REF, note(1), hold="1h")
+    first = [] if is_started_with_it else [Message("a", set_fields(ref="R-1"), start="claim")]
+    later = [Message("a", each, start="claim", input={"ref": "R-1"}) for each in (*map(note, range(2, 50)), "PAID")]
+    engine.send_many(first + later, queued=queued)
+    engine.work(until_idle=True)
+    assert notes(engine) == list(range(1, 50))
+
+
+def test_a_start_that_is_refused_leaves_the_held_events_for_the_next(engine):
+    engine.send(REF, note(1), hold="1h")
+    starts = [Message("a", each, start="claim", input={"ref": "R-1"}, strict=True) for each in ("NEXT", note(2))]
+    assert [each.outcome for each in engine.send_many(starts)] == ["failed", "applied"]
+    assert notes(engine) == [1, 2]
+
+
+def test_events_that_are_held_for_two_keys_keep_their_order(engines, clock):
+    engine = engines(claim(keys={"ref": "context.ref", "alt": "context.alt"}), clock=clock)
+    for tag in range(6):
+        engine.send(Key("claim", ("ref", "alt")[tag % 2], "R"), note(tag), hold="1h")
+        clock.advance(1)
+    assert engine.start("claim", "a", {"ref": "R", "alt": "R"}).context["notes"] == list(range(6))
+
+
+@pytest.mark.parametrize("hold", [None, "1h"])
+def test_a_batch_keeps_its_order_between_keys_and_ids(engine, hold):
+    engine.start("claim", "a"), engine.start("claim", "b")
+    by_key = [Message(REF, note(tag), hold=hold) for tag in range(5)]
+    batch = [("b", note(0)), ("a", set_fields(ref="R-1")), by_key[1], ("a", note(2)), by_key[3], ("a", "PAID")]
+    batch += [("b", note(1)), ("b", set_fields(ref="R-1")), by_key[4]]
+    assert {each.outcome for each in engine.send_many(batch)} == {"applied"}
+    assert (notes(engine), notes(engine, "b")) == ([1, 2, 3], [0, 1, 4])
+    batch = [Message("c", note(0), start="claim"), ("b", "PAID"), ("c", set_fields(ref="R-1"))]
+    assert {each.outcome for each in engine.send_many(batch)} == {"applied"}
+
+
+def test_a_repeat_of_an_event_whose_time_has_run_out_is_held_afresh(engine, clock):
+    engine.send(REF, note(1), "e", hold="1m")
+    clock.advance("2m")
+    assert engine.send(REF, note(1), "e", hold="1h").outcome == "waiting"
+    engine.work(until_idle=True)
+    assert (engine.start("claim", "a", {"ref": "R-1"}).context["notes"], engine.dead_letters()) == ([1], [])
+
+
+@pytest.mark.parametrize("table", ["entries", "keys"])
+def test_lost_entries_and_keys_are_found_and_restored(engine, table):
+    engine.start("claim", "a", {"ref": "R-1", "team": "x"})
+    engine._runtime.read(lambda session: session.query(f"DELETE FROM {{p}}{table}"))
+    assert (list(engine.verify().problems), engine.rebuild().repaired) == (["a"], ["a"])
+    assert (engine.get(REF).id, engine.count(where={"team": "x"}), engine.verify().problems) == ("a", 1, {})
+
+
 def test_a_webhook_may_come_before_the_actor_has_returned_its_reference(engines):
     engine = engines(claim(register=lambda: engine.send(REF, "PAID", "hook", hold="1h") and "R-1"))
     engine.send("a", "REGISTER", start="claim")
@@ -159,7 +213,10 @@ def test_an_export_has_keys_and_held_events(engine, tmp_path, clock):
         copy.import_from(export.getvalue().splitlines())
         copy.work(until_idle=True)
         assert (notes(copy, "a"), notes(copy, "b")) == ([1], [2])
-    with perdure.Engine(tmp_path / "clash.db", [claim()]) as copy, pytest.raises(perdure.DataError, match="keys"):
+    with (
+        perdure.Engine(tmp_path / "clash.db", [claim()]) as copy,
+        pytest.raises(perdure.DataError, match="correlation key of 'a'"),
+    ):
         copy.start("claim", "b", {"ref": "R-1"})
         copy.import_from(export.getvalue().splitlines())
 

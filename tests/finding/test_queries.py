@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
+from typing import Literal, NewType
 from uuid import UUID
 
 import pytest
@@ -124,7 +125,7 @@ def test_decimals_and_times_compare_as_such(engines, chart):
 
 
 def test_a_typed_field_keeps_its_type(engines):
-    engine = engines(typed(index=["code", "team", "owner", "is_urgent", "amount"]))
+    engine = engines(typed(index=["code", "team", "owner", "is_urgent", "amount", "due"]))
     for code in ("1.10", "1.1", "9", "007"):
         engine.start("claim", code, Claim(code=code, owner=UUID(int=len(code)), is_urgent=code == "9"))
     assert ids(engine.list(order_by="code")) == ["007", "1.1", "1.10", "9"]
@@ -132,6 +133,8 @@ def test_a_typed_field_keeps_its_type(engines):
     assert ids(engine.list(where={"code": 9, "team": Team.A, "owner": UUID(int=1), "is_urgent": True})) == ["9"]
     with pytest.raises(perdure.DataError, match="'amount' is a number, and 'lots' is not"):
         engine.list(where={"amount__gt": "lots"})
+    with pytest.raises(perdure.DataError, match="a date or epoch milliseconds"):
+        engine.list(where={"due__lt": "2025"})
 
 
 def test_text_stays_text(engines):
@@ -156,6 +159,7 @@ def test_text_stays_text(engines):
         ({"where": {"team__gt": None}}, "cannot compare with null"),
         ({"where": {"team__isnull": "no"}}, "true or false"),
         ({"where": {"amount": float("nan")}}, "JSON cannot hold"),
+        ({"where": {"due__gt": timedelta(1)}}, "cannot compare durations"),
         ({"where": "team=a"}, "must be a mapping"),
         ({"order_by": "team", "after": "5:a"}, "the same order"),
         ({"order_by": "team", "after": "team.MA:a"}, "the same order"),
@@ -194,10 +198,16 @@ def test_a_typed_chart_names_its_fields():
     @dataclass
     class Plain:
         code: str | None
+        tier: Literal["1.1", "1.10"]
+        name: NewType("Name", str)
+        team: Team
+        limit: timedelta
 
-    chart = perdure.Chart("plain", Plain, index="code")
+    chart = perdure.Chart("plain", Plain, index=["code", "tier", "name", "team"])
     chart.state("only")
-    assert chart.chart.index["code"].type == "text"
+    assert {each.type for each in chart.chart.index.values()} == {"text"}
+    with pytest.raises(perdure.ChartError, match="is a duration"):
+        perdure.Chart("plain", Plain, index="limit")
 
 
 def test_a_state_that_no_version_has_is_warned_of(engines, caplog):

@@ -67,11 +67,12 @@ def test_an_event_that_is_held_while_the_key_is_being_taken(pair, before_write, 
     assert engine.get("a").context["notes"] == [1]
 
 
-def test_a_later_event_does_not_overtake_one_that_a_race_left_held(pair, before_write):
+@pytest.mark.parametrize("to", [REF, "a"])
+def test_a_later_event_does_not_overtake_one_that_a_race_left_held(pair, before_write, to):
     engine, other = pair
     before_write(lambda: other.send(REF, note(1), hold="1h"))
     engine.start("claim", "a", {"ref": "R-1"})
-    assert engine.send(REF, note(2)).snapshot.context["notes"] == [1, 2]
+    assert engine.send(to, note(2)).snapshot.context["notes"] == [1, 2]
 
 
 def test_an_event_that_expires_as_it_is_delivered_is_only_a_dead_letter(pair, before_write, clock):
@@ -130,6 +131,17 @@ class TestOpenTransactions:
             connection.commit()
         engine.work(until_idle=True)
         assert engine.get("a").context["notes"] == [1]
+
+    def test_one_that_holds_an_event_whose_repeat_is_applied_makes_no_dead_letter(self, url, pair, clock):
+        engine, _ = pair
+        with connect(url) as connection:
+            engine.send(REF, "PAID", "e", connection=connection, hold="1h")
+            engine.start("claim", "a", {"ref": "R-1"})
+            assert engine.send(REF, "PAID", "e").outcome == "applied"
+            connection.commit()
+        clock.advance("1h")
+        engine.work(until_idle=True)
+        assert engine.dead_letters() == []
 
     @pytest.mark.parametrize("autocommit", [True, False])
     def test_one_that_loses_a_key_can_go_on(self, url, pair, before_write, autocommit):

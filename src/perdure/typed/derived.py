@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from datetime import date
+from datetime import date, timedelta
 from decimal import Decimal
+from enum import Enum
 from types import NoneType, UnionType
-from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NewType, Union, get_args, get_origin, get_type_hints
 
 from perdure.chart.model import FieldType
 from perdure.chart.problems import choices
@@ -40,6 +41,11 @@ def _by_name(given: Any) -> dict[str, Any]:
 def _classes(annotation: Any) -> set[Any]:
     if get_origin(annotation) is Annotated:
         return _classes(get_args(annotation)[0])
+    if isinstance(annotation, NewType):
+        return _classes(annotation.__supertype__)
+    if get_origin(annotation) is Literal or (isinstance(annotation, type) and issubclass(annotation, Enum)):
+        values = get_args(annotation) or list(annotation)
+        return {type(each.value if isinstance(each, Enum) else each) for each in values} - {NoneType}
     if get_origin(annotation) in (Union, UnionType):
         return {each for member in get_args(annotation) for each in _classes(member)} - {NoneType}
     return {get_origin(annotation) or annotation}
@@ -55,6 +61,8 @@ def _type_of(model: Any, field: Any) -> FieldType | None:
         refuse(
             f"the field {field!r} has more than one value", f"use an expression, as in {{'id': 'context.{field}.id'}}"
         )
+    if timedelta in classes:
+        refuse(f"the field {field!r} is a duration, which is stored as text", "index a deadline or a number instead")
     if bool in classes or not all(isinstance(each, type) for each in classes):
         return None
     return next((name for name, bases in _TYPES.items() if all(issubclass(it, bases) for it in classes)), None)

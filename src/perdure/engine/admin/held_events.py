@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from perdure.chart.data import loads
 from perdure.engine.admin import dead_letters
 from perdure.engine.arguments import MAX_NUMBER
-from perdure.engine.commit.requests import DeliverHeld, Request
+from perdure.engine.commit.requests import Request, Visit
 from perdure.engine.instance.faults import StoredLetter, letter_id, own_fault, stored_message
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import keys
@@ -34,21 +34,26 @@ def check(runtime: Runtime, slots: Slots, commit: Commit, now: int) -> bool:
 
 
 def _deliver(commit: Commit, owners: Mapping[str, Owner]) -> set[str]:
-    """Returns the keys whose instances could not be reached."""
-    requests = {digest: DeliverHeld(owner.instance, digest, owner.since) for digest, owner in owners.items()}
+    """Any commit for an instance gives it its held events. Returns the keys whose instances could not be reached."""
+    requests = {digest: Visit(owner.instance) for digest, owner in owners.items()}
     commit(list(requests.values()))
     return {digest for digest, request in requests.items() if request.error or not request.is_done}
 
 
 def _check_events(runtime: Runtime, commit: Commit, events: list[Held], now: int) -> bool:
-    owners = runtime.read(keys.owners, {each.digest for each in events})
+    owners = runtime.read(keys.owners, {digest for each in events for digest in (each.digest, each.id)})
+    # A repeat of these has reached an instance while they were being stored.
+    if received := [each.id for each in events if each.id in owners]:
+        runtime.read(keys.drop, received, MAX_NUMBER)
+        events = [each for each in events if each.id not in owners]
     owned = {each for each in events if each.digest in owners and owners[each.digest].since < each.until}
     left = _deliver(commit, {each.digest: owners[each.digest] for each in owned})
     waiting = [each.id for each in events if each not in owned and each.until > now]
     late = {letter_id(now): each for each in events if each not in owned and each.until <= now}
     letters = {id: _letter_of(each) for id, each in late.items()}
     done = runtime.read(keys.note_held_checked, waiting) if waiting else 0
-    for id in runtime.read(keys.expire, [(late[id], id, now, it.text()) for id, it in letters.items()]) if late else ():
+    replacements = [(late[id], id, letter.text()) for id, letter in letters.items()]
+    for id in runtime.read(keys.expire, replacements, now) if late else ():
         dead_letters.report(runtime, id, letters[id].fault.error["message"])
         done += 1
     return not left and done == len(waiting) + len(late)

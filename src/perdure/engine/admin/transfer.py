@@ -123,5 +123,7 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
 
 def _insert(session: Session, table: str, rows: list[tuple[Any, ...]]) -> None:
     if (taken := tables.insert(session, table, rows)) is not None and table != "definitions":
+        if table == "keys":
+            raise DataError(f"another instance already has a correlation key of {taken!r}, so nothing was imported")
         among = table.replace("_", " ")
         raise DataError(f"the database already has {taken!r} among its {among}, so nothing was imported")

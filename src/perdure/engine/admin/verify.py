@@ -6,15 +6,16 @@ from perdure.chart.data import dumps
 from perdure.core.snapshot import Snapshot, frame
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of
 from perdure.engine.arguments import instance_key
-from perdure.engine.instance import entries, journal, snapshots, views
+from perdure.engine.instance import correlation, entries, journal, snapshots, views
 from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
 from perdure.engine.instance.rows import place_of
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import Report
 from perdure.engine.runtime import Runtime
+from perdure.engine.store import keys, search
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError
-from perdure.engine.store.rows import Change, Row
+from perdure.engine.store.rows import Change, Race, Row
 from perdure.engine.store.scans import Scan
 from perdure.errors import ConflictError
 
@@ -27,6 +28,19 @@ def _text(snapshot: Snapshot) -> str:
 
 def _chosen(runtime: Runtime, id: str | None, progress: Progress | None) -> Iterable[list[Row]]:
     return pages_of(runtime, Scan(), progress) if id is None else [[runtime.read(row_of, instance_key(id))]]
+
+
+def _missing_keys(session: Session, id: str, snapshot: Snapshot) -> list[str]:
+    wanted = correlation.keys_of(snapshot)
+    owners = keys.owners(session, wanted) if wanted else {}
+    return [each for each in wanted if each not in owners or owners[each].instance != id]
+
+
+def _can_be_found(session: Session, id: str, snapshot: Snapshot) -> bool:
+    """Whether the instance has the entries and keys that its snapshot gives."""
+    fields = entries.field_values(snapshot)
+    has_entries = not fields or fields.items() <= search.entries_of(session, id).items()
+    return has_entries and not _missing_keys(session, id, snapshot)
 
 
 def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Report:
@@ -42,6 +56,8 @@ def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Repor
         told = (moment.definition, moment.snapshot.status, moment.snapshot.state, _text(moment.snapshot))
         if told != (row.definition, row.status, row.state, stored):
             return [f"the stored state is not what the journal gives for version {row.version}"]
+        if not _can_be_found(session, row.id, moment.snapshot) and row_of(session, row.id).version == row.version:
+            return ["its indexed fields or correlation keys are not stored as its context gives them"]
         is_behind = session.journal(row.id, row.version, 1) and row_of(session, row.id).version == row.version
         return [f"the journal goes past the stored version {row.version}"] if is_behind else []
 
@@ -67,6 +83,10 @@ def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
     context = snapshots.write_context(pages, snapshot, dumps(snapshot.context))
     change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1))
     change.added += entries.added(row.id, entries.field_values(snapshot))
+    if missing := _missing_keys(session, row.id, snapshot):
+        correlation.new_keys(session, row.id, None, snapshot)  # It raises if another instance has one.
+        change.added += [("keys", (row.id, digest, row.updated_at, row.updated_at)) for digest in missing]
+        change.race = Race(missing)
     pages.add_to(change)
     return change
 
@@ -84,7 +104,8 @@ def rebuild(runtime: Runtime, id: str | None, progress: Progress | None) -> Repo
             it, definition = moment.snapshot, moment.definition
             facts = {"definition": definition, "status": it.status, "state": it.state, "version": version}
             rebuilt = row._replace(**facts, place=place_of(definition, it.status, it.state))  # type: ignore[arg-type]
-            if rebuilt == row._replace(place=abs(row.place)) and _has_snapshot(runtime, session, row, it):
+            is_whole = rebuilt == row._replace(place=abs(row.place)) and _has_snapshot(runtime, session, row, it)
+            if is_whole and _can_be_found(session, row.id, it):
                 return []
             if not session.write([_rewritten(session, rebuilt._replace(wake_at=runtime.settings.now(session)), it)]):
                 report.repaired.append(row.id)

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
@@ -16,7 +17,7 @@ from perdure.engine.instance import ordering, transition_leases, transitions, vi
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
-from perdure.engine.instance.loaded import LoadedInstance, contained
+from perdure.engine.instance.loaded import Deliver, LoadedInstance, contained
 from perdure.engine.instance.pages import Budget, OvertakenError, Pages
 from perdure.engine.instance.rows import change_of
 from perdure.engine.instance.snapshots import Stored, not_found
@@ -26,7 +27,7 @@ from perdure.engine.scheduling import choosing, claiming, planning
 from perdure.engine.scheduling.permits import Permit
 from perdure.engine.scheduling.records import Capacity, Claim, Poll
 from perdure.engine.settings import Settings
-from perdure.engine.store import flows
+from perdure.engine.store import flows, keys
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.engine.store.rows import Change, Precondition, Row, first_revision, size_of
@@ -35,7 +36,14 @@ from perdure.processes import exit_if_forked
 
 # In milliseconds: how long a worker leaves an instance alone that it cannot read.
 _SET_ASIDE = 60_000
+_MAX_WAITS_FOR_KEY = 5
 _BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
+
+
+def _apply_held_events(instance: LoadedInstance, requests: Sequence[Request]) -> None:
+    """A caller's own event then need not wait behind them. A worker applies them as it does any that are queued."""
+    if not all(each.is_workers for each in requests):
+        transitions.catch_up(instance, drain=True)
 
 
 @dataclass(slots=True)
@@ -65,6 +73,10 @@ class Commit:
     _budget: Budget = field(default_factory=Budget)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _unmet: Collection[Precondition] = ()
+    _requests: Sequence[Request] = ()
+    _deliver: Deliver = field(init=False)
+    # By instance, its keys that a race has left with held events. It is read for the first chart that has keys.
+    _awaited: dict[str, dict[str, int]] | None = None
     # The actors of the instances that callers are to be given.
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
     _own: set[str] | None = None
@@ -82,14 +94,14 @@ class Commit:
 
         With `own`, no other instance takes a transition.
         """
-        session, self._own = self.session, own
+        session, self._own, self._requests = self.session, own, requests
         by_instance: dict[str, list[Request]] = {}
-        keys, preconditions = set(), set()
+        event_ids, preconditions = set(), set()
         for request in requests:
             request.error = None
             by_instance.setdefault(request.instance, []).append(request)
             if request.event_id is not None:
-                keys.add((request.instance, request.event_id))
+                event_ids.add((request.instance, request.event_id))
             if request.precondition is not None:
                 preconditions.add(request.precondition)
         if lock:
@@ -106,8 +118,9 @@ class Commit:
         if self.capacity:
             self.capacity.slots = self.capacity.count_slots()  # as late as possible, since jobs end while we read
         # These are read after the rows, so that the check of a row's revision covers them.
-        if keys:
-            self._seen = session.seen(keys)
+        if event_ids:
+            self._seen = session.seen(event_ids)
+        self._deliver = partial(held.deliver, self._seen)
         if preconditions:
             self._unmet = session.unmet(preconditions)
         for id in left_out:
@@ -178,6 +191,9 @@ class Commit:
         if row is not None:
             definition = self.catalog.get(self.session, row.definition)
             instance = LoadedInstance(self._pages(row), definition, self.settings, self.now, *self.recent.take(row))
+            instance.deliver = self._deliver
+            if definition.machine.chart.correlation_keys and self._deliver_awaited(instance) and not is_late:
+                _apply_held_events(instance, requests)
         for request in requests:
             if is_late and not request.is_bookkeeping:
                 self.postponed.add(request)
@@ -204,8 +220,8 @@ class Commit:
             subject = instance or self._create(id, request.creation, request.trace)
             is_working = self.capacity is not None and subject.definition.works
             subject.sender = request.context
-            if request.held is not None:
-                held.deliver(subject, *request.held, self._seen, not request.is_workers)
+            if subject.new_keys:
+                self._deliver_new(subject, request)
             if request.event_id is None:
                 request.result = request.apply(subject, False, is_working)
             else:
@@ -214,24 +230,37 @@ class Commit:
                 if ("seen", key) in subject.added[count:]:
                     self._seen.add(key)
             if subject.new_keys:
-                held.deliver_for_new_keys(subject, self._seen, not request.is_workers)
+                self._deliver_new(subject, request)
             if instance is None:
                 subject.precondition = request.precondition
             return subject
         except DatabaseError:
             raise
         except PerdureError as error:
-            if isinstance(error, KeyTakenError) and self._releases_keys(error.instance_id):
+            if isinstance(error, KeyTakenError) and self._waits_for_key(request, error.instance_id):
                 raise OvertakenError from None
             request.error = error
+            if instance is None and request.creation:  # It was not started, so it has none of its held events.
+                self._seen.difference_update([each for each in self._seen if each[0] == id])
             if instance is not None and isinstance(error, TransitionError):
                 message = "An event for instance %r failed in state %r: %r"
                 instance.log(logging.WARNING, message, id, instance.snapshot.state, str(error), fault=fault_of(error))
             return instance
 
-    def _releases_keys(self, id: str) -> bool:
-        """Whether this commit frees a key of that instance's, which a later request can take only in the next one."""
-        return id in self.changes and any(table == "keys" for table, _ in self.changes[id].removed)
+    def _deliver_awaited(self, instance: LoadedInstance) -> bool:
+        if self._awaited is None:
+            self._awaited = keys.awaited_by(self.session, {*self.polled, *(each.instance for each in self._requests)})
+        return instance.id in self._awaited and self._deliver(instance, self._awaited[instance.id])
+
+    def _deliver_new(self, instance: LoadedInstance, request: Request) -> None:
+        if instance.take_held_events():
+            _apply_held_events(instance, [request])
+
+    def _waits_for_key(self, request: Request, owner: str) -> bool:
+        """An earlier request may free the key, but that shows only in the next commit."""
+        request.waits_for_key += 1
+        earlier = self._requests[: self._requests.index(request)]
+        return request.waits_for_key <= _MAX_WAITS_FOR_KEY and any(each.instance == owner for each in earlier)
 
     def _pages(self, row: Row) -> Pages:
         return Pages(self.session, row, self._budget, self.recent.values)
@@ -256,7 +285,7 @@ class Commit:
         blank = Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0)
         instance = LoadedInstance(self._pages(row), Definition(machine), self.settings, now, blank)
         instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
-        instance.agenda.inherited_rank = creation.rank
+        instance.agenda.inherited_rank, instance.deliver = creation.rank, self._deliver
         instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))
         return instance
 
@@ -270,9 +299,6 @@ class Commit:
                 due = transitions.next_due(instance)
                 if allowance and due and due.at <= self.now and (lease or not agenda.transition_lease):
                     self._busy_priority = allowance.priority
-        if instance.new_keys:
-            held.deliver_for_new_keys(instance, self._seen, applies=False)
-            due = transitions.next_due(instance)
         if agenda.sequences and instance.snapshot.status != "active":
             ordering.end_gaps(instance)
             due = transitions.next_due(instance)

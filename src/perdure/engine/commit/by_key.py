@@ -1,6 +1,9 @@
 """Requests that name their instance by a correlation key: looking it up, and what is done if no instance has it."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 from perdure.chart.problems import choices
@@ -12,10 +15,12 @@ from perdure.engine.records import Key
 from perdure.engine.settings import Settings
 from perdure.engine.store import keys
 from perdure.engine.store.base import Session
-from perdure.engine.store.errors import DatabaseError
+from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.errors import InstanceNotFoundError, PerdureError, UsageError
+from perdure.logs import logger
 
 _MAX_MOVES = 10
+_FEW = 16
 
 # Calls a query with a session.
 Read = Callable[[Callable[[Session], Any]], Any]
@@ -27,7 +32,9 @@ def _refuse_undeclared(session: Session, catalog: Catalog, key: Key) -> None:
     if current is None or key.name not in current.chart.correlation_keys:
         versions = catalog.versions(session, str(key.chart))
         names = {name for each in versions for name in each.chart.correlation_keys}
-        if versions and key.name not in names:
+        if not versions:
+            logger.warning("No chart %r is known yet, so its key %r cannot be checked", key.chart, key.name)
+        elif key.name not in names:
             fix = choices(key.name, names) or f"declare it as correlation_keys: {{{key.name}: context.{key.name}}}"
             raise UsageError(f"chart {key.chart!r} has no correlation key {key.name!r}; {fix}")
 
@@ -49,16 +56,14 @@ def id_of(session: Session, catalog: Catalog, given: str | Key) -> str:
 def _look_up(session: Session, requests: Sequence[Request]) -> None:
     """Set the instance of each, or "" if there is none. A repeat goes to the instance that took the first."""
     digests = {each: (digest_of(each.key), digest_of(each.key, each.event_id)) for each in requests if each.key}
-    owners = keys.owners(session, {digest for pair in digests.values() for digest in pair})
-    having_held = keys.having_held(session, owners) if owners else set()
+    owners = keys.owners(session, {digest for pair in digests.values() for digest in pair}) if digests else {}
     for request, (digest, of_event) in digests.items():
         owner = owners.get(of_event) or owners.get(digest)
         request.instance = owner.instance if owner else ""
-        request.held = (digest, owners[digest].since) if digest in having_held else None
 
 
 def _hold_or_refuse(
-    session: Session, catalog: Catalog, settings: Settings, requests: Sequence[Request], anonymous: set[Request]
+    session: Session, catalog: Catalog, settings: Settings, requests: Sequence[Request], anonymous: Container[Request]
 ) -> None:
     if any(isinstance(each, SendEvent) and each.hold is not None for each in requests):
         session.lock(())
@@ -84,6 +89,17 @@ def _hold_or_refuse(
     session.commit()
 
 
+def _without_overtakers(pending: list[Request], done: list[Request]) -> list[Request]:
+    """Fail the requests that would overtake one which the database did not take."""
+    for failed in (each for each in done if isinstance(each.error, DatabaseError)):
+        for request in pending:
+            is_behind = request.instance == failed.instance or (request.key is not None and request.key == failed.key)
+            if is_behind or not isinstance(failed.error, LockedError):
+                request.error, request.is_done = failed.error, True
+        pending = [each for each in pending if not each.is_done]
+    return pending
+
+
 def submit(
     requests: Sequence[Request],
     read: Read,
@@ -91,28 +107,28 @@ def submit(
     catalog: Catalog,
     settings: Settings,
 ) -> None:
-    """Keys that nobody has are looked up again after the other requests, since those may have set them."""
-    pending, moves = [each for each in requests if not each.is_done], 0
+    """The requests go in runs, so that they keep their order, and a key is found that an earlier one has set."""
+    pending, moves, window = [each for each in requests if not each.is_done], Counter[Request](), len(requests)
     try:
         while pending:
-            read(lambda session: _look_up(session, pending))  # noqa: B023
-            if not (ready := [each for each in pending if each.instance]):
-                break
-            commit(ready)
-            # An instance that a key was looked up to be may have been purged since.
-            moved = [it for it in ready if it.key and isinstance(it.error, KeyMovedError | InstanceNotFoundError)]
-            moves, finished = moves + bool(moved), set(ready)
-            for request in moved if moves < _MAX_MOVES else ():
+            read(partial(_look_up, requests=pending[:window]))
+            is_found, group = next(groupby(pending[:window], lambda each: bool(each.instance)))
+            run, moved = list(group), []
+            if is_found:
+                commit(run)
+                # An instance that a key was looked up to be may have been purged since.
+                missed = [it for it in run if it.key and isinstance(it.error, KeyMovedError | InstanceNotFoundError)]
+                moves.update(missed)
+                moved = [each for each in missed if moves[each] < _MAX_MOVES]
+            else:
+                unnamed = {it for it in run if isinstance(it, SendEvent) and it.hold is not None and held.name(it)}
+                read(partial(_hold_or_refuse, catalog=catalog, settings=settings, requests=run, anonymous=unnamed))
+            for request in run:
+                request.is_done = True
+            for request in moved:
                 request.is_done, request.error, request.follows = False, None, None
-                finished.remove(request)
-            pending = [each for each in pending if each not in finished]
-        if pending:
-            anonymous: set[Request] = {
-                it for it in pending if isinstance(it, SendEvent) and it.hold is not None and held.name(it)
-            }
-            read(lambda session: _hold_or_refuse(session, catalog, settings, pending, anonymous))
+            pending, window = moved + pending[len(run) :], 2 * len(run) + _FEW
+            pending = _without_overtakers(pending, run)
     except DatabaseError as error:
         for request in pending:
-            request.error = error
-    for request in pending:
-        request.is_done = True
+            request.error, request.is_done = error, True

@@ -1,13 +1,17 @@
 """The events that are held for a correlation key: storing one, and giving them to the instance that takes the key."""
 
 import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
+from typing import NamedTuple
 
 from perdure.chart.data import dumps, loads
 from perdure.engine.commit.requests import SendEvent
-from perdure.engine.instance import correlation, transitions
+from perdure.engine.instance import correlation
 from perdure.engine.instance.faults import fault_of, stored_message
 from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.paged_queue import PagedQueue
 from perdure.engine.instance.rows import race_of
 from perdure.engine.records import Key, Receipt
 from perdure.engine.store import keys
@@ -30,58 +34,76 @@ def name(request: SendEvent) -> bool:
 
 
 def store(session: Session, request: SendEvent, key: Key, now: int) -> Receipt:
+    """A repeat of an event whose time has run out is held afresh."""
     id, digest = correlation.digest_of(key, request.event_id), correlation.digest_of(key)
-    if keys.is_held(session, id):
+    if keys.is_held(session, id, now):
         return Receipt("duplicate", None, None)
     order = {"sequence_id": request.sequence_id, "source": request.source or None, "timestamp": request.timestamp}
     sent = {"instance_id": asdict(key), "event": request.event, "event_id": request.event_id, "hold": request.hold}
     body, (count, size, last) = dumps(sent | order | {"traceparent": request.trace}), keys.holding(session, digest)
     if count >= MAX_HELD or size + len(body) > PAGE_BYTES:
-        raise DataError(
-            f"the key {key} holds {MAX_HELD:,} events or {PAGE_BYTES >> 20} MiB already, which is the limit"
-        )
-    keys.hold(session, Held(id, digest, last + 1, now + (request.hold or 0), now, body))
-    return Receipt("waiting", None, None)
+        limit = f"{MAX_HELD:,} events or {PAGE_BYTES >> 20} MiB"
+        raise DataError(f"the key {key} holds {limit} already, which is the limit")
+    is_new = keys.hold(session, Held(id, digest, last + 1, now + (request.hold or 0), now, body), now)
+    return Receipt("waiting" if is_new else "duplicate", None, None)
 
 
-def _request_for(instance: LoadedInstance, held: Held) -> SendEvent:
+class _Delivery(NamedTuple):
+    held_at: int
+    number: int
+    id: str
+    request: SendEvent
+
+
+def _delivery(instance: LoadedInstance, held: Held) -> _Delivery:
     it = stored_message(data := loads(held.body))
     request = SendEvent(instance.id, data["event"], it.event_id)
     assert isinstance(it.instance_id, Key)
     request.key, request.queued, request.is_internal, request.trace = it.instance_id, True, True, it.traceparent
     request.sequence_id, request.source, request.timestamp = it.sequence_id, it.source or "", data["timestamp"]
-    return request
+    return _Delivery(held.until - data["hold"], held.number, held.id, request)
 
 
-def deliver(instance: LoadedInstance, digest: str, since: int, seen: set[tuple[str, str]], applies: bool) -> None:
-    """Queue what is held for a key that the instance has had `since` a time. If it `applies`, it takes them too.
+def deliver(seen: set[tuple[str, str]], instance: LoadedInstance, since: Mapping[str, int]) -> bool:
+    """Queue the events that are held for keys of the instance, and say whether there were any.
 
-    `seen` has the event ids that the commit knows to be recorded, and is added to.
+    `since` has when it took each key. `seen` has the event ids that the commit knows to be recorded, and is added to.
     """
-    if digest not in correlation.keys_of(instance.snapshot):
-        return
     session, delivered = instance.session, set(instance.race.held if instance.race else ())
-    requests = {
-        it.id: _request_for(instance, it) for it in keys.held_for(session, digest, since) if it.id not in delivered
-    }
-    if not requests:
+    owned = since.keys() & correlation.keys_of(instance.snapshot).keys()
+    found = (held for digest in owned for held in keys.held_for(session, digest, since[digest]))
+    deliveries = sorted(_delivery(instance, each) for each in found if each.id not in delivered)
+    if not deliveries:
+        return False
+    received = keys.owners(session, [each.id for each in deliveries])
+    seen |= session.seen({(instance.id, each.request.event_id or "") for each in deliveries})
+    with _ahead_of_the_inbox(instance, deliveries):
+        for _, _, id, request in deliveries:
+            race_of(instance).held.append(id)
+            pair, count = (instance.id, request.event_id or ""), len(instance.added)
+            try:
+                request.apply(instance, id in received or pair in seen, False)
+            except DataError as error:
+                instance.add_dead_letter(request.event, request.event_id, fault_of(error))
+            if ("seen", pair) in instance.added[count:]:
+                seen.add(pair)
+    return True
+
+
+@contextmanager
+def _ahead_of_the_inbox(instance: LoadedInstance, deliveries: list[_Delivery]) -> Iterator[None]:
+    """What is queued in the block comes right after the transition that took the key, and before any timer.
+
+    It stays behind an event that has failed, and behind the inbox if that may have earlier events of its source.
+    """
+    agenda, inbox = instance.agenda, instance.agenda.inbox
+    ordered = {it.request.source for it in deliveries if (it.request.sequence_id, it.request.timestamp) != (None, None)}
+    if agenda.incidents or agenda.transition_failures or ordered & {*agenda.sequences, *agenda.timestamps}:
+        yield
         return
-    received = keys.owners(session, requests)
-    seen |= session.seen({(instance.id, each.event_id or "") for each in requests.values()})
-    for id, request in requests.items():
-        race_of(instance).held.append(id)
-        pair, count = (instance.id, request.event_id or ""), len(instance.added)
-        try:
-            request.apply(instance, id in received or pair in seen, False)
-        except DataError as error:
-            instance.add_dead_letter(request.event, request.event_id, fault_of(error))
-        if ("seen", pair) in instance.added[count:]:
-            seen.add(pair)
-    if applies:
-        transitions.catch_up(instance, drain=True)
-
-
-def deliver_for_new_keys(instance: LoadedInstance, seen: set[tuple[str, str]], applies: bool) -> None:
-    while instance.new_keys:
-        digest, *instance.new_keys = instance.new_keys
-        deliver(instance, digest, instance.now, seen, applies)
+    agenda.inbox = PagedQueue(inbox.name, inbox.decode)
+    yield
+    arrivals, agenda.inbox = list(agenda.inbox), inbox
+    for each in arrivals:
+        each.at = deliveries[0].held_at
+    inbox.front[:0] = arrivals

@@ -56,8 +56,6 @@ class Request:
 
     instance = ""
     key: Key | None = None
-    # The digest of a key whose held events the instance is given first, and since when it has had that key.
-    held: tuple[str, int] | None = None
     event_id: str | None = None
     creation: NewInstance | None = None
     trace: str | None = None
@@ -78,6 +76,8 @@ class Request:
     deadline: float | None = None
     # How its commits have gone so far: races lost, the seconds that the last took, and failures of its own.
     conflicts = 0
+    # How often it has waited a commit for an earlier request that might free a key.
+    waits_for_key = 0
     took = 0.0
     failures = 0
     not_before = 0.0
@@ -290,14 +290,6 @@ class Visit(Request):
         self.instance = id
         self.lease = lease
         self.losses = losses
-
-
-class DeliverHeld(Request):
-    waits_for_locks = False
-
-    def __init__(self, id: str, digest: str, since: int) -> None:
-        self.instance = id
-        self.held = (digest, since)
 
 
 class Renew(Request):

@@ -29,6 +29,9 @@ from perdure.processes import may_be_signal
 
 Measure = Literal["retry", "incident", "dead letter", "lost lease", "lag", "lateness"]
 
+# Queues the events that are held for some keys, given when each was taken. Only a commit has one.
+Deliver = Callable[["LoadedInstance", dict[str, int]], bool]
+
 
 class Notice(NamedTuple):
     """A record to log once the commit has succeeded. `sender` has the context variables of whoever caused it."""
@@ -57,6 +60,7 @@ class LoadedInstance:
     state_times: dict[str, int | None] | None = None
     # The correlation keys that it has taken, and whose held events it has yet to be given.
     new_keys: Sequence[str] = ()
+    deliver: Deliver | None = None
     race: Race | None = None
 
     def __init__(
@@ -139,6 +143,11 @@ class LoadedInstance:
     def keys_taken_by(self, snapshot: Snapshot) -> list[str]:
         """Raises `KeyTakenError` if another instance has one of them."""
         return correlation.new_keys(self.session, self.id, self.snapshot if self.version else None, snapshot)
+
+    def take_held_events(self) -> bool:
+        """Queue the events that are held for its new keys, and say whether there were any."""
+        since, self.new_keys = dict.fromkeys(self.new_keys, self.now), ()
+        return self.deliver is not None and self.deliver(self, since)
 
     def _time_states(self, snapshot: Snapshot) -> None:
         known = self.state_times

@@ -32,6 +32,8 @@ def catch_up(instance: LoadedInstance, drain: bool, most: int | None = None, spa
 
     The result says whether a new event could be applied now.
     """
+    if instance.new_keys:
+        instance.take_held_events()
     if next_due(instance) is None:
         return not instance.agenda.is_blocked
     # These transitions are not those of the sender whose request may have brought them about.
@@ -60,6 +62,8 @@ def _catch_up(instance: LoadedInstance, drain: bool, most: int | None, spare: in
         except (TransitionError, DataError, KeyTakenError) as error:
             # The instance cannot go on without one of its own events, so an operator hears of that at once.
             fail(instance, due, fault_of(error), due.is_from_outside and isinstance(error, TransitionError))
+        if instance.new_keys:
+            instance.take_held_events()
     return False
 
 

@@ -1,6 +1,7 @@
 """The filter `where`: checking it, and turning it into conditions on the entries of one version of a chart."""
 
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, NamedTuple
 
 from perdure.chart.data import brief, kind_name, output_data
@@ -13,6 +14,8 @@ from perdure.engine.store.search import Condition
 from perdure.errors import DataError, UsageError
 
 MAX_MEMBERS = 10_000
+# Epoch milliseconds have this many digits from April 1970 on.
+_DIGITS_OF_A_TIME = 11
 _OPERATORS = ("gt", "gte", "lt", "lte", "in", "isnull")
 
 
@@ -43,6 +46,8 @@ def _criterion(key: str, given: Any) -> Criterion:
             raise DataError(f"where[{key!r}] may have at most {MAX_MEMBERS:,} values")
     if any(isinstance(each, list | tuple | set | frozenset) for each in members):
         raise DataError(f"where[{key!r}] must be one value; to allow any of several, write {field + '__in'!r}")
+    if any(isinstance(each, timedelta) for each in members):
+        raise DataError(f"where[{key!r}] cannot compare durations; index a deadline or a number instead")
     values = output_data(members, f"where[{key!r}]")
     if any(isinstance(each, dict) for each in values):
         raise DataError(f"where[{key!r}] must be text, a number, a time, a boolean or None, not a mapping or a model")
@@ -57,6 +62,8 @@ def _text(field: str, value: Any, type: FieldType | None) -> str:
     text = sortable.of_value(value, type)
     if type in ("number", "time") and value is not None and not sortable.is_number(text):
         raise DataError(f"the field {field!r} is a {type}, and {brief(value)} is not")
+    if type == "time" and isinstance(value, str) and value.isdecimal() and len(value) < _DIGITS_OF_A_TIME:
+        raise DataError(f"{brief(value)} could be a date or epoch milliseconds; write a date as '2030-01-31'")
     return text
 
 

@@ -53,12 +53,26 @@ def holding(session: Session, digest: str) -> Holding:
     return Holding._make(map(int, session.query(sql, (digest,))[0]))
 
 
-def is_held(session: Session, id: str) -> bool:
-    return bool(session.query("SELECT 1 FROM {p}held WHERE id = ?", (id,)))
+def is_held(session: Session, id: str, now: int) -> bool:
+    return bool(session.query("SELECT 1 FROM {p}held WHERE id = ? AND until > ?", (id, now)))
 
 
-def hold(session: Session, held: Held) -> None:
-    session.query("INSERT INTO {p}held VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", held)
+def hold(session: Session, held: Held, now: int) -> bool:
+    """Says whether it was stored, which it is not while an event with its id is still waiting."""
+    sql = """INSERT INTO {p}held AS old VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
+        SET number = excluded.number, until = excluded.until, check_at = excluded.check_at, body = excluded.body
+        WHERE old.until <= ? RETURNING 1"""
+    return bool(session.query(sql, (*held, now)))
+
+
+def awaited_by(session: Session, instances: Collection[str]) -> dict[str, dict[str, int]]:
+    """For each instance, the keys that still have held events, each with when it was taken."""
+    sql = """SELECT instance, digest, at FROM {p}keys it WHERE instance {in_texts}
+        AND (SELECT max(until) FROM {p}held WHERE digest = it.digest) > at"""
+    found: dict[str, dict[str, int]] = {}
+    for instance, digest, at in session.query(sql, (dumps(list(instances)),)):
+        found.setdefault(instance, {})[digest] = at
+    return found
 
 
 def keys_to_check(session: Session, now: int, after: tuple[int, str]) -> list[tuple[int, str, str]]:
@@ -88,11 +102,15 @@ def note_held_checked(session: Session, ids: Collection[str]) -> int:
     return len(session.query(sql, (dumps(list(ids)),)))
 
 
-def expire(session: Session, letters: Collection[tuple[Held, str, int, str]]) -> list[str]:
-    """Replace held events with dead letters, each with its id, time and body. Returns the ids of the new letters."""
+def expire(session: Session, letters: Collection[tuple[Held, str, str]], now: int) -> list[str]:
+    """Replace held events with dead letters, each with its id and body. Returns the ids of the new letters."""
     session.lock(())
-    sql = (
-        "DELETE FROM {p}held WHERE id {among} SELECT id FROM {p}held WHERE id {in_texts} {unless_locked})) RETURNING id"
-    )
-    gone = {id for (id,) in session.query(sql, (dumps([held.id for held, *_ in letters]),))}
-    return session.add_dead_letters((id, at, body, id) for held, id, at, body in letters if held.id in gone)
+    gone = drop(session, [held.id for held, *_ in letters], now)
+    return session.add_dead_letters((id, now, body, id) for held, id, body in letters if held.id in gone)
+
+
+def drop(session: Session, ids: Collection[str], ended_by: int) -> set[str]:
+    """Delete the held events whose time ends by then, unless they are locked. Returns their ids."""
+    sql = """DELETE FROM {p}held WHERE id {among} SELECT id FROM {p}held
+        WHERE id {in_texts} AND coalesce(until <= ?, FALSE) {unless_locked})) RETURNING id"""
+    return {id for (id,) in session.query(sql, (dumps(list(ids)), ended_by))}

@@ -206,3 +206,35 @@ def test_the_view_gives_the_state_to_plain_sql(url, engines, clock):
         ).fetchone()
     assert found == ["c", "open", 1, 2]
     assert perdure.testing.VirtualClock(updated_at).now() == clock.now()
+
+
+def test_a_connection_that_commits_by_itself_keeps_the_instance_locked_until_it_has_written(postgres_url):
+    def is_locked():
+        return not other.execute("SELECT FROM perdure.instances FOR UPDATE SKIP LOCKED").fetchall()
+
+    states = {"a": {"on": {"GO": {"guard": "is_locked", "target": "b"}}}, "b": {}}
+    machine = perdure.load({"id": "m", "initial": "a", "states": states}, guards={"is_locked": is_locked})
+    with (
+        perdure.Engine(postgres_url, [machine]) as engine,
+        psycopg.connect(postgres_url, autocommit=True) as connection,
+        psycopg.connect(postgres_url, autocommit=True) as other,
+    ):
+        engine.start("m", "i")
+        for outcome in ("applied", "ignored"):
+            assert engine.send("i", "GO", connection=connection).outcome == outcome
+            assert not is_locked()
+
+
+def test_a_connection_may_have_raw_cursors(postgres_url):
+    async def send():
+        async with (
+            perdure.AsyncEngine(postgres_url, [counter()]) as engine,
+            await psycopg.AsyncConnection.connect(postgres_url, cursor_factory=psycopg.AsyncRawCursor) as connection,
+        ):
+            await engine.send("c", "ADD", connection=connection)
+
+    with perdure.Engine(postgres_url, [counter()]) as engine:
+        with psycopg.connect(postgres_url, cursor_factory=psycopg.RawCursor) as connection:
+            engine.send("c", "ADD", start="counter", connection=connection)
+        asyncio.run(send())
+        assert engine.get("c").version == 3

@@ -30,7 +30,16 @@ def scheme_of(alias: str) -> str:
     return vendor
 
 
+def _refuse_if_blocked(alias: str) -> None:
+    """Raise as the ORM does in a test that may not use the database, whose settings may still name the real one."""
+    # The test runners put their refusal in `ensure_connection`. A worker must start while the database is down.
+    probe = db.connections[alias].copy()
+    probe.connect = lambda: None
+    probe.ensure_connection()
+
+
 def url_of(alias: str) -> str:
+    _refuse_if_blocked(alias)
     connection = db.connections[alias]
     if scheme_of(alias) == "sqlite":
         if connection.is_in_memory_db():

@@ -8,11 +8,19 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 from django import db
+
+from perdure.engine.backend import is_attempt_given_up
+from perdure.errors import StoreError
+from perdure.logs import logger
+
+# In seconds: how long an attempt waits for a permit before that is logged.
+_PATIENCE = 10.0
 
 
 @contextmanager
@@ -25,6 +33,7 @@ def closing_connections() -> Iterator[None]:
         for connection in db.connections.all(initialized_only=True):
             if connection.connection is not None and connection not in kept:
                 connection.queries_log.clear()
+                connection.errors_occurred = False
                 with suppress(db.Error):
                     connection.close()
 
@@ -51,14 +60,25 @@ class _Permit:
     def __init__(self, permits: threading.Semaphore) -> None:
         self.permits = permits
         self.lock = threading.Lock()
-        self.is_taken = False
+        self.is_taken = self.is_waived = False
 
     def take(self) -> None:
+        """An attempt that is given up while it waits goes no further. One that is cleaning up after that may."""
+        was_given_up, has_warned = is_attempt_given_up(), False
         with self.lock:
-            self.is_taken = self.is_taken or self.permits.acquire()
+            while not (self.is_taken or self.is_waived):
+                self.is_taken = self.permits.acquire(timeout=_PATIENCE)
+                if is_attempt_given_up() and not was_given_up:
+                    self.release()
+                    raise StoreError("the attempt timed out or was cancelled while it waited for a connection")
+                if not (self.is_taken or has_warned):
+                    has_warned = True
+                    message = "A function has waited %.0f seconds for one of PERDURE['MAX_CONNECTIONS'] to come free"
+                    logger.warning(message, _PATIENCE)
 
     def release(self) -> None:
         if self.is_taken:
+            self.is_taken = False
             self.permits.release()
 
     @contextmanager
@@ -69,6 +89,17 @@ class _Permit:
                 # Django has a signal only for a connection that has been made already.
                 stack.enter_context(preceded(connection, "connect", self.take))
             yield
+
+
+_permit: ContextVar[_Permit | None] = ContextVar("perdure_permit", default=None)
+
+
+def waive_permit() -> None:
+    """Stop counting the calling attempt. It keeps its connections, which may have a cursor, a lock or a transaction."""
+    if permit := _permit.get():
+        with permit.lock:
+            permit.is_waived = True
+            permit.release()
 
 
 class _SyncThread(ThreadPoolExecutor):
@@ -96,13 +127,14 @@ def _attempt(permits: threading.Semaphore, inner: Callable[[], AbstractContextMa
     permit, context = _Permit(permits), ThreadSensitiveContext()
     # This is `async with context`, which would wait at its end, where a cancellation would lose the function's result.
     thread = SyncToAsync.context_to_thread_executor[context] = _SyncThread(permit)
-    token = SyncToAsync.thread_sensitive_context.set(context)
+    token, own_token = SyncToAsync.thread_sensitive_context.set(context), _permit.set(permit)
     try:
         with permit.on_this_thread(), inner():
             yield
     finally:
         thread.end()
         SyncToAsync.thread_sensitive_context.reset(token)
+        _permit.reset(own_token)
 
 
 def around_attempt(

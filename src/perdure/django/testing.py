@@ -8,10 +8,10 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 from django import db
-from django.conf import settings
-from django.test import TestCase, override_settings
+from django.test import TestCase
 
 from perdure.django import engines
+from perdure.errors import PerdureError, TransitionError
 from perdure.testing import VirtualClock
 
 __all__ = ["run_until_idle", "virtual_clock"]
@@ -26,7 +26,7 @@ def run_until_idle() -> None:
     Raises:
         StoreError: The database cannot be used.
     """
-    engines.current().work_inline(_call)
+    engines.current().work_inline(_call, _around_step)
 
 
 @contextmanager
@@ -41,16 +41,33 @@ def virtual_clock(now: int | str | datetime | None = None) -> Iterator[VirtualCl
         clock.advance("30 days")
         run_until_idle()
     """
-    clock, given = VirtualClock(datetime.now(UTC) if now is None else now), getattr(settings, "PERDURE", {})
-    with override_settings(PERDURE={**given, "OPTIONS": {**given.get("OPTIONS", {}), "clock": clock}}):
+    clock = VirtualClock(datetime.now(UTC) if now is None else now)
+    with engines.on_clock(clock):
         yield clock
 
 
-def _call(function: Callable[[], Any]) -> Any:
+@contextmanager
+def _as_in_worker() -> Iterator[None]:
     with ExitStack() as stack:
         for connection in db.connections.all(initialized_only=True):
             if connection.in_atomic_block:
                 stack.enter_context(_like_autocommit(connection))
+        yield
+
+
+@contextmanager
+def _around_step(is_locking: bool) -> Iterator[None]:
+    try:
+        with _as_in_worker():
+            yield
+    except PerdureError:
+        raise
+    except Exception as error:
+        raise TransitionError(f"an on_commit callback raised {error!r}") from error
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    with _as_in_worker():
         result = function()
         return async_to_sync(_awaited)(result) if inspect.isawaitable(result) else result
 

@@ -18,7 +18,7 @@ from perdure.engine.admin import dead_letters, schedules
 from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.engine.arguments import Filters, chart_id, identifier
 from perdure.engine.async_engine import AsyncEngine
-from perdure.engine.borrowing import Borrower, BorrowingEngine
+from perdure.engine.borrowing import Borrower, BorrowingEngine, is_attempt_given_up
 from perdure.engine.engine import Engine
 from perdure.engine.instance import edits, entries, incidents, journal, views
 from perdure.engine.instance.journal import Moment
@@ -32,7 +32,7 @@ from perdure.engine.settings import Settings
 from perdure.engine.store import counts, lists, open_store
 from perdure.engine.store.base import Session
 from perdure.engine.store.counts import PlaceCount, Tally, total
-from perdure.engine.store.errors import DatabaseError, LockedError
+from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
 from perdure.engine.store.sqlite import SqliteStore
 from perdure.engine.worker.worker import Worker
@@ -42,6 +42,7 @@ __all__ = [
     "Backend",
     "Borrower",
     "BorrowingEngine",
+    "ConnectionLostError",
     "DatabaseError",
     "LockedError",
     "Moment",
@@ -50,6 +51,7 @@ __all__ = [
     "Settings",
     "Tally",
     "Undeliverable",
+    "is_attempt_given_up",
     "total",
 ]
 

@@ -1,6 +1,8 @@
 """An engine that lives inside a web framework: it is made at its first use, and runs on the framework's connections."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -11,7 +13,17 @@ from perdure.engine.engine import Engine
 from perdure.engine.queries.selection import Selection
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.borrowed import BorrowedStore
+from perdure.engine.worker.event_loop import current_job
 from perdure.engine.worker.inline import Caller, InlineCommitter, InlineWorker
+from perdure.engine.worker.jobs import Job
+
+AroundStep = Callable[[bool], AbstractContextManager[Any]]
+
+
+def is_attempt_given_up() -> bool:
+    """Whether the worker no longer wants the outcome of the function that calls this."""
+    job = current_job.get()
+    return isinstance(job, Job) and (job.is_over or (job.supervision.is_interrupted and not job.supervision.settles))
 
 
 class _BorrowingRuntime(Runtime):
@@ -24,10 +36,13 @@ class _BorrowingRuntime(Runtime):
 class Borrower:
     """The machines and options of an engine, on the connections that `connection` gives to each thread."""
 
-    def __init__(self, like: Engine, connection: Callable[[], Any]) -> None:
+    def __init__(self, like: Engine, connection: Callable[[], Any], name: str, around_step: AroundStep) -> None:
+        """`name` is what errors call the database."""
         own = like._runtime
-        self._store = BorrowedStore(own.store, connection)
-        self._runtime = _BorrowingRuntime(self._store, own.catalog.given, own.settings)
+        self._store = BorrowedStore(own.store, connection, name)
+        self._runtime = _BorrowingRuntime(
+            self._store, own.catalog.given, replace(own.settings, around_step=around_step)
+        )
 
     def upgrade(self) -> None:
         """Create the tables, or bring them up to date."""
@@ -42,9 +57,10 @@ class Borrower:
         selection = Selection(self._runtime, chart=chart, state=state, status=status)
         return self._store.ids_in([each.place for each in self._runtime.read(selection.places)])
 
-    def work_inline(self, caller: Caller) -> None:
+    def work_inline(self, caller: Caller, around_step: AroundStep) -> None:
         """As `work(until_idle=True)`, but on this thread alone. Each function is called through `caller`."""
-        runtime = Runtime(self._store, self._runtime.catalog.given, self._runtime.settings, InlineCommitter)
+        settings = replace(self._runtime.settings, around_step=around_step)
+        runtime = Runtime(self._store, self._runtime.catalog.given, settings, InlineCommitter)
         InlineWorker(cast(InlineCommitter, runtime.committer), caller).run(partial(firing.fire, runtime))
 
 

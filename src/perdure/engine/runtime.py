@@ -4,7 +4,6 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -215,10 +214,10 @@ class _JoinedRuntime(Runtime):
                 self.define(machine)
         conflicts = 0
         while requests:
-            with self.session() as session:
+            with self._lent.transaction(), self.session() as session:
                 commit = Commit(session, self.catalog, self.settings)
                 commit.perform(requests, sorted({each.instance for each in requests}))
-                reporting.report(commit, lambda: nullcontext(session))
+            reporting.report(commit, self.session)
             requests = [each for each in requests if each.instance in commit.lost or each in commit.postponed]
             conflicts += bool(commit.lost)
             if conflicts >= _MAX_CALLER_CONFLICTS:

@@ -47,6 +47,8 @@ class Settings:
     chance: Callable[[], float] = random.random
     # Makes a context manager for each commit and each read, since guards, assignments and delays run in those.
     around_session: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # Makes one for each transition. It is told whether the commit may be holding locks meanwhile.
+    around_step: Callable[[bool], AbstractContextManager[Any]] | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.retry, Retry):

@@ -3,10 +3,13 @@
 import io
 import json
 import uuid
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stderr, suppress
+from unittest import mock
 
+from django.conf import settings
 from django.core.management import call_command
-from django.db import connection, transaction
+from django.core.management.base import SystemCheckError
+from django.db import IntegrityError, connection, transaction
 from django.db.models import CharField, Value
 from django.db.models.functions import Concat
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
@@ -14,7 +17,7 @@ from django.test import SimpleTestCase, TestCase, TransactionTestCase
 import perdure
 from perdure.django import engine, in_state
 from perdure.django.testing import run_until_idle, virtual_clock
-from tests.django_app.desk.flows import KINDS, door
+from tests.django_app.desk.flows import KINDS, door, hooks
 from tests.django_app.desk.models import Note
 
 OPEN_DOORS = Note.objects.filter(in_state(door, "open"))
@@ -28,6 +31,64 @@ class Cases:
     def setUp(self):
         self.assertEqual((engine.list(), engine.schedules()), ([], []), "an earlier test has left something")
         self.clock = self.enterContext(virtual_clock("2030-01-01"))
+        self.addCleanup(hooks.clear)
+
+    def test_an_update_may_open_a_transaction(self):
+        hooks["update"] = lambda it: Note.objects.get_or_create(text=f"at {it.notes}")
+        engine.send("h", "COUNT", start="hooked")
+        self.assertEqual([each.outcome for each in engine.send_many([("h", "COUNT")] * 2)], ["applied"] * 2)
+        self.assertEqual((engine.get("h").context["notes"], texts()), (2, ["at -1", "at 0", "at 1"]))
+
+    def test_an_updates_failed_statement_leaves_the_transaction_usable(self):
+        Note.objects.create(text="taken")
+        hooks["update"] = hooks["finish"] = lambda it: [Note.objects.create(text=each) for each in ("new", "taken")]
+        engine.start("hooked", "h")
+        with self.assertLogs("perdure"):
+            with transaction.atomic():
+                self.assertRaisesRegex(perdure.TransitionError, "IntegrityError", engine.send, "h", "COUNT")
+                self.assertRaisesRegex(perdure.TransitionError, "IntegrityError", engine.can, "h", "COUNT")
+                self.assertEqual(texts(), ["taken"])
+                engine.send("h", "WORK")
+            run_until_idle()
+        self.assertEqual(engine.get("h").incident.kind, "transition")
+
+    def test_an_update_may_catch_its_statements_error(self):
+        Note.objects.create(text="taken")
+        hooks["update"] = lambda it: self.assertRaises(IntegrityError, Note.objects.create, text="taken")
+        self.assertEqual(engine.send("h", "COUNT", start="hooked").outcome, "applied")
+        self.assertEqual(engine.get("h").context["notes"], 0)
+
+    def test_the_on_commit_callback_of_a_workers_update_runs(self):
+        hooks["finish"] = lambda it: transaction.on_commit(lambda: Note.objects.create(text="called"))
+        engine.send("h", "WORK", start="hooked")
+        run_until_idle()
+        self.assertEqual(texts(), ["called"])
+
+    def test_a_clock_may_end_before_an_override_that_began_after_it(self):
+        with ExitStack() as overrides:
+            with virtual_clock("2040-01-01"):
+                overrides.enter_context(self.settings(SOMETHING=1))
+                self.assertGreater(engine.start(door).entered_at, self.clock.now())
+            self.assertEqual(engine.start(door).entered_at, self.clock.now())
+        with self.settings(PERDURE=settings.PERDURE):
+            self.assertEqual(engine.start(door).entered_at, self.clock.now())
+
+    def test_an_earlier_version_is_read_and_run_with_no_other_connection(self):
+        states = {"shut": {"after": {"1m": "gone"}}, "gone": {"type": "final"}}
+        earlier = perdure.load({"id": "door", "initial": "shut", "states": states})
+        with self.settings(PERDURE=settings.PERDURE | {"CHARTS": [earlier]}):
+            engine.start("door", "d")
+        self.clock.advance("1m")
+        with mock.patch("psycopg.Connection.connect", side_effect=AssertionError), mock.patch("os.mkdir", None):
+            run_until_idle()
+            self.assertEqual(engine.get("d").state, "gone")
+
+    def test_a_misspelt_chart_is_warned_of(self):
+        with self.assertLogs("perdure", "WARNING") as logs:
+            self.assertEqual((texts(Note.objects.filter(in_state("dor"))), engine.list(chart="dor")), ([], []))
+        self.assertEqual(["no chart 'dor'; did you mean 'door'" in each for each in logs.output], [True, True])
+        with self.assertNoLogs("perdure"):
+            engine.list(chart="door")
 
     def test_calls_join_the_transaction(self):
         engine.start(door, "kept")
@@ -145,3 +206,19 @@ class WithoutDatabase(SimpleTestCase):
 
     def test_the_engine_is_blocked_as_the_orm_is(self):
         self.assertRaisesRegex(AssertionError, "not allowed", engine.start, door)
+
+    def test_the_commands_are_blocked_too(self):
+        with self.assertRaises(SystemExit), redirect_stderr(io.StringIO()) as printed:
+            call_command("perdure", "cancel", "real")
+        self.assertIn("not allowed", printed.getvalue())
+
+    def test_a_bad_setting_fails_the_system_check(self):
+        for given, message in [
+            ({"CHART": []}, "unknown key 'CHART'; did you mean 'CHARTS'"),
+            ({"CHARTS": ["nowhere.door"]}, "'nowhere.door', which cannot be imported"),
+            ({"CHARTS": ["json.loads"]}, "is no chart"),
+            ({"OPTIONS": {"url": "sqlite://"}}, "unknown key 'url'"),
+            ({"DATABASE": "other"}, "DATABASES does not have"),
+        ]:
+            with self.settings(PERDURE=given), self.assertRaisesRegex(SystemCheckError, message):
+                call_command("check")

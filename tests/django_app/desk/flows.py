@@ -130,3 +130,36 @@ keyed.state("waiting").on("END", to=keyed.final("done"))
 
 parent = perdure.Chart("parent", Named)
 parent.state("waiting").invoke_child(every).done(to=parent.final("done"))
+
+# A test says what this chart's functions do, by their names.
+hooks = {}
+hooked = perdure.Chart("hooked", Named)
+resting, busy = hooked.state("resting"), hooked.state("busy")
+resting.on("WORK", to=busy)
+resting.on("AWAIT", to=(awaiting := hooked.state("awaiting")))
+hooked.on("LEAVE", to=resting)
+
+
+def hook(name, it):
+    return hooks.get(name, lambda it: None)(it)
+
+
+@hooked.on("COUNT")
+def update(it: Named):
+    hook("update", it)
+    it.notes += 1
+
+
+@busy.invoke
+def work(it: Named):
+    hook("work", it)
+
+
+@awaiting.invoke
+async def await_work(it: Named):
+    await sync_to_async(hook)("work", it)
+
+
+@work.done(to=hooked.final("done"))
+def finish(it: Named):
+    hook("finish", it)

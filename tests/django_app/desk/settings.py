@@ -1,4 +1,3 @@
-import json
 import os
 
 INSTALLED_APPS = ["perdure.django", "tests.django_app.desk"]
@@ -6,7 +5,7 @@ DEFAULT_AUTO_FIELD = "django.db.models.AutoField"
 SECRET_KEY = "test"
 if "PGDATABASE" in os.environ:
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": os.environ["PGDATABASE"]}
-    database["OPTIONS"] = {"application_name": "the ORM & co", **json.loads(os.environ.get("DESK_OPTIONS", "{}"))}
+    database["OPTIONS"] = {"application_name": "the ORM & co"}
 else:
     database = {"ENGINE": "django.db.backends.sqlite3", "NAME": os.environ["DESK_FILE"]}
     database["OPTIONS"] = {"transaction_mode": "IMMEDIATE"}
@@ -14,7 +13,7 @@ DATABASES = {"default": {**database, "CONN_MAX_AGE": None}}
 
 FLOWS = "tests.django_app.desk.flows"
 PERDURE = {
-    "CHARTS": [f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "keyed", "parent")],
+    "CHARTS": [f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "keyed", "parent", "hooked")],
     "MAX_CONNECTIONS": 3,
     "OPTIONS": {"on_emit": f"{FLOWS}.emitted", "schema": "flows"},
-} | json.loads(os.environ.get("DESK_PERDURE", "{}"))
+}

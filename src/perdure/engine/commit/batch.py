@@ -240,7 +240,7 @@ class Commit:
         assert creation
         machine, now = creation.machine, self.now
         input = creation.input if creation.is_checked else machine.accept_input(creation.input)
-        step = contained(machine.begin, input, now, self.settings.deps)
+        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps)
         self.catalog.store(self.session, machine)
         row = _BLANK_ROW._replace(
             id=id,

@@ -23,6 +23,7 @@ from perdure.engine.instance.snapshots import Stored
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import IncidentKind
 from perdure.engine.settings import Settings
+from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, Race
 from perdure.errors import DataError, Refusal, TransitionError
 from perdure.processes import may_be_signal
@@ -40,10 +41,13 @@ class Notice(NamedTuple):
     sender: Context | None
 
 
-def contained(transition: Callable[..., Step], *arguments: Any) -> Step:
+def contained(settings: Settings, session: Session, transition: Callable[..., Step], *arguments: Any) -> Step:
     """A guard that exits or is cancelled fails only its own event."""
     try:
-        return transition(*arguments)
+        if settings.around_step is None:
+            return transition(*arguments)
+        with settings.around_step(session.in_transaction()):
+            return transition(*arguments)
     except BaseException as error:
         if isinstance(error, Exception) or may_be_signal(error):
             raise
@@ -127,7 +131,8 @@ class LoadedInstance:
         """With `scratch` the step may change the current ledger in place, so it has to be recorded."""
         if scratch is not None and self.frame_size + self.context_size + 2 * MAX_EVENT_SIZE >= MAX_SNAPSHOT_SIZE:
             scratch = None  # the snapshot might turn out too large, and the step then has to be undone
-        return contained(self.machine.step, self.snapshot, event, self.time, self.settings.deps, None, scratch)
+        settings, step = self.settings, self.machine.step
+        return contained(settings, self.session, step, self.snapshot, event, self.time, settings.deps, None, scratch)
 
     def adopt(self, snapshot: Snapshot) -> None:
         """Take a snapshot that no transition made. Raises `KeyTakenError`, having changed nothing."""

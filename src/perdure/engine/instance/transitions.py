@@ -14,6 +14,7 @@ from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.store.errors import ConnectionLostError
 from perdure.errors import DataError, KeyTakenError, TransitionError
 
 # One busy instance must not make a commit long for all the others.
@@ -59,7 +60,8 @@ def _catch_up(instance: LoadedInstance, drain: bool, most: int | None, spare: in
             _apply(instance, due, scratch)
         except (TransitionError, DataError, KeyTakenError) as error:
             # The instance cannot go on without one of its own events, so an operator hears of that at once.
-            fail(instance, due, fault_of(error), due.is_from_outside and isinstance(error, TransitionError))
+            retried = TransitionError if due.is_from_outside else ConnectionLostError
+            fail(instance, due, fault_of(error), isinstance(error, retried))
     return False
 
 

@@ -38,6 +38,14 @@ def _none_of(chart: str | None) -> str:
     return "no chart" if chart is None else f"no version of chart {chart!r}"
 
 
+def _unknown_chart(session: Session, catalog: Catalog, chart: str | None) -> str | None:
+    """A warning, if neither the engine nor the database has the chart."""
+    if chart is None or chart in catalog.current or session.definitions(chart):
+        return None
+    fix = choices(chart, {each.id for each in catalog.versions(session, None)})
+    return f"there is no chart {chart!r}" + (f"; {fix}" if fix else "")
+
+
 def unknown_state(session: Session, catalog: Catalog, chart: str | None, state: str) -> str | None:
     """A warning, if no version of the chart has the state."""
 
@@ -113,7 +121,9 @@ class Selection:
     def places(self, session: Session) -> list[Place]:
         """Those that fit the chart, state, status and version."""
         places = [each for each in session.places() if self.chart in (None, each.chart)]
-        if self.state is not None:
+        if not places and (warning := _unknown_chart(session, self.catalog, self.chart)):
+            logger.warning("The filter matches nothing: %s", warning)
+        elif self.state is not None:
             named = (each for each in places if self.state in each.state)
             places = [each for each in named if _is_in(self._configuration(session, each), self.state)]
             if not places and (warning := unknown_state(session, self.catalog, self.chart, self.state)):

@@ -21,8 +21,8 @@ class BorrowedStore(Store):
 
     migrate = False
 
-    def __init__(self, like: Store, connection: Callable[[], Any]) -> None:
-        """`like` gives the dialect and the schema, and is never connected."""
+    def __init__(self, like: Store, connection: Callable[[], Any], name: str) -> None:
+        """`like` gives the dialect and the schema, and is never connected. `name` is for errors."""
         self.connection = connection
         self.schema, self.poll_interval = like.schema, like.poll_interval
         self.is_checked = False
@@ -30,7 +30,7 @@ class BorrowedStore(Store):
         self.spelled: Callable[[str], str]
         self.extra_migrations: Sequence[Sequence[str]]
         if isinstance(like, SqliteStore):
-            self.join, self.spelled = partial(JoinedSqliteSession, like), sqlite_sql.spelled
+            self.join, self.spelled = partial(JoinedSqliteSession, like, name=name), sqlite_sql.spelled
             self.extra_migrations = sqlite_sql.EXTRA_MIGRATIONS
         else:
             from perdure.engine.store import postgres, postgres_sql
@@ -51,7 +51,9 @@ class BorrowedStore(Store):
         if not self.is_checked:
             self.upgrade(migrate=False)
             self.is_checked = True
-        return self.join(given)
+        session = self.join(given)
+        session.outside = None  # it would be on `like`, which is another database
+        return session
 
     def upgrade(self, migrate: bool = True) -> None:
         with self.join(lent(self.connection())) as session:

@@ -1,6 +1,6 @@
 """The ways in which a store fails, by what can be done about them."""
 
-from perdure.errors import ConflictError, StoreError
+from perdure.errors import ConflictError, StoreError, TransitionError
 
 
 class DatabaseError(StoreError):
@@ -25,3 +25,7 @@ class LockedError(UnavailableError):
 
 class CallerConflictError(DatabaseError, ConflictError):
     """Another transaction got in the way of the caller's, which has to be run again."""
+
+
+class ConnectionLostError(TransitionError):
+    """A guard or assignment has lost a connection of its own, so the same transition may succeed later."""

@@ -6,12 +6,13 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from perdure.engine.store.errors import DatabaseError
+from perdure.engine.store.errors import CallerConflictError, DatabaseError
 from perdure.errors import UsageError
 from perdure.processes import fulfil
 
@@ -64,8 +65,22 @@ class Lent:
         if self.dialect == "postgres" and raw.pgconn.pipeline_status:
             raise UsageError("connection= cannot be used inside a pipeline, since each answer is needed at once")
 
+    def transaction(self) -> AbstractContextManager[None]:
+        """What goes around a commit, if the connection's library has to know of each transaction."""
+        return contextlib.nullcontext()
+
+    def cursor(self) -> Any:
+        """One of the connection's own kind, which may suit a pooler, unless that kind does not take `%s`."""
+        if self.dialect == "postgres":
+            import psycopg
+
+            for raw, plain in ((psycopg.RawCursor, psycopg.Cursor), (psycopg.AsyncRawCursor, psycopg.AsyncCursor)):
+                if raw in getattr(self.raw.cursor_factory, "__mro__", ()):
+                    return plain(self.raw)
+        return self.raw.cursor()
+
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> Answer:
-        with contextlib.closing(self.raw.cursor()) as cursor:
+        with contextlib.closing(self.cursor()) as cursor:
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             cursor.execute(sql, parameters)
             return Answer(cursor.rowcount, cursor.description, [] if cursor.description is None else cursor.fetchall())
@@ -84,6 +99,34 @@ class Lent:
     def commits_by_itself(self) -> bool:
         """Whether a SQLite statement outside a transaction is committed at once."""
         return self.raw.isolation_level is None or getattr(self.raw, "autocommit", None) is True
+
+
+class _DjangoLent(Lent):
+    def __init__(self, wrapper: Any) -> None:
+        super().__init__(wrapper.connection)
+        self.wrapper, self.name = wrapper, f"the database {wrapper.alias!r}"
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """A guard's `atomic` would fail inside a transaction that Django has not begun, or would commit it."""
+        from django import db
+
+        wrapper = self.wrapper
+        if not wrapper.autocommit or wrapper not in db.connections.all(initialized_only=True):
+            yield
+            return
+        try:
+            with db.transaction.atomic(wrapper.alias):
+                if self.dialect == "postgres" and self.raw.isolation_level is not None:
+                    # At a higher level, a wait for the instance's lock would end in a conflict.
+                    wrapper.cursor().execute("SET TRANSACTION ISOLATION LEVEL READ COMMITTED")
+                yield
+                # Django would roll back without a word.
+                if wrapper.needs_rollback:
+                    raise DatabaseError("a statement of a guard or assignment has failed the transaction")
+        except db.Error as error:
+            is_busy = getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY")
+            raise (CallerConflictError if is_busy else DatabaseError)(f"{self.name}: {error}") from error
 
 
 def sqlite_name(path: str) -> str:
@@ -113,7 +156,7 @@ def lent(connection: Any) -> Lent:
     elif "django" in libraries and hasattr(connection, "ensure_connection"):
         connection.ensure_connection()
         connection.validate_no_broken_transaction()
-        connection = connection.connection
+        return _DjangoLent(connection)
     if hasattr(connection, "__aenter__"):
         raise UsageError("this connection is async, so it needs perdure.AsyncEngine")
     return Lent(connection)
@@ -133,7 +176,7 @@ class _Bridge(Lent):
     async def _execute(self, sql: str, parameters: Sequence[Any]) -> Answer:
         if self.is_abandoned and not sql.startswith(("ROLLBACK", "RELEASE")):
             raise DatabaseError("the call was cancelled")
-        async with self.raw.cursor() as cursor:
+        async with self.cursor() as cursor:
             cursor.row_factory = _tuples if self.dialect == "postgres" else None
             await cursor.execute(sql, parameters)
             count, columns = cursor.rowcount, cursor.description

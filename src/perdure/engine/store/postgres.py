@@ -296,12 +296,12 @@ class JoinedPostgresSession(_Reads):
 
     def lock(self, ids: Collection[str]) -> None:
         """The caller's transaction stalls nobody else, so it waits its turn, for up to `store_timeout`."""
+        if self.lent.raw.autocommit and self.status == TransactionStatus.IDLE:
+            # The caller has no transaction, so a lock would end with its statement.
+            self.has_begun, self.has_limited_waits = True, None
+            self.run("BEGIN ISOLATION LEVEL READ COMMITTED")
         if ids:
             self.query(postgres_sql.LOCK, (dumps(list(ids)),))
-        elif self.lent.raw.autocommit and self.status == TransactionStatus.IDLE:
-            # The caller has no transaction. A batch is one statement, but other writes are several that go together.
-            self.has_begun, self.has_limited_waits = True, None
-            self.run("BEGIN")
 
     def lock_name(self, name: str) -> None:
         """What follows can be undone alone, as a failed import has to be. Savepoints are too dear for every call."""

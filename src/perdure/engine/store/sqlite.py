@@ -196,8 +196,10 @@ class SqliteSession(Session):
 class JoinedSqliteSession(SqliteSession):
     """A savepoint in the caller's transaction. If there is none yet it begins one, as a write of theirs would."""
 
-    def __init__(self, store: "SqliteStore", lent: Lent) -> None:
+    def __init__(self, store: "SqliteStore", lent: Lent, name: str | None = None) -> None:
+        """`name` is what errors call the database, if that is not the store's file."""
         super().__init__(store, lent)
+        self.name = name or store.path
         self.lent = lent
         self.outside = store.session
         self.is_open = self.has_begun = False
@@ -209,7 +211,7 @@ class JoinedSqliteSession(SqliteSession):
                 self.run(statement)
 
     def fault(self, error: sqlite3.Error) -> StoreError:
-        fault = fault_of(self.store.path, error)
+        fault = fault_of(self.name, error)
         is_busy = isinstance(fault, UnavailableError)
         return CallerConflictError(f"{fault}; run your transaction again") if is_busy else fault
 

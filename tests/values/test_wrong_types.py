@@ -47,10 +47,12 @@ def raw_errors(make_call, fitting):
 
 
 FILTERS = {"chart": "m", "state": "gone", "status": None, "older_than": None, "parent": None, "id_prefix": None}
+FILTERS |= {"where": None}
 ENGINE_CALLS = {
     "can": {"id": "a", "event": "GO"},
     "cancel": {"id": "done"},
     "cancel_many": FILTERS,
+    "count": FILTERS,
     "dead_letters": {},
     "edit": {"id": "a", "fields": {"x": 1}, "reason": "test"},
     "enqueue": {"id": "b", "event": "GO", "source": None, "timestamp": None, "start": None, "input": None},

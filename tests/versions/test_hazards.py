@@ -3,6 +3,7 @@ import pytest
 import perdure
 from perdure import Migration
 from perdure.engine.queries import listing
+from perdure.engine.queries.listing import outlines
 from tests.engine.charts import counter
 from tests.versions.charts import MIGRATION, first, second
 
@@ -54,8 +55,8 @@ def test_cancelling_in_bulk_does_not_widen_its_filters(old, filters):
 
 
 def test_cancelling_in_bulk_spares_an_instance_that_has_moved_on(old, monkeypatch):
-    def overtaken(runtime, **filters):
-        found = perdure.Engine.list(old, **filters)
+    def overtaken(selection, after):
+        found = outlines(selection, after)
         old.send("p", "LEAVE")
         return found
 
@@ -64,8 +65,8 @@ def test_cancelling_in_bulk_spares_an_instance_that_has_moved_on(old, monkeypatc
 
 
 def test_cancelling_a_version_spares_an_instance_that_was_migrated_meanwhile(engines, old, monkeypatch):
-    def overtaken(runtime, **filters):
-        found = perdure.Engine.list(old, **filters)
+    def overtaken(selection, after):
+        found = outlines(selection, after)
         engines(parent("2", job=counter())).migrate("parent")
         return found
 

@@ -103,7 +103,7 @@ def offer(host):
 def test_a_full_inbox_does_not_keep_out_the_result_that_settle_waits_for(server):
     began, release = threading.Event(), threading.Event()
     work = {"invoke": {"src": "charge", "settle": True}, "on": {"GO": "end"}}
-    machine = perdure.load(chart(work=work), actors={"charge": lambda: began.set() or release.wait(90)})
+    machine = perdure.load(chart(work=work), actors={"charge": lambda: began.set() or release.wait(170)})
     with server.open_host([machine]) as host:
         host.start("subject", "a")
         until(began.is_set)

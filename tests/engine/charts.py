@@ -68,7 +68,7 @@ class Flaky:
     def __call__(self, effect):
         self.attempts.append(effect)
         if len(self.attempts) <= self.failures:
-            raise self.error
+            raise self.error.with_traceback(None)  # or its traceback would grow with every attempt
         return self.output
 
 

@@ -21,7 +21,9 @@ def fan_out(work, id="task", **keys):
 
 def start_many(engine, chart, tenant, count, **context):
     ids = [f"{tenant}-{number}" for number in range(count)]
-    messages = [perdure.Message(id, "NOTHING", start=chart, input={"tenant": tenant, **context}) for id in ids]
+    messages = [
+        perdure.Message(id, "NOTHING", start=chart, input={"id": id, "tenant": tenant, **context}) for id in ids
+    ]
     assert {each.outcome for each in engine.send_many(messages)} <= {"ignored", "applied"}
     return ids
 

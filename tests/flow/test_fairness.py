@@ -73,10 +73,11 @@ def test_charts_take_turns(engines, limits):
 
 @pytest.mark.parametrize("kind", ["timers", "events"])
 def test_timers_and_queued_events_take_turns_and_go_by_priority(engines, clock, kind):
-    order = []
+    first_calls = {}
 
     def note(context):
-        order.append(context["tenant"])
+        # A guard is called again if its commit is lost.
+        first_calls.setdefault(context["id"], context["tenant"])
         return True
 
     go = {"target": "gone", "guard": "note"}
@@ -90,6 +91,7 @@ def test_timers_and_queued_events_take_turns_and_go_by_priority(engines, clock, 
         clock.advance(1)
     clock.advance("1h" if kind == "timers" else 0)
     engines(machine, clock=clock).work(until_idle=True)
+    order = list(first_calls.values())
     assert (order[:150], order[-150:], len(order)) == (["urgent"] * 150, ["low"] * 150, 901)
     assert "small" in order[150:152]
 

@@ -3,6 +3,7 @@
 import io
 import re
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,8 @@ import pytest
 import perdure
 from perdure import Limit
 from perdure.engine.scheduling import choosing
+from perdure.engine.scheduling.permits import Pace, Permits
+from perdure.engine.store.errors import UnknownOutcomeError
 from perdure.engine.worker.slots import Slots
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
@@ -219,9 +222,77 @@ def test_a_call_that_has_missed_its_time_is_given_back_and_costs_no_attempt(engi
     )
     engine.start("task")
     engine.work(until_idle=True)
-    assert attempts == ["missed"]
-    passing(clock, "100ms", 2, engine)
     assert attempts == ["missed", 1]
+
+
+def once(monkeypatch, owner, name, stand_in):
+    """`stand_in` takes the place of a method, which it is given, until it returns something other than `None`."""
+    real = getattr(owner, name)
+
+    def method(*arguments):
+        monkeypatch.setattr(owner, name, real)
+        if (result := stand_in(real, *arguments)) is not None:
+            return result
+        monkeypatch.setattr(owner, name, method)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, method)
+
+
+@pytest.mark.parametrize("mishap", ["freeze", "freeze past the lease", "lost race", "lost reply"])
+@pytest.mark.parametrize("per", [None, PER_TENANT])
+def test_a_booked_start_that_was_not_used_is_given_back(engines, clock, monkeypatch, mishap, per):
+    calls = Calls(clock)
+    engine = engines(task(calls), limits={"work": Limit(rate="1/h", per=per)}, clock=clock, lease="10s")
+    tenants = ["a", "b", "c"] if per else ["a"]
+    for tenant in tenants:
+        start_many(engine, "task", tenant, 2)
+
+    def freeze(take, slots, commit):
+        if commit.claims:
+            clock.advance("2s" if mishap == "freeze" else "1m")
+            return take(slots, commit) or True
+
+    def spoil(write, session, changes):
+        if any(table == "permits" for change in changes for table, _ in change.added):
+            if mishap == "lost race":
+                return write(session, [replace(it, row=it.row._replace(revision=0)) for it in changes])
+            write(session, changes)
+            raise UnknownOutcomeError("the reply was lost")
+
+    if mishap.startswith("freeze"):
+        once(monkeypatch, Slots, "take", freeze)
+    else:
+        with engine._runtime.store.session() as session:
+            once(monkeypatch, type(session), "write", spoil)
+    passing(clock, "1m", 3, engine)
+    assert sorted(calls.tenants) == tenants
+    passing(clock, "1h", 2, engine)
+    assert sorted(calls.tenants) == sorted(tenants * 2)
+
+
+def test_giving_a_start_back_frees_none_that_was_used(engines):
+    engine = engines(task(Calls()), limits={"work": Limit(rate="1/min")})
+    store, settings = engine._runtime.store, engine._runtime.settings
+
+    def book(*leases):
+        with store.session() as session:
+            permits = Permits(session, settings, now=0)
+            permits.room("work")
+            taken = [permits.take("work", "", lease) for lease in leases]
+            assert not permits.reserve({"a": taken})
+            session.commit()
+        return taken[-1]
+
+    def give_back(permit):
+        with store.session() as session:
+            Pace(unused=set(permit.bookings())).cancel_unused(session)
+
+    give_back(first := book("first"))
+    assert book("again").start == first.start
+    give_back(first)
+    give_back(last := book("used", "last"))
+    assert first.start < last.start < book("next").start
 
 
 def test_what_an_effect_waits_for_is_known_to_a_process_with_no_limits(engines, clock):

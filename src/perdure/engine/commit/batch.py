@@ -347,6 +347,7 @@ class Commit:
         if self.changes:
             self.is_writing = True
             if lost := self.session.write(list(self.changes.values())):
+                self.give_up_bookings(lost)
                 self._lose(lost)
         elif self.capacity:
             self.session.commit()
@@ -363,13 +364,18 @@ class Commit:
             if isinstance(request, Finish) and request.has_found_lock:
                 self.session.release_permits(request.instance, request.lease)
         if self._held_rates:
-            flows.add_times(self.session, ((name, until, until) for name, until in self._held_rates))
+            flows.add_times(self.session, (flows.Booking(name, until, until) for name, until in self._held_rates))
         wanted: dict[str, list[Permit]] = {}
         for claim in self.claims:
             if claim.permit:
                 wanted.setdefault(claim.instance, []).append(claim.permit)
         if wanted and self.capacity and self.capacity.permits and (refused := self.capacity.permits.reserve(wanted)):
             self._lose(refused)
+
+    def give_up_bookings(self, ids: Collection[str]) -> None:
+        """These instances' claims will not be started, though their starts may have been booked."""
+        if self.capacity:
+            self.capacity.turns.pace.give_up(claim.permit for claim in self.claims if claim.instance in ids)
 
     def _describe(self, instance: LoadedInstance, row: Row, created: bool) -> Instance:
         snapshot = copied(instance.snapshot)

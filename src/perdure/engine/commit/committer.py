@@ -73,16 +73,21 @@ class Committer(GroupCommit):
         # Polled instances would hide which request of a split batch is at fault.
         poll = poll if worker and not is_split else None
         try:
+            capacity = worker.capacity(poll is not None) if worker else None
+            if capacity and capacity.turns.pace.unused:
+                with self.store.session(timeout=deadline - turn.began) as session:
+                    capacity.turns.pace.cancel_unused(session)
             with self.store.session(timeout=deadline - turn.began) as session:
                 if contested:
                     session.lock_limit += 2 * slowest
-                capacity = worker.capacity(poll is not None) if worker else None
                 commit = turn.commit = Commit(
                     session, self.catalog, self.settings, capacity, poll, self.recent, self.pid
                 )
                 commit.perform(batch, contested, turn.own)
         except BaseException as error:
             exit_if_forked(self.pid, error)
+            if commit and commit.is_writing:
+                commit.give_up_bookings(commit.changes)
             self._recover(turn, error)
             if not isinstance(error, Exception):
                 raise

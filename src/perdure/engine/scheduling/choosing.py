@@ -89,7 +89,7 @@ class _Chooser:
         self.bounds = settings.bounds
         self.size = PAGE_BYTES // max(len(poll.lanes) + len(poll.definitions), 1)
         if any(lane.function in settings.bounds for lane in poll.lanes):
-            capacity.permits = Permits(session, settings, self.turns.lead)
+            capacity.permits = Permits(session, settings, self.turns.pace)
         needs_time = poll.definitions or any(lane.kind != "row" for lane in poll.lanes)
         self.now = capacity.permits.now // 1000 if capacity.permits else settings.now(session) if needs_time else 0
         # A test's clock stands still, so `until_idle` has to see every flow at once.

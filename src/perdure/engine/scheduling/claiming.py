@@ -93,10 +93,9 @@ def _claim(instance: LoadedInstance, task: StoredTask, later: list[StoredTask], 
         if not _has_room(capacity, function, limit_keys(instance, task)):
             return None
         assert capacity.permits
-        permit = capacity.permits.take(function, task.limit_keys)
-    tasks, lease = [task], capacity.new_lease()
-    if permit:
-        instance.added += (("permits", row) for row in permit.rows(instance.id, lease))
+        permit = capacity.permits.take(function, task.limit_keys, capacity.new_lease())
+        instance.added += (("permits", row) for row in permit.rows(instance.id))
+    tasks, lease = [task], permit.lease if permit else capacity.new_lease()
     for other in later if permit is None and not task.losses else ():
         if not _can_share_lease(instance, tasks[-1], other):
             break

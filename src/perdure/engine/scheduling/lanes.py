@@ -26,7 +26,7 @@ def poll_for(
         min((at - now for at in (*wakes.values(), *lanes.values()) if at > now), default=poll.next_due) / 1000
     )
     if limited := [lane for lane in poll.lanes if lane.function in settings.bounds]:
-        permits = Permits(session, settings, turns.lead, now=now)
+        permits = Permits(session, settings, turns.pace, now=now)
         poll.held = {lane for lane in limited if not permits.room(lane.function)}
         poll.lanes = [lane for lane in poll.lanes if lane not in poll.held]
         poll.is_crowded, poll.next_due = permits.is_crowded, min(poll.next_due, permits.opens_in)

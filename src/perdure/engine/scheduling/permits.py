@@ -2,18 +2,21 @@
 
 An attempt under a limit has permits, which are rows that go with its lease. A rate is kept by the time of its latest
 start. A worker books starts a little ahead, and makes each call at its time or not at all, so the rate holds
-for the calls themselves, however slow a commit or a worker is. Times here are in microseconds.
+for the calls themselves, however slow a commit or a worker is. It cancels a booking for which it has made no call.
+Times here are in microseconds.
 """
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.engine.limits import Bound, Limit
 from perdure.engine.settings import Settings
 from perdure.engine.store import flows
 from perdure.engine.store.base import Session
+from perdure.engine.store.flows import Booking
 
 UNLIMITED = 1 << 30
 # One commit books the starts of at least this long a time. A booked start holds a slot, so it is short.
@@ -37,18 +40,38 @@ class Permit(NamedTuple):
     """One attempt's share of its function's limits: each bound with the part of its key, and the time of its start."""
 
     function: str
+    lease: str
     shares: list[tuple[Bound, str]]
     start: int
     window: Window | None
 
-    def rows(self, instance: str, lease: str) -> Iterator[tuple[str, str, str]]:
+    def rows(self, instance: str) -> Iterator[tuple[str, str, str]]:
+        lease = self.lease
         yield instance, lease, self.function
         yield from (
             (instance, lease + part, it.permit_name(part)) for it, part in self.shares if part and it.concurrency
         )
 
-    def starts(self) -> Iterator[tuple[str, int, int]]:
-        return ((it.rate_name(part), self.start, self.start + it.interval) for it, part in self.shares if it.interval)
+    def bookings(self) -> list[Booking]:
+        rated = ((bound, part) for bound, part in self.shares if bound.interval)
+        return [Booking(it.rate_name(part), self.start, self.start + it.interval, self.lease) for it, part in rated]
+
+
+@dataclass(slots=True)
+class Pace:
+    """What a worker remembers of the starts that it books."""
+
+    # In seconds: how long the latest claims under a rate took to reach their jobs.
+    lead: float = 0.0
+    # The bookings for which it will make no call. Any of its threads may add to them.
+    unused: set[Booking] = field(default_factory=set)
+
+    def give_up(self, permits: Iterable[Permit | None]) -> None:
+        self.unused.update([booking for permit in permits if permit for booking in permit.bookings()])
+
+    def cancel_unused(self, session: Session) -> None:
+        flows.cancel_times(session, cancelled := self.unused.copy())
+        self.unused.difference_update(cancelled)
 
 
 class Permits:
@@ -58,7 +81,7 @@ class Permits:
         self,
         session: Session,
         settings: Settings,
-        lead: float = 0,
+        pace: Pace | None = None,
         bounds: Mapping[str, Sequence[Bound]] | None = None,
         now: int | None = None,
     ) -> None:
@@ -67,6 +90,8 @@ class Permits:
         # The database's time was read at some moment between these two.
         self.asked_at = settings.seconds()
         self.now, self.told_at = (settings.now(session) if now is None else now) * 1000, settings.seconds()
+        self.pace = pace or Pace()
+        lead = self.pace.lead
         self.lead, self.lookahead = (
             (0.0, 0) if settings.clock else (lead, max(_LOOKAHEAD, int(_LOOKAHEAD_IN_LEADS * lead * 1e6)))
         )
@@ -120,7 +145,7 @@ class Permits:
             or (limit.rate and self.next_starts[bound.rate_name(part)] > self.now)
         ]
 
-    def take(self, function: str, limit_keys: str) -> Permit:
+    def take(self, function: str, limit_keys: str, lease: str) -> Permit:
         """Take one of what `room` has found."""
         shares = self._shares(function, limit_keys)
         rated = [(bound, part) for bound, part in shares if bound.interval]
@@ -130,7 +155,7 @@ class Permits:
             wait, tolerance = (start - self.now) / 1e6, min(bound.tolerance for bound, _ in rated) / 1e6
             closes = self.asked_at + wait + tolerance * _USED_TOLERANCE
             window = Window(self.told_at + wait, closes, self.asked_at, self.lead)
-        permit = Permit(function, shares, start, window)
+        permit = Permit(function, lease, shares, start, window)
         _count(permit, self.running, self.next_starts)
         return permit
 
@@ -140,7 +165,7 @@ class Permits:
         locked = {function for function in functions if self.session.try_lock_name(function)}
         self.running, self.next_starts = {}, {}
         self._read([share for permits in wanted.values() for permit in permits for share in permit.shares])
-        refused, booked = set(), dict[str, tuple[str, int, int]]()
+        refused, booked = set(), dict[str, Booking]()
         for id, permits in wanted.items():
             added = Counter[str]()
             for permit in permits:
@@ -148,7 +173,9 @@ class Permits:
                     refused.add(id)
                 _count(permit, added, {})
             if id not in refused:
-                booked |= {row[0]: row for permit in permits for row in permit.starts()}
+                for row in (row for permit in permits for row in permit.bookings()):
+                    # The last of several starts stands for them all, so it stays even if its own call is not made.
+                    booked[row.name] = row._replace(lease=None) if row.name in booked else row
                 self.running |= {name: self.running[name] + count for name, count in added.items()}
         if booked:
             flows.add_times(self.session, booked.values())

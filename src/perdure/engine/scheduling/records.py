@@ -8,7 +8,7 @@ from typing import NamedTuple
 from perdure.chart.rank import Rank
 from perdure.core.machine import Machine
 from perdure.engine.instance.tasks import StoredTask
-from perdure.engine.scheduling.permits import Permit, Permits
+from perdure.engine.scheduling.permits import Pace, Permit, Permits
 from perdure.engine.store.rows import Lane
 
 # A lane's place among those that take turns, or the start of one.
@@ -47,8 +47,7 @@ class Turns:
     count: int = 0
     # For each lane, and each tenant in one with limit keys: the text after which its next flow is looked for.
     cursors: OrderedDict[str, str] = field(default_factory=OrderedDict)
-    # In seconds: how long the latest claims under a rate took to reach their jobs.
-    lead: float = 0.0
+    pace: Pace = field(default_factory=Pace)
 
 
 @dataclass(slots=True)

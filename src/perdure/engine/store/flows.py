@@ -5,7 +5,7 @@ lane and the tenant, then the limit keys, and a full stop. So one index has each
 keys, and each flow's instances by age.
 
 A row of `rates` has the time of a start under a rate, or the end of a hold on it, and `ends` when it stops mattering.
-Rows are only added and forgotten, so no writer waits for another.
+Rows are only added and deleted, so no writer waits for another.
 """
 
 from collections.abc import Collection, Iterable
@@ -38,6 +38,15 @@ class Group(NamedTuple):
     flow: str
     due: int
     is_single: bool
+
+
+class Booking(NamedTuple):
+    """A row of `rates`. One that stands for the start of a single `lease` can be cancelled."""
+
+    name: str
+    at: int
+    ends: int
+    lease: str | None = None
 
 
 @lru_cache(maxsize=10_000)
@@ -85,10 +94,20 @@ def latest_times(session: Session, names: Collection[str]) -> dict[str, int]:
     return session.by_name("SELECT name, max(at) FROM {p}rates", names)
 
 
-def add_times(session: Session, rows: Iterable[tuple[str, int, int]]) -> None:
+def add_times(session: Session, rows: Iterable[Booking]) -> None:
     session.lock(())
     for row in sorted(set(rows)):
-        session.query("INSERT INTO {p}rates VALUES (?, ?, ?) ON CONFLICT DO NOTHING", row)
+        session.query("INSERT INTO {p}rates VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", row)
+
+
+def cancel_times(session: Session, rows: Iterable[Booking]) -> None:
+    """It is safe to repeat, since a time that has been booked anew has another lease."""
+    sql = """DELETE FROM {p}rates WHERE (name, at) IN (
+        SELECT name, at FROM {p}rates WHERE name = ? AND at = ? AND lease = ? {unless_locked})"""
+    session.lock(())
+    for row in rows:
+        session.query(sql, (row.name, row.at, row.lease))
+    session.commit()
 
 
 def forget_times(session: Session, now: int, added: int) -> None:

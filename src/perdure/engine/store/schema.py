@@ -45,7 +45,8 @@ MIGRATIONS = [
         "CREATE INDEX perdure_waits_by_flow ON {p}waits (flow, due)",
         "CREATE INDEX perdure_waits_by_lane ON {p}waits (lane, due)",
         """CREATE TABLE {p}rates (
-            name {key} NOT NULL, at BIGINT NOT NULL, ends BIGINT NOT NULL, PRIMARY KEY (name, at)) {clustered}""",
+            name {key} NOT NULL, at BIGINT NOT NULL, ends BIGINT NOT NULL, lease {key},
+            PRIMARY KEY (name, at)) {clustered}""",
         "CREATE INDEX perdure_rates_by_end ON {p}rates (ends)",
         "CREATE TABLE {p}limits (name {key} PRIMARY KEY, body TEXT NOT NULL)",
         # An entry begins with its name. With no other index on names, no planner can take the wrong one.

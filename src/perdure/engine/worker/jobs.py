@@ -61,6 +61,8 @@ class Job:
         self.is_over = self.is_renewing = False
         # Of the task at `position`: whether its function has been called, and whether it is the event loop's to run.
         self.has_started = self.is_on_loop = False
+        # Whether any of its tasks has started.
+        self.was_used = False
         # How many calls of `result` its function is waiting in.
         self.awaited_results = 0
         self.began = time.monotonic()
@@ -108,6 +110,7 @@ class Job:
         """Say whether the task at `position` may start, which it may not once the job was given up."""
         with self.lock:
             self.has_started = not self.is_over
+            self.was_used = self.was_used or self.has_started
             return self.has_started
 
     def in_thread(self) -> None:

@@ -114,7 +114,7 @@ class Poller:
             with store.session() as session:
                 taken = slots.jobs_taken
                 poll = self.last_poll = self.survey(session)
-                was_idle = was_idle and not slots.is_firing and taken == slots.jobs_taken
+                was_idle = was_idle and not (slots.is_firing or slots.turns.pace.unused) and taken == slots.jobs_taken
                 if was_idle and self.is_out_of_work(poll) and not self.served.awaits_leases(session):
                     slots.stop(float("inf"))
                     return None
@@ -128,7 +128,7 @@ class Poller:
         self.note_backlog(poll)
         # If no thread could be started to commit the worker's reports, this one has to.
         has_stranded = self.committer.background is None and bool(self.committer.queue.requests)
-        if due or (poll.lanes and slots.free_slots() > 0) or has_stranded:
+        if due or (poll.lanes and slots.free_slots() > 0) or has_stranded or slots.turns.pace.unused:
             self.served.foreign = None
             began = time.monotonic()
             self.committer.poll(poll)

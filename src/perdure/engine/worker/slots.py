@@ -151,8 +151,8 @@ class Slots:
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)
             if job.window:
-                settings, turns = self.settings, self.turns
-                turns.lead = next_lead(turns.lead, job.window, settings.seconds(), most=settings.lease / 4000)
+                settings, pace = self.settings, self.turns.pace
+                pace.lead = next_lead(pace.lead, job.window, settings.seconds(), most=settings.lease / 4000)
             job.is_on_loop = job.starts_on_loop
             if job.is_on_loop:
                 on_loop.append(job.on_loop)
@@ -186,6 +186,8 @@ class Slots:
             alarm.ring()
 
     def report(self, job: Job, reports: list[Finish]) -> None:
+        if job.is_over and not job.was_used:
+            self.turns.pace.give_up([job.claim.permit])
         if reports:
             self.committer.post(reports)
         if job.is_over:

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import pytest
 
 import perdure
+from perdure import Limit
 from perdure.analysis import check
-from perdure.engine.scheduling import choosing
+from perdure.engine.scheduling import choosing, lines
+from perdure.engine.worker.poller import Poller
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
 from tests.waiting import until, working
@@ -254,3 +256,91 @@ def test_an_odd_number_of_slots_favours_no_fan_out(engines):
     with working(engine):
         until(lambda: len(started) >= 150)
     assert 65 <= started[:150].count("a") <= 85
+
+
+@pytest.mark.parametrize("parties", ["tenants", "charts"])
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_those_who_share_a_keys_concurrency_take_turns(engines, parties, at_once):
+    order = []
+
+    async def work(effect):
+        order.append(effect.instance_id[0])
+
+    limits = {"work": Limit(concurrency=at_once, per="context.key")}
+    engine = engines(task(work, **RANKED), task(work, "other", **RANKED), limits=limits)
+    start_many(engine, "task", "a", 30, key=1)
+    start_many(engine, "task" if parties == "tenants" else "other", "b", 30, key=1)
+    engine.work(until_idle=True)
+    assert all(abs(order[:end].count("a") - order[:end].count("b")) <= at_once for end in range(60))
+
+
+@pytest.mark.parametrize("slots", [1, 100])
+@pytest.mark.parametrize("also", [[], [Limit(concurrency=9, per="context.tenant")]], ids=["one per", "two"])
+def test_those_who_share_a_keys_rate_take_turns_while_other_keys_are_served(engines, clock, slots, also):
+    calls, limits = Calls(), {"work": [Limit(rate="1/s", per="context.key"), *also]}
+    machines = task(calls, **RANKED), task(calls, "other", **RANKED)
+    engine = engines(*machines, limits=limits, clock=clock, max_concurrent_jobs=slots)
+    for chart, tenant, key in (
+        ("task", "a", 1),
+        ("task", "b", 1),
+        ("other", "c", 1),
+        ("task", "x", 2),
+        ("other", "y", 3),
+    ):
+        start_many(engine, chart, tenant, 20, key=key)
+    with working(engine):
+        for second in range(1, 19):
+            until(lambda: len(calls.tenants) == 3 * second)  # noqa: B023
+            clock.advance("1s")
+    shared = [tenant for tenant in calls.tenants if tenant in "abc"]
+    assert sorted(shared[6:18]) == list("aaabbbcccccc"), shared
+
+
+def test_a_full_line_for_a_key_leaves_nobody_out(engines, monkeypatch):
+    monkeypatch.setattr(lines, "MAX_IN_LINE", 3)
+    calls = Calls()
+    engine = engines(
+        task(calls, **RANKED), limits={"work": Limit(concurrency=1, per="context.key")}, max_concurrent_jobs=2
+    )
+    for tenant in "abcde":
+        start_many(engine, "task", tenant, 20, key=1)
+    engine.work(until_idle=True)
+    assert set(calls.tenants[:30]) == set("abcde")
+
+
+@pytest.mark.parametrize("kind", ["actions", "actors"])
+@pytest.mark.parametrize(
+    "options",
+    [{"max_concurrent_jobs": 1}, {"limits": {"work": 1}}, {"limits": {"work": Limit(concurrency=1, per="1")}}],
+    ids=["slot", "limit", "key"],
+)
+def test_a_higher_priority_keeps_its_place_from_one_effect_to_the_next(engines, kind, options):
+    calls = Calls()
+    states = {f"s{n}": {"invoke": {"src": "work", "onDone": f"s{n + 1}"}} for n in range(15)} | {"s15": {}}
+    chart = {"entry": ["work"] * 15} if kind == "actions" else {"initial": "s0", "states": states}
+    engine = engines(perdure.load({"id": "m", **chart, **RANKED}, **{kind: {"work": calls}}), **options)
+    start_many(engine, "m", "low", 1), start_many(engine, "m", "high", 1, priority=9)
+    engine.work(until_idle=True)
+    assert calls.tenants == ["high"] * 15 + ["low"] * 15
+
+
+def test_a_permit_that_is_freed_during_a_survey_goes_to_the_higher_priority(engines, monkeypatch):
+    held, calls, survey = Held(), Calls(), Poller.survey
+
+    def work(effect):
+        calls(effect), held(effect, None)
+
+    def outdated(poller, session):
+        """The first call ends, and that is committed, after the survey has read the lanes and before the poll."""
+        poll = survey(poller, session)
+        if held.running and not held.is_open:
+            held.open()
+            until(lambda: poller.slots.is_quiet(1))
+        return poll
+
+    monkeypatch.setattr(Poller, "survey", outdated)
+    machine = perdure.load({"id": "m", "entry": ["work"] * 2, **RANKED}, actions={"work": work})
+    engine = engines(machine, limits={"work": Limit(concurrency=1, per="1")})
+    start_many(engine, "m", "low", 1), start_many(engine, "m", "high", 1, priority=9)
+    engine.work(until_idle=True)
+    assert calls.tenants == ["high", "high", "low", "low"]

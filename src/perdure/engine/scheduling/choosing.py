@@ -11,8 +11,10 @@ from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 from perdure.engine.instance.catalog import Catalog
+from perdure.engine.limits import parts_of
+from perdure.engine.scheduling.lines import Line
 from perdure.engine.scheduling.permits import UNLIMITED, Permits
-from perdure.engine.scheduling.records import Allowance, Capacity, Path, Poll, Quota
+from perdure.engine.scheduling.records import Allowance, Capacity, Claim, Path, Poll, Quota
 from perdure.engine.settings import Settings
 from perdure.engine.store import flows
 from perdure.engine.store.base import Session
@@ -25,6 +27,8 @@ _MIN_POLLED = 32
 MAX_PASSED, MAX_PASSED_KEYS = 1000, 200
 # A query costs about as much as passing over this many.
 _QUERY = 8
+# How often one poll tries a key's line, whose first flows other workers may have served.
+_TRIES = 4
 _MAX_REMEMBERED = 20_000
 _WHOLE = 10_000
 
@@ -32,10 +36,18 @@ Item = TypeVar("Item")
 Key = TypeVar("Key")
 
 
+class _Wait(NamedTuple):
+    lane: Lane
+    flow: str
+    due: int
+    quota: Quota
+
+
 class _Pick(NamedTuple):
     id: str
     priority: int = 0
     row: Row | None = None
+    wait: _Wait | None = None
 
 
 def choose_rows(
@@ -87,6 +99,8 @@ class _Chooser:
             capacity.turns,
         )
         self.bounds = settings.bounds
+        # Read after the slots were counted, so it has every job whose slot is among those.
+        self.ended = list(capacity.ended.values())
         self.size = PAGE_BYTES // max(len(poll.lanes) + len(poll.definitions), 1)
         if any(lane.function in settings.bounds for lane in poll.lanes):
             capacity.permits = Permits(session, settings, self.turns.pace)
@@ -101,7 +115,8 @@ class _Chooser:
         self.passes_left = 0
 
     def effects(self) -> list[_Pick]:
-        picks = self._by_priority([it for it in self.poll.lanes if it.kind != "transitions"], self.capacity.slots)
+        lanes = [it for it in self.poll.lanes if it.kind != "transitions"]
+        picks = self._by_priority(lanes, self.capacity.slots, self.ended)
         self.capacity.is_open = all(lane.kind == "row" for lane in self.unfinished)
         return picks
 
@@ -114,15 +129,61 @@ class _Chooser:
         ranked = self._by_priority([it for it in self.poll.lanes if it.kind == "transitions"], max(room, _MIN_POLLED))
         return sorted(interleave([ranked, *plain]), key=lambda pick: -pick.priority)
 
-    def _by_priority(self, lanes: list[Lane], room: int) -> list[_Pick]:
+    def _by_priority(self, lanes: list[Lane], room: int, ended: Collection[Claim] = ()) -> list[_Pick]:
+        """The slot of a job that has just `ended` is kept from lower priorities, since its instance may need it."""
         picks, room = list[_Pick](), min(room, MAX_POLLED)
         self.unfinished = set(lanes)
-        for _, group in groupby(sorted(lanes, key=lambda lane: -lane.priority), lambda lane: lane.priority):
+        for priority, group in groupby(sorted(lanes, key=lambda lane: -lane.priority), lambda lane: lane.priority):
             level, self.offered = {self._path(lane): lane for lane in group}, self.picked.copy()
-            picks += self._in_turn(level, 2, room - len(picks))
+            left = room - len(picks) - sum(claim.priority > priority for claim in ended)
+            picks += self._share_keys(self._in_turn(level, 2, left), left)
             if not self.unfinished.isdisjoint(level.values()):
                 break
+        for pick in picks:
+            if pick.wait:
+                self._grant(pick.id, pick.wait)
         return picks
+
+    def _share_keys(self, picks: list[_Pick], slots: int) -> list[_Pick]:
+        """What was picked for a key that others wait for too is replaced by the first in that key's line."""
+        if not self.turns.lines:
+            return picks
+        kept, contested = list[_Pick](), dict[Line, list[_Pick]]()
+        for pick in picks:
+            line = pick.wait and max(self._lines(pick.wait.lane, pick.wait.flow), key=len, default=None)
+            (contested.setdefault(line, []) if line and len(line) > 1 else kept).append(pick)
+        shared = []
+        for line, own in contested.items():
+            waits = [pick.wait for pick in own if pick.wait]
+            most = sum(quota.left for quota in {wait.quota for wait in waits})
+            found = self._from_line(line, min(most, self._room(waits[0].lane, line.part), slots))
+            # A line that has yet to hear of flows which are gone must not leave the key unused.
+            shared.append(found or own)
+        return list(interleave([kept, *shared]))
+
+    def _lines(self, lane: Lane, flow: str) -> Iterator[Line]:
+        """One for each of a flow's keys. Recovered work is started one piece at a time, so it stands in none."""
+        for part in () if lane.is_recovered else parts_of(flows.limit_keys(flow)):
+            line = self.turns.lines.get(key := (lane.function, lane.priority, part))
+            _remember(self.turns.lines, key, line := Line(part) if line is None else line)
+            yield line
+
+    def _from_line(self, line: Line, room: int) -> list[_Pick]:
+        for _ in range(_TRIES):
+            turns = Counter(line.take_turn() for _ in range(room if line else 0))
+            can_start = (it for it in turns if it[0] in self.poll.lanes and self._room(it[0], flows.limit_keys(it[1])))
+            heads, picks = self._heads({flow: turns[lane, flow] for lane, flow in can_start}), []
+            for (lane, flow), count in turns.items():
+                if heads.get(flow):
+                    quota = Quota(count)
+                    picks.append(
+                        [_Pick(id, lane.priority, None, _Wait(lane, flow, at, quota)) for id, at in heads[flow]]
+                    )
+                else:
+                    line.leave(lane, flow)
+            if picks:
+                return list(interleave(picks))
+        return []
 
     def _path(self, lane: Lane) -> Path:
         """The turns that a lane takes part in, from the widest. A limit has its own, since it is scarce by itself."""
@@ -147,7 +208,14 @@ class _Chooser:
         return taken[0] if len(taken) == 1 else list(interleave(taken))
 
     def _room(self, lane: Lane, limit_keys: str = "") -> int:
-        return self.capacity.permits.room(lane.function, limit_keys) if self.capacity.permits else UNLIMITED
+        """A job that has just ended keeps its share of a limit from lower priorities, as it does its slot."""
+        if not self.capacity.permits:
+            return UNLIMITED
+        room = self.capacity.permits.room(lane.function, limit_keys)
+        for claim in self.ended:
+            if claim.priority > lane.priority and claim.permit and claim.permit.is_under(lane.function, limit_keys):
+                room -= 1
+        return max(room, 0)
 
     def _from_lane(self, lane: Lane, share: int) -> list[_Pick]:
         allowed = self._room(lane) - self.offered[lane.function]
@@ -183,16 +251,13 @@ class _Chooser:
         shares = dict(each for own, part in _shares(wanted, by_tenant.values()) for each in _shares(part, own))
         rooms = {flow: self._room(lane, flows.limit_keys(flow)) for flow in shares}
         counts = {flow: min(shares[flow] if is_backlog else wanted, rooms[flow]) for flow in shares}
-        excluded, heads = self.poll.excluded, {flow: list[tuple[str, int]]() for flow in shares}
-        for flow, id, due in self.session.heads({it: count + len(excluded) for it, count in counts.items()}, self.now):
-            if id not in excluded and len(heads[flow]) < counts[flow]:
-                heads[flow].append((id, due))
+        heads = self._heads(counts)
         quotas = {flow: Quota(max(shares[flow], len(heads[flow]))) for flow in shares}
         in_turn = interleave(
             interleave([(it, *head) for head in heads[it]] for it in own) for own in by_tenant.values()
         )
         chosen = list(islice(in_turn, wanted))
-        picks = [self._pick(lane, flow, id, due, quotas[flow]) for flow, id, due in chosen]
+        picks = [_Pick(id, lane.priority, None, _Wait(lane, flow, due, quotas[flow])) for flow, id, due in chosen]
         if lane.kind == "transitions":
             self.capacity.allowances = self.capacity.allowances or {}
             for flow, id, _ in chosen:
@@ -200,7 +265,16 @@ class _Chooser:
         is_cut_short = len(picks) == wanted or any(len(heads[it]) == counts[it] < rooms[it] for it in shares)
         return picks, is_backlog and is_cut_short
 
-    def _pick(self, lane: Lane, flow: str, id: str, due: int, quota: Quota) -> _Pick:
+    def _heads(self, counts: dict[str, int]) -> dict[str, list[tuple[str, int]]]:
+        """The first instances of each flow, and since when they wait."""
+        excluded, heads = self.poll.excluded, {flow: list[tuple[str, int]]() for flow in counts}
+        for flow, id, due in self.session.heads({it: count + len(excluded) for it, count in counts.items()}, self.now):
+            if id not in excluded and len(heads[flow]) < counts[flow]:
+                heads[flow].append((id, due))
+        return heads
+
+    def _grant(self, id: str, wait: _Wait) -> None:
+        lane, flow, due, quota = wait
         quotas, waits = self.capacity.quotas, self.capacity.waits
         assert quotas is not None and waits is not None
         waits.setdefault(id, {})[flow] = due
@@ -208,12 +282,14 @@ class _Chooser:
             # A fan-out may be picked for several of its keys.
             earlier = quotas.get((id, lane.function))
             quotas[id, lane.function] = quota if earlier is None else Quota(earlier.left + quota.left)
-        return _Pick(id, lane.priority)
 
     def _with_room(self, lane: Lane, candidates: Iterable[str]) -> list[str]:
         found = list(dict.fromkeys(candidates))
         if lane.kind != "keyed" or not self.capacity.permits:
             return found
+        for flow in found:
+            for line in self._lines(lane, flow):
+                line.join(lane, flow)
         self.capacity.permits.read(lane.function or "", map(flows.limit_keys, found))
         return [flow for flow in found if self._room(lane, flows.limit_keys(flow))]
 

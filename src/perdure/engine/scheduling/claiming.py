@@ -29,6 +29,9 @@ def claim_tasks(instance: LoadedInstance, capacity: Capacity) -> list[Claim]:
         claims += _claim_actors(instance, list(agenda.actors.loaded.values()), capacity)
     if agenda.actors.parked:
         claims += _claim_parked(instance, capacity)
+    if claims and instance.is_ranked and (standing := rank(instance)):
+        for claim in claims:
+            claim.priority = standing.priority or 0
     return claims
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from perdure.engine.limits import Bound, Limit
+from perdure.engine.limits import Bound, Limit, parts_of
 from perdure.engine.settings import Settings
 from perdure.engine.store import flows
 from perdure.engine.store.base import Session
@@ -51,6 +51,11 @@ class Permit(NamedTuple):
         yield from (
             (instance, lease + part, it.permit_name(part)) for it, part in self.shares if part and it.concurrency
         )
+
+    def is_under(self, function: str | None, limit_keys: str) -> bool:
+        """Whether it counts against one of these keys or, with none, against the function."""
+        parts = parts_of(limit_keys)
+        return function == self.function and (not parts or any(part in parts for _, part in self.shares))
 
     def bookings(self) -> list[Booking]:
         rated = ((bound, part) for bound, part in self.shares if bound.interval)

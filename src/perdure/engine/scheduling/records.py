@@ -8,6 +8,7 @@ from typing import NamedTuple
 from perdure.chart.rank import Rank
 from perdure.core.machine import Machine
 from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.scheduling.lines import Line
 from perdure.engine.scheduling.permits import Pace, Permit, Permits
 from perdure.engine.store.rows import Lane
 
@@ -47,10 +48,12 @@ class Turns:
     count: int = 0
     # For each lane, and each tenant in one with limit keys: the text after which its next flow is looked for.
     cursors: OrderedDict[str, str] = field(default_factory=OrderedDict)
+    # By function, priority and key.
+    lines: OrderedDict[tuple[str | None, int, str], Line] = field(default_factory=OrderedDict)
     pace: Pace = field(default_factory=Pace)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Quota:
     """How many more jobs the instances that were picked together may start. It keeps a fan-out to its turn."""
 
@@ -73,6 +76,8 @@ class Capacity:
     renewed: Container[str]
     takes_recovered: bool
     turns: Turns
+    # By lease: the jobs that have ended since the survey, which cannot have seen what they lead to.
+    ended: dict[str, "Claim"]
     slots: int = 0
     # Whether work that no poll has picked may start. It may not while work with a tenant or priority is waiting.
     is_open: bool = True
@@ -97,3 +102,4 @@ class Claim:
     # What the children that it starts inherit.
     rank: Rank | None
     is_unwanted: bool = False
+    priority: int = 0

@@ -113,6 +113,7 @@ class Poller:
         try:
             with store.session() as session:
                 taken = slots.jobs_taken
+                slots.begin_survey()
                 poll = self.last_poll = self.survey(session)
                 was_idle = was_idle and not (slots.is_firing or slots.turns.pace.unused) and taken == slots.jobs_taken
                 if was_idle and self.is_out_of_work(poll) and not self.served.awaits_leases(session):
@@ -154,6 +155,8 @@ class Poller:
         open = [it for it in poll.lanes if it.kind != "transitions" and (it.kind != "keyed" or it not in self.held)]
         self.slots.has_backlog, self.slots.has_ranked_backlog = bool(open), any(lane.kind != "row" for lane in open)
         self.slots.charts_in_backlog = {self.committer.catalog.known[lane.definition].machine.id for lane in open}
+        effects = (lane for lane in (*poll.lanes, *poll.held) if lane.kind != "transitions")
+        self.slots.lowest_waiting = min((lane.priority for lane in effects), default=math.inf)
         self.slots.awaits_permits = bool(poll.lanes or poll.is_crowded) or any(it.kind == "keyed" for it in poll.held)
 
     def pause(self, poll: Poll, was_idle: bool) -> float:

@@ -1,6 +1,7 @@
 """The jobs that a worker has, and how many more it can take. All the worker's threads share this."""
 
 import asyncio
+import math
 import secrets
 import threading
 import time
@@ -50,6 +51,11 @@ class Slots:
         self.awaits_permits = self.has_ranked_backlog = False
         # Whether a commit has filed work or freed a permit since then.
         self.has_news = False
+        # The lowest priority that the last survey saw waiting.
+        self.lowest_waiting = math.inf
+        # By lease: the jobs of a higher priority whose ends no survey has seen, and their last reports.
+        self.ended: dict[str, Claim] = {}
+        self.last_reports: dict[str, Finish] = {}
         self.charts_in_backlog: set[str] = set()
         self.has_backlog = self.is_firing = self.until_idle = self.refuses_work = self.is_stopping = False
         self.stop_by = float("inf")
@@ -90,7 +96,9 @@ class Slots:
         takes_recovered = not (self.on_trial and self._unended_trials())
         count_slots = partial(self._count_slots, reserve)
         is_open = not self.has_ranked_backlog
-        return Capacity(count_slots, self.new_lease, self.renewed, takes_recovered, self.turns, is_open=is_open)
+        return Capacity(
+            count_slots, self.new_lease, self.renewed, takes_recovered, self.turns, self.ended, is_open=is_open
+        )
 
     def _count_slots(self, reserve: int) -> int:
         """Quick jobs are given a moment to end. An effect that finds no slot costs its instance one more write."""
@@ -185,9 +193,19 @@ class Slots:
         if self.until_idle and not self.jobs:
             alarm.ring()
 
+    def begin_survey(self) -> None:
+        """It will see what the committed reports led to. One that waits for a locked instance keeps nothing back."""
+        for lease, report in list(self.last_reports.items()):
+            if report.is_done or report.conflicts or report.failures:
+                self.ended.pop(lease, None)
+                self.last_reports.pop(lease, None)
+
     def report(self, job: Job, reports: list[Finish]) -> None:
         if job.is_over and not job.was_used:
             self.turns.pace.give_up([job.claim.permit])
+        if job.is_over and reports and job.claim.priority > self.lowest_waiting:
+            self.ended[job.claim.lease], self.last_reports[job.claim.lease] = job.claim, reports[-1]
+            reports[-1].on_done = lambda report: self.poll_alarm.ring()
         if reports:
             self.committer.post(reports)
         if job.is_over:

@@ -4,15 +4,18 @@ import io
 import re
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
 import perdure
 from perdure import Limit
-from perdure.engine.scheduling import choosing
+from perdure.engine.scheduling import choosing, lanes
 from perdure.engine.scheduling.permits import Pace, Permits
+from perdure.engine.scheduling.records import Turns
 from perdure.engine.store.errors import UnknownOutcomeError
+from perdure.engine.worker.served import ServedDefinitions
 from perdure.engine.worker.slots import Slots
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
@@ -329,3 +332,37 @@ def test_what_an_effect_waits_for_is_known_to_a_process_with_no_limits(engines, 
 def test_an_unfit_limit_is_refused(fields, fault):
     with pytest.raises(perdure.DataError, match=re.escape(fault)):
         Limit(**fields)
+
+
+@pytest.mark.parametrize("per", [None, "1"])
+def test_a_worker_that_lacks_a_waiting_chart_offers_the_next_start_to_the_others(engines, per):
+    """Their polls are made by hand at given times, so no race decides."""
+    limits = {"work": Limit(rate="1/s", per=per)}
+    one, other = task(Calls(), "one"), task(Calls(), "other")
+    sender = engines(one, other, limits=limits)
+    start_many(sender, "one", "a", 1), start_many(sender, "other", "b", 1)
+    workers = [(engines(*machines, limits=limits)._runtime, Turns()) for machines in ([one], [other], [one, other])]
+    keys = "".join(bound.part_for("1") for bound in sender._runtime.settings.bounds["work"] if per)
+
+    def books(number, now):
+        runtime, turns = workers[number]
+        catalog, settings = runtime.committer.catalog, runtime.settings
+        with runtime.store.session() as session:
+            serves = partial(ServedDefinitions(catalog, settings).serves, session)
+            lanes.poll_for(session, session.survey(), catalog, settings, turns, serves)
+            permits = Permits(session, settings, turns.pace, now=now)
+            if not permits.room("work", keys):
+                return None
+            permit = permits.take("work", keys, str(now))
+            assert not permits.reserve({"a": [permit]})
+            session.commit()
+            return permit.start // 1000
+
+    assert books(0, 1000) == 1000
+    assert [books(number, 1900) for number in (0, 1, 0, 1)] == [None, 2050, None, None]
+    assert [books(number, 2950) for number in (1, 0)] == [None, 3100]
+    # Nobody takes this offer, and the start is no later for that.
+    assert books(0, 4140) == 4150
+    # A worker that has every chart takes an offer, and makes none.
+    assert books(2, 5050) == 5200
+    assert [books(number, 6100) for number in range(3)] == [None] * 3

@@ -116,6 +116,10 @@ class Bound(NamedTuple):
         """The name of its latest start. It is the same for any rate, so workers that differ still share it."""
         return f"{self.function} {part}"
 
+    def offer_name(self, part: str) -> str:
+        """The name of the latest start whose worker has offered the next one to the others."""
+        return f"{self.function} {part}?"
+
     def hold_name(self, part: str) -> str:
         """The name of the time until which a failure has asked to wait."""
         return f"{self.function} {part}!"

@@ -25,6 +25,10 @@ def poll_for(
     poll.next_due = (
         min((at - now for at in (*wakes.values(), *lanes.values()) if at > now), default=poll.next_due) / 1000
     )
+    if settings.bounds:
+        turns.pace.unserved = {
+            it.function for it, at in survey.lanes.items() if at <= now and not serves(it.definition)
+        }
     if limited := [lane for lane in poll.lanes if lane.function in settings.bounds]:
         permits = Permits(session, settings, turns.pace, now=now)
         poll.held = {lane for lane in limited if not permits.room(lane.function)}

@@ -3,11 +3,14 @@
 An attempt under a limit has permits, which are rows that go with its lease. A rate is kept by the time of its latest
 start. A worker books starts a little ahead, and makes each call at its time or not at all, so the rate holds
 for the calls themselves, however slow a commit or a worker is. It cancels a booking for which it has made no call.
-Times here are in microseconds.
+
+Workers that have different charts cannot take turns for each other. So one that books a start while work waits which it
+cannot run offers the next start to the others, who may book it a little sooner than it will. If none does, no time is
+lost. Times here are in microseconds.
 """
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -23,6 +26,8 @@ UNLIMITED = 1 << 30
 _LOOKAHEAD = 20_000
 # Where commits are slow it books for this many times their length, so that the next comes before those run out.
 _LOOKAHEAD_IN_LEADS = 3
+# The most by which a start that was offered may be booked sooner.
+_HEAD_START = 250_000
 # The rest of a rate's tolerance is left for a call's way to its provider.
 _USED_TOLERANCE = 0.8
 
@@ -70,6 +75,9 @@ class Pace:
     lead: float = 0.0
     # The bookings for which it will make no call. Any of its threads may add to them.
     unused: set[Booking] = field(default_factory=set)
+    # The functions for which a chart waits that it does not have, and its latest starts that came with an offer.
+    unserved: set[str | None] = field(default_factory=set)
+    offers: deque[int] = field(default_factory=lambda: deque(maxlen=1000))
 
     def give_up(self, permits: Iterable[Permit | None]) -> None:
         self.unused.update([booking for permit in permits if permit for booking in permit.bookings()])
@@ -103,6 +111,8 @@ class Permits:
         self.earliest = self.now + int(self.lead * 1e6)
         self.running: dict[str, int] = {}
         self.next_starts: dict[str, int] = {}
+        # The rates whose next start another worker has offered.
+        self.offered: set[str] = set()
         # Of the limits that were found to allow nothing: whether one was full, and the seconds until a rate opens.
         self.is_crowded, self.opens_in = False, math.inf
 
@@ -118,11 +128,15 @@ class Permits:
         if names := {it.permit_name(part) for it, part in shares if it.concurrency} - self.running.keys():
             self.running |= dict.fromkeys(names, 0) | self.session.permits(names)
         if rated := [(it, part) for it, part in shares if it.interval and it.rate_name(part) not in self.next_starts]:
-            names = {name for it, part in rated for name in (it.rate_name(part), it.hold_name(part))}
+            names = {
+                name for it, part in rated for name in (it.rate_name(part), it.hold_name(part), it.offer_name(part))
+            }
             times = flows.latest_times(self.session, names)
             for bound, part in rated:
                 after_last = times.get(name := bound.rate_name(part), -bound.interval) + bound.interval
                 self.next_starts[name] = max(after_last, times.get(bound.hold_name(part), 0))
+                if (at := times.get(bound.offer_name(part))) and at == times.get(name) and at not in self.pace.offers:
+                    self.offered.add(name)
 
     def room(self, function: str | None, limit_keys: str = "") -> int:
         """How many more attempts may be claimed. Without keys, only the limits on the whole function count."""
@@ -133,7 +147,9 @@ class Permits:
                 room = min(room, free := bound.concurrency - self.running[bound.permit_name(part)])
                 self.is_crowded = self.is_crowded or free <= 0
             if bound.interval:
-                ahead = max(self.next_starts[bound.rate_name(part)] - self.earliest, 0)
+                ahead = max(self.next_starts[name := bound.rate_name(part)] - self.earliest, 0)
+                if name in self.offered and self.lookahead:
+                    ahead -= min(max(bound.interval, self.lookahead), _HEAD_START)
                 room = min(room, (self.lookahead - ahead) // bound.interval + 1)
                 if ahead > self.lookahead:
                     self.opens_in = min(self.opens_in, (ahead - self.lookahead / 2) / 1e6)
@@ -181,11 +197,18 @@ class Permits:
                 for row in (row for permit in permits for row in permit.bookings()):
                     # The last of several starts stands for them all, so it stays even if its own call is not made.
                     booked[row.name] = row._replace(lease=None) if row.name in booked else row
+                booked |= {row.name: row for permit in permits for row in self._offers(permit)}
                 self.running |= {name: self.running[name] + count for name, count in added.items()}
         if booked:
             flows.add_times(self.session, booked.values())
             flows.forget_times(self.session, self.now, len(booked))
         return refused
+
+    def _offers(self, permit: Permit) -> Iterator[Booking]:
+        for bound, part in permit.shares if permit.function in self.pace.unserved else ():
+            if bound.interval:
+                self.pace.offers.append(permit.start)
+                yield Booking(bound.offer_name(part), permit.start, permit.start + bound.interval)
 
     def _still_fits(self, permit: Permit, added: Counter[str]) -> bool:
         return not any(

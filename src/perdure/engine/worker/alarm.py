@@ -14,7 +14,11 @@ class Alarm:
         self.is_rung = False
 
     def reset(self) -> None:
-        """Call this before looking for work. Whatever rings from then on ends the next sleep."""
+        """Call this before looking for work. Whatever rings from then on ends the next sleep, and no earlier ring does."""
+        # The queue is emptied first, or a ring could be lost that keeps all later ones from being made.
+        with suppress(queue.Empty):
+            while not self.rings.empty():
+                self.rings.get_nowait()
         self.sleeps_until, self.is_rung = float("inf"), False
 
     def ring(self) -> None:

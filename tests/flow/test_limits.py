@@ -3,13 +3,19 @@
 import io
 import re
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import pytest
 
 import perdure
 from perdure import Limit
-from perdure.engine.scheduling import choosing
+from perdure.engine.scheduling import choosing, lanes
+from perdure.engine.scheduling.permits import Pace, Permits
+from perdure.engine.scheduling.records import Turns
+from perdure.engine.store.errors import UnknownOutcomeError
+from perdure.engine.worker.served import ServedDefinitions
 from perdure.engine.worker.slots import Slots
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
@@ -219,9 +225,77 @@ def test_a_call_that_has_missed_its_time_is_given_back_and_costs_no_attempt(engi
     )
     engine.start("task")
     engine.work(until_idle=True)
-    assert attempts == ["missed"]
-    passing(clock, "100ms", 2, engine)
     assert attempts == ["missed", 1]
+
+
+def once(monkeypatch, owner, name, stand_in):
+    """`stand_in` takes the place of a method, which it is given, until it returns something other than `None`."""
+    real = getattr(owner, name)
+
+    def method(*arguments):
+        monkeypatch.setattr(owner, name, real)
+        if (result := stand_in(real, *arguments)) is not None:
+            return result
+        monkeypatch.setattr(owner, name, method)
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, method)
+
+
+@pytest.mark.parametrize("mishap", ["freeze", "freeze past the lease", "lost race", "lost reply"])
+@pytest.mark.parametrize("per", [None, PER_TENANT])
+def test_a_booked_start_that_was_not_used_is_given_back(engines, clock, monkeypatch, mishap, per):
+    calls = Calls(clock)
+    engine = engines(task(calls), limits={"work": Limit(rate="1/h", per=per)}, clock=clock, lease="10s")
+    tenants = ["a", "b", "c"] if per else ["a"]
+    for tenant in tenants:
+        start_many(engine, "task", tenant, 2)
+
+    def freeze(take, slots, commit):
+        if commit.claims:
+            clock.advance("2s" if mishap == "freeze" else "1m")
+            return take(slots, commit) or True
+
+    def spoil(write, session, changes):
+        if any(table == "permits" for change in changes for table, _ in change.added):
+            if mishap == "lost race":
+                return write(session, [replace(it, row=it.row._replace(revision=0)) for it in changes])
+            write(session, changes)
+            raise UnknownOutcomeError("the reply was lost")
+
+    if mishap.startswith("freeze"):
+        once(monkeypatch, Slots, "take", freeze)
+    else:
+        with engine._runtime.store.session() as session:
+            once(monkeypatch, type(session), "write", spoil)
+    passing(clock, "1m", 3, engine)
+    assert sorted(calls.tenants) == tenants
+    passing(clock, "1h", 2, engine)
+    assert sorted(calls.tenants) == sorted(tenants * 2)
+
+
+def test_giving_a_start_back_frees_none_that_was_used(engines):
+    engine = engines(task(Calls()), limits={"work": Limit(rate="1/min")})
+    store, settings = engine._runtime.store, engine._runtime.settings
+
+    def book(*leases):
+        with store.session() as session:
+            permits = Permits(session, settings, now=0)
+            permits.room("work")
+            taken = [permits.take("work", "", lease) for lease in leases]
+            assert not permits.reserve({"a": taken})
+            session.commit()
+        return taken[-1]
+
+    def give_back(permit):
+        with store.session() as session:
+            Pace(unused=set(permit.bookings())).cancel_unused(session)
+
+    give_back(first := book("first"))
+    assert book("again").start == first.start
+    give_back(first)
+    give_back(last := book("used", "last"))
+    assert first.start < last.start < book("next").start
 
 
 def test_what_an_effect_waits_for_is_known_to_a_process_with_no_limits(engines, clock):
@@ -258,3 +332,37 @@ def test_what_an_effect_waits_for_is_known_to_a_process_with_no_limits(engines, 
 def test_an_unfit_limit_is_refused(fields, fault):
     with pytest.raises(perdure.DataError, match=re.escape(fault)):
         Limit(**fields)
+
+
+@pytest.mark.parametrize("per", [None, "1"])
+def test_a_worker_that_lacks_a_waiting_chart_offers_the_next_start_to_the_others(engines, per):
+    """Their polls are made by hand at given times, so no race decides."""
+    limits = {"work": Limit(rate="1/s", per=per)}
+    one, other = task(Calls(), "one"), task(Calls(), "other")
+    sender = engines(one, other, limits=limits)
+    start_many(sender, "one", "a", 1), start_many(sender, "other", "b", 1)
+    workers = [(engines(*machines, limits=limits)._runtime, Turns()) for machines in ([one], [other], [one, other])]
+    keys = "".join(bound.part_for("1") for bound in sender._runtime.settings.bounds["work"] if per)
+
+    def books(number, now):
+        runtime, turns = workers[number]
+        catalog, settings = runtime.committer.catalog, runtime.settings
+        with runtime.store.session() as session:
+            serves = partial(ServedDefinitions(catalog, settings).serves, session)
+            lanes.poll_for(session, session.survey(), catalog, settings, turns, serves)
+            permits = Permits(session, settings, turns.pace, now=now)
+            if not permits.room("work", keys):
+                return None
+            permit = permits.take("work", keys, str(now))
+            assert not permits.reserve({"a": [permit]})
+            session.commit()
+            return permit.start // 1000
+
+    assert books(0, 1000) == 1000
+    assert [books(number, 1900) for number in (0, 1, 0, 1)] == [None, 2050, None, None]
+    assert [books(number, 2950) for number in (1, 0)] == [None, 3100]
+    # Nobody takes this offer, and the start is no later for that.
+    assert books(0, 4140) == 4150
+    # A worker that has every chart takes an offer, and makes none.
+    assert books(2, 5050) == 5200
+    assert [books(number, 6100) for number in range(3)] == [None] * 3

@@ -29,6 +29,9 @@ def claim_tasks(instance: LoadedInstance, capacity: Capacity) -> list[Claim]:
         claims += _claim_actors(instance, list(agenda.actors.loaded.values()), capacity)
     if agenda.actors.parked:
         claims += _claim_parked(instance, capacity)
+    if claims and instance.is_ranked and (standing := rank(instance)):
+        for claim in claims:
+            claim.priority = standing.priority or 0
     return claims
 
 
@@ -93,10 +96,9 @@ def _claim(instance: LoadedInstance, task: StoredTask, later: list[StoredTask], 
         if not _has_room(capacity, function, limit_keys(instance, task)):
             return None
         assert capacity.permits
-        permit = capacity.permits.take(function, task.limit_keys)
-    tasks, lease = [task], capacity.new_lease()
-    if permit:
-        instance.added += (("permits", row) for row in permit.rows(instance.id, lease))
+        permit = capacity.permits.take(function, task.limit_keys, capacity.new_lease())
+        instance.added += (("permits", row) for row in permit.rows(instance.id))
+    tasks, lease = [task], permit.lease if permit else capacity.new_lease()
     for other in later if permit is None and not task.losses else ():
         if not _can_share_lease(instance, tasks[-1], other):
             break

@@ -14,7 +14,7 @@ class Alarm:
         self.is_rung = False
 
     def reset(self) -> None:
-        """Call this before looking for work. Whatever rings from then on ends the next sleep, and no earlier ring does."""
+        """Call this before looking for work. Only a ring from then on ends the next sleep."""
         # The queue is emptied first, or a ring could be lost that keeps all later ones from being made.
         with suppress(queue.Empty):
             while not self.rings.empty():

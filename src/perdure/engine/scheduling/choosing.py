@@ -7,7 +7,7 @@ first. The next flow is the next entry of an index, so a choice costs the same h
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import NamedTuple, TypeVar
 
 from perdure.engine.instance.catalog import Catalog
@@ -113,6 +113,8 @@ class _Chooser:
         # The lanes that may have more work which could start now.
         self.unfinished: set[Lane] = set()
         self.passes_left = 0
+        # By flow: its first instance and since when that waits, if the walk has seen them.
+        self.firsts: dict[str, list[tuple[str, int]]] = {}
 
     def effects(self) -> list[_Pick]:
         lanes = [it for it in self.poll.lanes if it.kind != "transitions"]
@@ -248,6 +250,8 @@ class _Chooser:
         if not by_tenant:
             self.poll.held.add(lane)
             return [], False
+        if len(by_tenant) == wanted and lane.kind == "effects":
+            return self._one_each(lane, [flow for (flow,) in by_tenant.values()], is_backlog)
         shares = dict(each for own, part in _shares(wanted, by_tenant.values()) for each in _shares(part, own))
         rooms = {flow: self._room(lane, flows.limit_keys(flow)) for flow in shares}
         counts = {flow: min(shares[flow] if is_backlog else wanted, rooms[flow]) for flow in shares}
@@ -265,9 +269,17 @@ class _Chooser:
         is_cut_short = len(picks) == wanted or any(len(heads[it]) == counts[it] < rooms[it] for it in shares)
         return picks, is_backlog and is_cut_short
 
+    def _one_each(self, lane: Lane, in_turn: list[str], is_backlog: bool) -> tuple[list[_Pick], bool]:
+        """As `_waits`, with as many tenants as slots. Working out their shares would double the cost of a choice."""
+        heads = self.firsts | self._heads({flow: 1 for flow in in_turn if flow not in self.firsts})
+        waits = ((id, _Wait(lane, flow, due, Quota(1))) for flow in in_turn for id, due in heads[flow])
+        picks = [_Pick(id, lane.priority, None, wait) for id, wait in waits]
+        return picks, is_backlog and bool(picks)
+
     def _heads(self, counts: dict[str, int]) -> dict[str, list[tuple[str, int]]]:
         """The first instances of each flow, and since when they wait."""
-        excluded, heads = self.poll.excluded, {flow: list[tuple[str, int]]() for flow in counts}
+        excluded = self.poll.excluded
+        heads: dict[str, list[tuple[str, int]]] = {flow: [] for flow in counts}
         for flow, id, due in self.session.heads({it: count + len(excluded) for it, count in counts.items()}, self.now):
             if id not in excluded and len(heads[flow]) < counts[flow]:
                 heads[flow].append((id, due))
@@ -301,14 +313,15 @@ class _Chooser:
             for group in groups:
                 if group.due <= self.now and self._room(lane, flows.limit_keys(group.flow)):
                     self.passes_left += _QUERY  # Only the queries that find nothing count.
+                    if group.instance and group.instance not in self.poll.excluded:
+                        self.firsts[group.flow] = [(group.instance, group.due)]
                     yield group.flow
                 else:
                     self.passes_left -= 1
 
         self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if lane.kind == "keyed" else MAX_PASSED
-        found = list(
-            islice(interleave(map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))), wanted)
-        )
+        tenants = map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))
+        found = list(islice(interleave(tenants) if lane.kind == "keyed" else chain.from_iterable(tenants), wanted))
         if self.passes_left <= 0:
             return list(dict.fromkeys([*found, *self._with_room(lane, oldest)]))[:wanted]
         return found

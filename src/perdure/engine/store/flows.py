@@ -22,14 +22,16 @@ TENANT_END = 2 * _DIGEST
 # In microseconds. A commit that read the clock this long ago has missed the starts that it books.
 _KEPT_FOR = 5_000_000
 
-_GROUPS = """WITH RECURSIVE walk(value, number) AS (
-        SELECT (SELECT min(flow) FROM {p}waits WHERE flow > ? AND flow < ?), 1
-        UNION ALL SELECT (
-            SELECT min(flow) FROM {p}waits WHERE flow > substr(value, 1, CAST(? AS INTEGER)) || '~' AND flow < ?
-        ), number + 1 FROM walk WHERE value IS NOT NULL AND number < ?)
-    SELECT value, (SELECT min(due) FROM {p}waits WHERE flow = value), value = (
-        SELECT max(flow) FROM {p}waits WHERE flow < substr(value, 1, CAST(? AS INTEGER)) || '~'
-    ) FROM walk WHERE value IS NOT NULL ORDER BY number"""
+# One probe gives a group's first flow and that flow's first wait. A recursive query can take them only as one text.
+_FIRST = """SELECT flow || ' ' || due || ' ' || {unlocked_instance} FROM {p}waits
+    WHERE flow > %s AND flow < ? ORDER BY flow, due LIMIT 1"""
+_START = "substr(value, 1, CAST(? AS INTEGER)) || '~'"
+_GROUPS = f"""WITH RECURSIVE walk(value, number) AS (
+        SELECT ({_FIRST % "?"}), 1
+        UNION ALL SELECT ({_FIRST % _START}), number + 1 FROM walk WHERE value IS NOT NULL AND number < ?)
+    SELECT value, CASE WHEN substr(value, {TENANT_END + 1}, 1) <> '.' THEN (
+        SELECT max(flow) FROM {{p}}waits WHERE flow < {_START}
+    ) END FROM walk WHERE value IS NOT NULL ORDER BY number"""
 
 
 class Group(NamedTuple):
@@ -38,6 +40,8 @@ class Group(NamedTuple):
     flow: str
     due: int
     is_single: bool
+    # The instance that has that work. It is empty where only `heads` can say, since others may have locked it.
+    instance: str
 
 
 class Booking(NamedTuple):
@@ -72,7 +76,12 @@ def after(start: str) -> str:
 
 
 def groups(session: Session, after: str, end: str, width: int, limit: int) -> list[Group]:
-    return list(map(Group._make, session.query(_GROUPS, (after, end, width, end, limit, width))))
+    """A flow without limit keys is its tenant's only one, so the group's last flow is looked up only for the others."""
+    found = []
+    for first, last in session.query(_GROUPS, (after, end, width, end, limit, width)):
+        flow, due, instance = first.split(" ", 2)
+        found.append(Group(flow, int(due), last in (None, flow), instance))
+    return found
 
 
 def oldest(session: Session, lane: Lane, now: int, limit: int) -> list[str]:

@@ -9,6 +9,7 @@ import perdure
 from perdure import Key, Message
 from perdure.engine.commit import held
 from perdure.hosts import rivet
+from tests.engine.charts import Flaky
 from tests.finding.charts import claim, ids, note, set_fields
 
 REF = Key("claim", "ref", "R-1")
@@ -119,6 +120,43 @@ def test_a_held_event_comes_straight_after_the_transition_that_takes_the_key(eng
     assert notes(engine) == list(range(1, 50))
 
 
+@pytest.mark.parametrize("order", ["sequence_id", "timestamp"])
+def test_a_held_event_stays_behind_only_the_events_of_its_own_source(engine, order):
+    engine.send("a", note(1), start="claim", source="bank", **{order: 1})
+    engine.send(REF, note(3), hold="1h", source="bank", **{order: 3})
+    engine.enqueue("a", set_fields(ref="R-1"))
+    engine.enqueue("a", note(2), source="bank", **{order: 2})
+    engine.send_many([("a", note(4)), ("a", "PAID")], queued=True)
+    engine.work(until_idle=True)
+    assert notes(engine) == [1, 2, 3, 4]
+
+
+def test_held_events_keep_their_order_ahead_of_what_an_incident_holds(engines):
+    engine = engines(claim(keys={"ref": "context.ref", "alt": "context.alt"}, register=Flaky(output=None)))
+    engine.send("a", "REGISTER", start="claim")
+    engine.work(until_idle=True)
+    engine.send_many([("a", note(3)), ("a", "PAID")])
+    for tag, name in ((1, "ref"), (2, "alt")):
+        engine.send(Key("claim", name, "R"), note(tag), hold="1h")
+        engine.edit("a", {name: "R"}, reason="found by hand")
+    engine.skip("a")
+    engine.work(until_idle=True)
+    assert notes(engine) == [1, 2, 3]
+
+
+def test_a_batch_follows_a_key_that_it_hands_on(engine):
+    engine.start("claim", "a", {"ref": "R-1"}), engine.start("claim", "b")
+    batch = [
+        (REF, "PAID"),
+        ("b", set_fields(ref="R-1")),
+        Message(REF, note(1), hold="1h"),
+        ("b", note(2)),
+        ("b", "PAID"),
+    ]
+    assert {each.outcome for each in engine.send_many(batch)} == {"applied"}
+    assert notes(engine, "b") == [1, 2]
+
+
 def test_a_start_that_is_refused_leaves_the_held_events_for_the_next(engine):
     engine.send(REF, note(1), hold="1h")
     starts = [Message("a", each, start="claim", input={"ref": "R-1"}, strict=True) for each in ("NEXT", note(2))]
@@ -129,8 +167,7 @@ def test_a_start_that_is_refused_leaves_the_held_events_for_the_next(engine):
 def test_events_that_are_held_for_two_keys_keep_their_order(engines, clock):
     engine = engines(claim(keys={"ref": "context.ref", "alt": "context.alt"}), clock=clock)
     for tag in range(6):
-        engine.send(Key("claim", ("ref", "alt")[tag % 2], "R"), note(tag), hold="1h")
-        clock.advance(1)
+        engine.send(Key("claim", "ref" if tag % 3 else "alt", "R"), note(tag), hold="1h")
     assert engine.start("claim", "a", {"ref": "R", "alt": "R"}).context["notes"] == list(range(6))
 
 

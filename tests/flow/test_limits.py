@@ -228,6 +228,23 @@ def test_a_call_that_has_missed_its_time_is_given_back_and_costs_no_attempt(engi
     assert attempts == ["missed", 1]
 
 
+def test_an_async_call_whose_time_passes_while_another_blocks_the_loop_is_given_back(engines, clock):
+    calls = Calls(clock)
+
+    async def work(effect):
+        calls(effect)
+        if len(calls.tenants) == 1:
+            clock.advance("59m")
+
+    engine = engines(task(work), limits={"work": Limit(rate="1/h", per=PER_TENANT)}, clock=clock, lease="1d")
+    for tenant in "abc":
+        start_many(engine, "task", tenant, 2)
+    engine.work(until_idle=True)
+    clock.advance("1m")
+    engine.work(until_idle=True)
+    assert sorted(calls.tenants) == sorted([*"abc", calls.tenants[0]])
+
+
 def once(monkeypatch, owner, name, stand_in):
     """`stand_in` takes the place of a method, which it is given, until it returns something other than `None`."""
     real = getattr(owner, name)

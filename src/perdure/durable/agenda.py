@@ -79,6 +79,9 @@ class Arrival:
     child_waits: bool = False
     trace: str | None = None
     traceback: str | None = None
+    # The sender whose order it is in, if it has a number or a timestamp; and whether it was held for a key.
+    source: str | None = None
+    was_held: bool = False
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Requests that name their instance by a correlation key: looking it up, and what is done if no instance has it."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -89,6 +89,22 @@ def _hold_or_refuse(
     session.commit()
 
 
+def _until_a_key_may_have_moved(requests: Iterable[Request]) -> Iterator[Request]:
+    """Earlier requests may hand a key from one of their instances to another, and its event is then sent again.
+
+    So the run ends before a request that could overtake that event at the new owner.
+    """
+    reached, old_owners = set[str](), set[str]()
+    for request in requests:
+        if request.instance in reached and old_owners - {request.instance}:
+            return
+        if request.key is not None and request.instance in reached:
+            old_owners.add(request.instance)
+        if not (isinstance(request, SendEvent) and request.queued):
+            reached.add(request.instance)
+        yield request
+
+
 def _without_overtakers(pending: list[Request], done: list[Request]) -> list[Request]:
     """Fail the requests that would overtake one which the database did not take."""
     for failed in (each for each in done if isinstance(each.error, DatabaseError)):
@@ -113,7 +129,7 @@ def submit(
         while pending:
             read(partial(_look_up, requests=pending[:window]))
             is_found, group = next(groupby(pending[:window], lambda each: bool(each.instance)))
-            run, moved = list(group), []
+            run, moved = list(_until_a_key_may_have_moved(group) if is_found else group), []
             if is_found:
                 commit(run)
                 # An instance that a key was looked up to be may have been purged since.

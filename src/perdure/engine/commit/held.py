@@ -1,6 +1,7 @@
 """The events that are held for a correlation key: storing one, and giving them to the instance that takes the key."""
 
 import secrets
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -11,7 +12,6 @@ from perdure.engine.commit.requests import SendEvent
 from perdure.engine.instance import correlation
 from perdure.engine.instance.faults import fault_of, stored_message
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.instance.paged_queue import PagedQueue
 from perdure.engine.instance.rows import race_of
 from perdure.engine.records import Key, Receipt
 from perdure.engine.store import keys
@@ -44,7 +44,8 @@ def store(session: Session, request: SendEvent, key: Key, now: int) -> Receipt:
     if count >= MAX_HELD or size + len(body) > PAGE_BYTES:
         limit = f"{MAX_HELD:,} events or {PAGE_BYTES >> 20} MiB"
         raise DataError(f"the key {key} holds {limit} already, which is the limit")
-    is_new = keys.hold(session, Held(id, digest, last + 1, now + (request.hold or 0), now, body), now)
+    number = max(last + 1, time.time_ns())  # The time orders those of different keys within one millisecond.
+    is_new = keys.hold(session, Held(id, digest, number, now + (request.hold or 0), now, body), now)
     return Receipt("waiting" if is_new else "duplicate", None, None)
 
 
@@ -77,7 +78,7 @@ def deliver(seen: set[tuple[str, str]], instance: LoadedInstance, since: Mapping
         return False
     received = keys.owners(session, [each.id for each in deliveries])
     seen |= session.seen({(instance.id, each.request.event_id or "") for each in deliveries})
-    with _ahead_of_the_inbox(instance, deliveries):
+    with _ahead_of_the_inbox(instance, deliveries[0].held_at):
         for _, _, id, request in deliveries:
             race_of(instance).held.append(id)
             pair, count = (instance.id, request.event_id or ""), len(instance.added)
@@ -91,19 +92,20 @@ def deliver(seen: set[tuple[str, str]], instance: LoadedInstance, since: Mapping
 
 
 @contextmanager
-def _ahead_of_the_inbox(instance: LoadedInstance, deliveries: list[_Delivery]) -> Iterator[None]:
+def _ahead_of_the_inbox(instance: LoadedInstance, held_at: int) -> Iterator[None]:
     """What is queued in the block comes right after the transition that took the key, and before any timer.
 
-    It stays behind an event that has failed, and behind the inbox if that may have earlier events of its source.
+    It stays behind an event that has failed, earlier held events, and earlier ones in the order of its own source.
     """
     agenda, inbox = instance.agenda, instance.agenda.inbox
-    ordered = {it.request.source for it in deliveries if (it.request.sequence_id, it.request.timestamp) != (None, None)}
-    if agenda.incidents or agenda.transition_failures or ordered & {*agenda.sequences, *agenda.timestamps}:
-        yield
-        return
-    agenda.inbox = PagedQueue(inbox.name, inbox.decode)
+    waiting = [inbox.popleft() for _ in range(len(inbox))]
     yield
-    arrivals, agenda.inbox = list(agenda.inbox), inbox
-    for each in arrivals:
-        each.at = deliveries[0].held_at
-    inbox.front[:0] = arrivals
+    new = [inbox.popleft() for _ in range(len(inbox))]
+    for each in new:
+        each.at, each.was_held = held_at, True
+    sources = {each.source for each in new} - {None}
+    has_failed = agenda.transition_failures > 0 or any(each.origin == "inbox" for each in agenda.incidents)
+    earlier = (count for count, each in enumerate(waiting, 1) if each.was_held or each.source in sources)
+    place = max(earlier, default=int(has_failed))
+    for each in (*waiting[:place], *new, *waiting[place:]):
+        inbox.append(each)

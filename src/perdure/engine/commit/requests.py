@@ -242,6 +242,8 @@ class SendEvent(Request):
     def _store(self, instance: LoadedInstance, event: Event, is_checked: bool, is_early: bool) -> None:
         self.has_queued = self.queued and not self.is_internal
         arrival = Arrival(event, instance.now, self.event_id, is_checked=is_checked, trace=self.trace)
+        if self.sequence_id is not None or self.timestamp is not None:
+            arrival.source = self.source
         if is_early and self.sequence_id is not None:
             ordering.keep_early(instance, self.source, self.sequence_id, arrival)
         else:

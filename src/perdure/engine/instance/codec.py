@@ -24,6 +24,7 @@ def _present(**fields: Any) -> Data:
 
 def encode_arrival(it: Arrival) -> Data:
     flags = _present(unchecked=not it.is_checked or None, escalates=it.child_waits or None)
+    flags |= _present(source=it.source, held=it.was_held or None)
     return (
         _present(event=it.event, at=it.at, id=it.id, result=it.attempt, trace=it.trace, traceback=it.traceback) | flags
     )
@@ -33,6 +34,7 @@ def decode_arrival(data: Data) -> Arrival:
     arrival = Arrival(data["event"], data["at"], data.get("id"), data.get("result"))
     arrival.is_checked, arrival.child_waits = "unchecked" not in data, "escalates" in data
     arrival.trace, arrival.traceback = data.get("trace"), data.get("traceback")
+    arrival.source, arrival.was_held = data.get("source"), "held" in data
     return arrival
 
 

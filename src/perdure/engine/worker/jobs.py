@@ -143,10 +143,10 @@ class Job:
         self.owner.loop.call(partial(self.on_loop, context, started))
 
     def on_loop(self, context: Context | None = None, started: Awaitable[Any] | None = None) -> None:
-        if self.window and (pause := self.until_window()):
+        if self.window and (pause := self.window.opens - self.settings.seconds()) > 0:
             asyncio.get_running_loop().call_later(pause, self.on_loop, context, started)
             return
-        if started is None and not self.start_task():
+        if started is None and not self.window and not self.start_task():
             return
         self.future = self.owner.loop.start(
             self.awaited(started), self, self.new_context() if context is None else context
@@ -157,6 +157,9 @@ class Job:
             asyncio.get_running_loop().call_soon(self.future.cancel)
 
     async def awaited(self, started: Awaitable[Any] | None) -> None:
+        # The time is checked here, since another task may have blocked the loop since this one was made.
+        if self.window and (self.until_window() or not self.start_task()):
+            return
         position, task = self.position, self.claim.tasks[self.position]
         try:
             result = await self.await_within(task, started)

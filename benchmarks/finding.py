@@ -39,19 +39,23 @@ def populate(url, instances):
 
 
 def find(url, instances, samples):
-    """The median milliseconds for a team's inbox, and for an event by key. Each is for a random team or key."""
+    """The median milliseconds for one team's inbox again and again, for a random team's, and for an event by key."""
     dice = random.Random()  # unseeded, or later rounds would find their rows in the cache
     with _engine(url) as engine:
 
-        def inbox():
-            where = {"team": f"team-{dice.randrange(instances // TEAM)}", "cents__gte": 1}
+        def inbox(team=0):
+            where = {"team": f"team-{team}", "cents__gte": 1}
             page = engine.list(chart="claim", state="waiting", where=where, order_by="-cents", limit=PAGE)
             cents = [each.context["cents"] for each in page if each.context["team"] == where["team"]]
             check((len(cents), cents), (PAGE, sorted(cents, reverse=True)), "the inbox")
+
+        def any_inbox():
+            inbox(dice.randrange(instances // TEAM))
 
         def send():
             ref = f"R-{dice.randrange(instances)}"
             receipt = engine.send(perdure.Key("claim", "ref", ref), "NOTE", event_id=str(dice.random()))
             check((receipt.outcome, receipt.snapshot.context["ref"]), ("applied", ref), "the receipt")
 
-        return {call.__name__: statistics.median(timed(call) for _ in range(samples)) * 1e3 for call in (inbox, send)}
+        calls = (inbox, any_inbox, send)
+        return {call.__name__: statistics.median(timed(call) for _ in range(samples)) * 1e3 for call in calls}

@@ -215,7 +215,11 @@ def finding(bench):
             results = bench.compare(
                 **{key: Job("finding.find", {**it, "samples": samples}) for key, it in sizes.items()}
             )
-        for key, label in (("inbox", "a page of a selective query"), ("send", "an event by key")):
+        for key, label in (
+            ("inbox", "a page of a selective query, repeated"),
+            ("any_inbox", "a page of a selective query, for a random team"),
+            ("send", "an event by key"),
+        ):
             name = f"{store}, {many:,} indexed instances, {label}"
             yield Row(name, results["many"][key], "ms", f"with {few:,}", results["few"][key], most=1.5)
 

@@ -77,7 +77,7 @@ def test_flow_control_is_measured(sqlite_url, tmp_path):
 
 def test_finding_is_measured(sqlite_url):
     finding.populate(sqlite_url, instances=200)
-    assert set(finding.find(sqlite_url, instances=200, samples=3)) == {"inbox", "send"}
+    assert set(finding.find(sqlite_url, instances=200, samples=3)) == {"inbox", "any_inbox", "send"}
 
 
 def test_a_workload_that_skips_work_fails(monkeypatch):

@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -6,6 +7,12 @@ import perdure
 from perdure.testing import VirtualClock
 from tests.engine.charts import Gate
 from tests.postgres import Postgres
+
+
+def pytest_collection_finish():
+    # Collecting imports every library, and walking all their objects would make each full collection a long pause.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -91,7 +91,8 @@ async def replay(runs):
         for history in runs:
             yield history
 
-    await create_replayer(interceptors=[watcher := Watcher()]).replay_workflows(each())
+    # Outside debug mode, Temporal takes a pause of two seconds on a busy machine for a deadlock.
+    await create_replayer(interceptors=[watcher := Watcher()], debug_mode=True).replay_workflows(each())
     return watcher
 
 

@@ -1,5 +1,7 @@
 """What is compared with what, and the targets. Each group gives rows of the report."""
 
+from contextlib import contextmanager
+
 from benchmarks.harness import XSTATE, Job
 from benchmarks.memory import random_traces
 from benchmarks.report import Row
@@ -124,17 +126,24 @@ def workers(bench):
             yield Row(name, result["rate"], RATE, f"{result['cores']:.2f} cores busy: {cpu}")
 
 
+@contextmanager
+def _filled(bench, store, populate, few, many):
+    """Two databases that the job `populate` has filled. It gives the arguments of each, with its `url`."""
+    with bench.database(store) as small, bench.database(store) as large:
+        sizes = {"few": {"url": small, **few}, "many": {"url": large, **many}}
+        for size in sizes.values():
+            bench.run(Job(populate, size))
+        if store == POSTGRES:
+            bench.postgres().execute("CHECKPOINT")  # or writing out the load would be measured
+        yield sizes
+
+
 def million(bench):
     """1,000,000 waiting instances, each with a timer, beside 1,000"""
     few, many = bench.size((1000, 1_000_000), (200, 2000))
     arguments = {"events": bench.size(1000, 50), "idle_seconds": bench.size(3, 0.5)}
     for store in bench.stores:
-        with bench.database(store) as small, bench.database(store) as large:
-            sizes = {"few": {"url": small, "instances": few}, "many": {"url": large, "instances": many}}
-            for size in sizes.values():
-                bench.run(Job("scale.populate", size))
-            if store == POSTGRES:
-                bench.postgres().execute("CHECKPOINT")  # or writing out the load would be measured
+        with _filled(bench, store, "scale.populate", {"instances": few}, {"instances": many}) as sizes:
             results = bench.compare(**{key: Job("scale.crowd", {**size, **arguments}) for key, size in sizes.items()})
         name = f"{store}, {many:,} waiting"
         for key, label, unit in (
@@ -180,12 +189,9 @@ def flow(bench):
     (few, short), (many, long) = bench.size(((10, 1000), (10_000, 1_000_000)), ((2, 100), (50, 1000)))
     jobs, seconds = bench.size(1000, 50), bench.size(4, 0.5)
     for store in bench.stores:
-        with bench.database(store) as small, bench.database(store) as large:
-            sizes = {"few": {"url": small, "tenants": few}, "many": {"url": large, "tenants": many}}
-            for size, count in zip(sizes.values(), (short, long), strict=True):
-                bench.run(Job("flow.populate", {**size, "jobs": count}))
-            if store == POSTGRES:
-                bench.postgres().execute("CHECKPOINT")
+        backlogs = {"tenants": few, "jobs": short}, {"tenants": many, "jobs": long}
+        with _filled(bench, store, "flow.populate", *backlogs) as sizes:
+            large = sizes["many"]["url"]
             results = bench.compare(**{key: Job("flow.choice", {**it, "jobs": jobs}) for key, it in sizes.items()})
             name, beside = f"{store}, {many:,} tenants and {long:,} jobs", f"with {few:,} and {short:,}"
             for key, label, most in (("choice", "choosing a job", 1.5), ("job", "a whole job", None)):
@@ -205,12 +211,7 @@ def finding(bench):
     """a page of a selective query, and an event by key, among 1,000,000 instances beside 1,000"""
     few, many = bench.size((1000, 1_000_000), (200, 2000))
     for store in bench.stores:
-        with bench.database(store) as small, bench.database(store) as large:
-            sizes = {"few": {"url": small, "instances": few}, "many": {"url": large, "instances": many}}
-            for size in sizes.values():
-                bench.run(Job("finding.populate", size))
-            if store == POSTGRES:
-                bench.postgres().execute("CHECKPOINT")
+        with _filled(bench, store, "finding.populate", {"instances": few}, {"instances": many}) as sizes:
             samples = bench.size(300, 10)
             results = bench.compare(
                 **{key: Job("finding.find", {**it, "samples": samples}) for key, it in sizes.items()}

@@ -9,7 +9,6 @@ from perdure.engine.commit.requests import Request, Visit
 from perdure.engine.instance.faults import StoredLetter, letter_id, own_fault, stored_message
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import keys
-from perdure.engine.store.keys import Owner
 from perdure.engine.store.rows import Held
 from perdure.engine.worker.slots import Slots
 
@@ -22,7 +21,7 @@ def check(runtime: Runtime, slots: Slots, commit: Commit, now: int) -> bool:
     is_complete, after = True, (-MAX_NUMBER, "")
     while not slots.is_stopping and (found := runtime.read(keys.keys_to_check, now, after)):
         digests = runtime.read(keys.having_held, [digest for _, digest, _ in found])
-        left = _deliver(commit, runtime.read(keys.owners, digests)) if digests else set()
+        left = _deliver(commit, {digest: instance for _, digest, instance in found if digest in digests})
         checked = [(digest, instance) for _, digest, instance in found if digest not in left]
         is_complete &= runtime.read(keys.note_keys_checked, checked) == len(found)
         after = found[-1][:2]
@@ -33,9 +32,9 @@ def check(runtime: Runtime, slots: Slots, commit: Commit, now: int) -> bool:
     return is_complete
 
 
-def _deliver(commit: Commit, owners: Mapping[str, Owner]) -> set[str]:
+def _deliver(commit: Commit, owners: Mapping[str, str]) -> set[str]:
     """Any commit for an instance gives it its held events. Returns the keys whose instances could not be reached."""
-    requests = {digest: Visit(owner.instance) for digest, owner in owners.items()}
+    requests = {digest: Visit(instance) for digest, instance in owners.items()}
     commit(list(requests.values()))
     return {digest for digest, request in requests.items() if request.error or not request.is_done}
 
@@ -47,7 +46,7 @@ def _check_events(runtime: Runtime, commit: Commit, events: list[Held], now: int
         runtime.read(keys.drop, received, MAX_NUMBER)
         events = [each for each in events if each.id not in owners]
     owned = {each for each in events if each.digest in owners and owners[each.digest].since < each.until}
-    left = _deliver(commit, {each.digest: owners[each.digest] for each in owned})
+    left = _deliver(commit, {each.digest: owners[each.digest].instance for each in owned})
     waiting = [each.id for each in events if each not in owned and each.until > now]
     late = {letter_id(now): each for each in events if each not in owned and each.until <= now}
     letters = {id: _letter_of(each) for id, each in late.items()}

@@ -23,8 +23,12 @@ def _present(**fields: Any) -> Data:
 
 
 def encode_arrival(it: Arrival) -> Data:
-    flags = _present(unchecked=not it.is_checked or None, escalates=it.child_waits or None)
-    flags |= _present(source=it.source, held=it.was_held or None)
+    flags = _present(
+        unchecked=not it.is_checked or None,
+        escalates=it.child_waits or None,
+        source=it.source,
+        held=it.was_held or None,
+    )
     return (
         _present(event=it.event, at=it.at, id=it.id, result=it.attempt, trace=it.trace, traceback=it.traceback) | flags
     )

@@ -94,9 +94,8 @@ class Selection:
             raise UsageError(f"more than {MAX_PREFIX_MATCHES:,} ids start with {self.prefix!r}; give more of the id")
         entered_by = None if self.older_than is None else self.runtime.settings.now(session) - self.older_than
         shared = (self.parent, self.has_incident, self.prefix, entered_by)
-        if (self.chart, self.state, self.status, self.version, self.field, entered_by) == (
-            None,
-        ) * 6 and not self.criteria:
+        by_place = (self.chart, self.state, self.status, self.version, self.field, entered_by)
+        if not self.criteria and all(each is None for each in by_place):
             return [Search(None, (), *shared)]
         places = self.places(session)
         self._check_fields(session, places)

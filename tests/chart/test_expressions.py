@@ -1,5 +1,8 @@
+import ast
+import gc
 import math
 import re
+import sys
 import tracemalloc
 from contextlib import suppress
 
@@ -150,3 +153,18 @@ def test_any_text_gives_json_data_or_one_of_our_errors(text):
     with suppress(PerdureError):
         value = evaluate(text)
         assert data.loads(data.dumps(value)) == value
+
+
+def test_an_expression_is_read_although_other_code_parses_in_the_middle_of_it():
+    """A callback of the collector stands for a thread that runs during a collection."""
+    interruptions, threshold = iter(range(5)), gc.get_threshold()
+
+    def interrupt(phase, details):
+        if sys._getframe(1).f_code is ast.parse.__code__ and next(interruptions, None) is not None:
+            ast.parse("1")
+
+    gc.callbacks.append(interrupt), gc.set_threshold(1)
+    try:
+        assert evaluate("context.n + context.xs[0]") == 10
+    finally:
+        gc.callbacks.remove(interrupt), gc.set_threshold(*threshold)

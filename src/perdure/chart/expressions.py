@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from perdure.chart import functions
+from perdure.chart import functions, syntax
 from perdure.chart.data import SMALL, brief, check, kind_name
 from perdure.chart.problems import Place, choices, suggest
 from perdure.errors import DataError
@@ -90,7 +90,7 @@ class Expression:
 
     def tree(self) -> ast.expr:
         """The syntax is parsed anew for whoever analyses it, so that a running chart does not hold it."""
-        return ast.parse(f"({self.text})", mode="eval").body
+        return syntax.parse_expression(f"({self.text})")
 
 
 def parse(text: str, bare_names: bool = False, place: Place = ()) -> Expression:
@@ -121,7 +121,7 @@ def _tree(text: str, shown: str | None = None) -> tuple[str, ast.expr]:
         raise DataError(f"an expression may have at most {MAX_LENGTH:,} characters")
     source = text.strip().replace("\r", " ").replace("\n", " ")
     try:
-        tree = ast.parse(source, mode="eval").body
+        tree = syntax.parse_expression(source)
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         hint = next((f"; write {ours!r} for {theirs!r}" for theirs, ours in _JAVASCRIPT.items() if theirs in text), "")
         reason = getattr(error, "msg", error if isinstance(error, ValueError) else "it nests too deeply")

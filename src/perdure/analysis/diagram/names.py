@@ -9,7 +9,7 @@ from dataclasses import fields, is_dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from perdure.chart import model
+from perdure.chart import model, syntax
 from perdure.chart.expressions import Expression
 from perdure.core.machine import Machine
 from perdure.typed.calling import TypedCallee
@@ -46,7 +46,7 @@ def in_words(name: str, machine: Machine | None = None, kind: str = "functions")
 def _lambdas(source: str) -> list[ast.Lambda]:
     """From the outermost."""
     try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
+        return [node for node in ast.walk(syntax.parse(source)) if isinstance(node, ast.Lambda)]
     except SyntaxError:  # The file has changed since it was imported.
         return []
 

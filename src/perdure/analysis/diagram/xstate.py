@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from perdure.analysis.diagram.captions import inside, printable
-from perdure.chart import model
+from perdure.chart import model, syntax
 from perdure.chart.expressions import Expression
 from perdure.chart.load import is_table
 from perdure.chart.model import Act, Call, Delay, Guard, Invoke, State, Term, Transition
@@ -47,7 +47,7 @@ class _Qualifier(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id in _OWN_NAMES:
             return node
-        return ast.parse(f"context.{node.id} if {node.id!r} in context else event.{node.id}", mode="eval").body
+        return syntax.parse_expression(f"context.{node.id} if {node.id!r} in context else event.{node.id}")
 
 
 class _Writer:
@@ -149,7 +149,7 @@ class _Writer:
             case model.Constant():
                 return term.value
             case Expression() if self.is_table:
-                tree = ast.parse(" ".join(term.text.strip().splitlines()), mode="eval")
+                tree = syntax.parse_expression(" ".join(term.text.strip().splitlines()))
                 return {"@expr": ast.unparse(_Qualifier().visit(tree))}
             case Expression():
                 return {"@expr": term.text}

@@ -18,6 +18,7 @@ from perdure.engine.store.base import Session
 
 _FIRST_BUDGET = 500
 _GROWTH = 4
+_ALL = 1 << 62
 
 # A sortable text and an instance's id.
 Position = tuple[str, str]
@@ -220,10 +221,25 @@ class _Page:
         del self.hits[self.limit :]
 
     def sort(self, index: _Index, filters: Sequence[_Index], lower: Position, upper: Position) -> None:
-        # The bounds are hidden from the planner too.
-        within = self.within(index.ask(self.name, self.column), index.id, lower, upper)
+        """The other filters are asked in order, until the page is full, since each answer is on a page of its own."""
+        values = _sql(f"SELECT %s AS value, {index.id} AS id FROM %s", index.ask(self.name, self.column), index.rows)
+        # The inner limit keeps the planner from looking each value up again for each bound.
+        select = _sql(
+            "SELECT * FROM (%s LIMIT %s) few WHERE %s",
+            values,
+            Sql("?", (_ALL,)),
+            self.within(Sql("value"), "id", lower, upper),
+        )
+        candidates, size = self.ordered(select, _ALL), 2 * self.limit
         self.hits.clear()
-        self.add(index, _sql("%s AND coalesce(%s, FALSE)", index.where(filters), within))
+        while candidates:
+            some, candidates, size = candidates[:size], candidates[size:], 2 * size
+            chosen = _Index(Sql("id {in_texts}", (dumps([id for _, id in some]),)))
+            # A value may have changed since it was read. The bounds are hidden from the planner too.
+            within = self.within(chosen.ask(self.name, self.column), chosen.id, lower, upper)
+            self.add(chosen, _sql("%s AND coalesce(%s, FALSE)", chosen.where(filters), within))
+            if self.is_full_by((self.text_of(some[-1][0]), some[-1][1])):
+                break
 
     def stretch(self, place: int | None, lower: Position, upper: Position) -> _Index:
         within = self.within(self.column, "id" if self.name is None else "instance", lower, upper)

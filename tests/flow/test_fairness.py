@@ -8,7 +8,7 @@ import pytest
 import perdure
 from perdure import Limit
 from perdure.analysis import check
-from perdure.engine.scheduling import choosing, lines
+from perdure.engine.scheduling import choosing, lines, tickets
 from perdure.engine.worker.poller import Poller
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
@@ -346,3 +346,40 @@ def test_a_permit_that_is_freed_during_a_survey_goes_to_the_higher_priority(engi
     start_many(engine, "m", "low", 1), start_many(engine, "m", "high", 1, priority=9)
     engine.work(until_idle=True)
     assert calls.tenants == ["high", "high", "low", "low"]
+
+
+def has_ticket(engine):
+    worker = engine._runtime.worker
+    return worker is not None and bool(worker.slots.turns.pace.tickets.held)
+
+
+@pytest.mark.parametrize("per", [None, "1"])
+def test_workers_with_different_charts_take_turns_under_one_concurrency(engines, per):
+    """Each of the flood's calls lasts until the other worker has queued, so the order does not depend on speed."""
+    limits, calls = {"work": Limit(concurrency=1, per=per)}, Calls()
+
+    def flood(effect):
+        calls(effect)
+        until(lambda: has_ticket(small) or calls.tenants.count("small") == 3)
+
+    large, small = engines(task(flood, "one"), limits=limits), engines(task(calls, "other"), limits=limits)
+    ids = start_many(large, "one", "flood", 12) + start_many(small, "other", "small", 3)
+    with working(large):
+        until(lambda: calls.tenants)
+        with working(small):
+            assert [large.result(id, 60) for id in ids] == [None] * 15
+    assert calls.tenants[:8].count("small") == 3
+
+
+def test_the_ticket_of_a_worker_that_is_gone_keeps_a_share_only_until_it_ends(engines, monkeypatch):
+    monkeypatch.setattr(tickets, "LIFETIME", 300_000)
+    limits, held = {"work": 1}, Held()
+    staying, leaving = engines(task(held, "one"), limits=limits), engines(task(Calls(), "other"), limits=limits)
+    ids = start_many(staying, "one", "a", 3)
+    with working(staying):
+        until(lambda: held.running)
+        start_many(leaving, "other", "b", 1)
+        with working(leaving):
+            until(lambda: has_ticket(leaving))
+        held.open()
+        assert [staying.result(id, 60) for id in ids] == [None] * 3

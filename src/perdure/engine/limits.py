@@ -120,6 +120,9 @@ class Bound(NamedTuple):
         """The name of the latest start whose worker has offered the next one to the others."""
         return f"{self.function} {part}?"
 
+    def ticket_name(self, part: str) -> str:
+        return f"{self.function} {part}#"
+
     def hold_name(self, part: str) -> str:
         """The name of the time until which a failure has asked to wait."""
         return f"{self.function} {part}!"

@@ -6,7 +6,7 @@ for the calls themselves, however slow a commit or a worker is. It cancels a boo
 
 Workers that have different charts cannot take turns for each other. So one that books a start while work waits which it
 cannot run offers the next start to the others, who may book it a little sooner than it will. If none does, no time is
-lost. Times here are in microseconds.
+lost. `tickets.py` does as much for a `concurrency`. Times here are in microseconds.
 """
 
 import math
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.engine.limits import Bound, Limit, parts_of
+from perdure.engine.scheduling.tickets import Tickets
 from perdure.engine.settings import Settings
 from perdure.engine.store import flows
 from perdure.engine.store.base import Session
@@ -78,6 +79,7 @@ class Pace:
     # The functions for which a chart waits that it does not have, and its latest starts that came with an offer.
     unserved: set[str | None] = field(default_factory=set)
     offers: deque[int] = field(default_factory=lambda: deque(maxlen=1000))
+    tickets: Tickets = field(default_factory=Tickets)
 
     def give_up(self, permits: Iterable[Permit | None]) -> None:
         self.unused.update([booking for permit in permits if permit for booking in permit.bookings()])
@@ -111,6 +113,10 @@ class Permits:
         self.earliest = self.now + int(self.lead * 1e6)
         self.running: dict[str, int] = {}
         self.next_starts: dict[str, int] = {}
+        # A test's clock stands still, so a ticket would never end.
+        self.contested = set() if settings.clock else self.pace.unserved
+        # By a ticket's name: how many shares are to be left for other workers.
+        self.ahead = Counter[str]()
         # The rates whose next start another worker has offered.
         self.offered: set[str] = set()
         # Of the limits that were found to allow nothing: whether one was full, and the seconds until a rate opens.
@@ -127,6 +133,8 @@ class Permits:
     def _read(self, shares: Sequence[tuple[Bound, str]]) -> None:
         if names := {it.permit_name(part) for it, part in shares if it.concurrency} - self.running.keys():
             self.running |= dict.fromkeys(names, 0) | self.session.permits(names)
+            if contested := self._ticket_names(shares):
+                self.ahead |= self.pace.tickets.count_ahead(self.session, contested, self.now)
         if rated := [(it, part) for it, part in shares if it.interval and it.rate_name(part) not in self.next_starts]:
             names = {
                 name for it, part in rated for name in (it.rate_name(part), it.hold_name(part), it.offer_name(part))
@@ -138,13 +146,19 @@ class Permits:
                 if (at := times.get(bound.offer_name(part))) and at == times.get(name) and at not in self.pace.offers:
                     self.offered.add(name)
 
+    def _ticket_names(self, shares: Iterable[tuple[Bound, str]]) -> set[str]:
+        return {it.ticket_name(part) for it, part in shares if it.concurrency and it.function in self.contested}
+
     def room(self, function: str | None, limit_keys: str = "") -> int:
         """How many more attempts may be claimed. Without keys, only the limits on the whole function count."""
         shares, room = self._shares(function or "", limit_keys), UNLIMITED
         self._read(shares)
         for bound, part in shares:
             if bound.concurrency:
-                room = min(room, free := bound.concurrency - self.running[bound.permit_name(part)])
+                free = bound.concurrency - self.running[bound.permit_name(part)]
+                if bound.function in self.contested and (free := free - self.ahead[bound.ticket_name(part)]) <= 0:
+                    self.pace.tickets.wanted[bound.ticket_name(part)] = bound.function
+                room = min(room, free)
                 self.is_crowded = self.is_crowded or free <= 0
             if bound.interval:
                 ahead = max(self.next_starts[name := bound.rate_name(part)] - self.earliest, 0)
@@ -199,6 +213,9 @@ class Permits:
                     booked[row.name] = row._replace(lease=None) if row.name in booked else row
                 booked |= {row.name: row for permit in permits for row in self._offers(permit)}
                 self.running |= {name: self.running[name] + count for name, count in added.items()}
+                if self.pace.tickets.held:
+                    taken = [it.ticket_name(part) for permit in permits for it, part in permit.shares]
+                    self.pace.unused.update(self.pace.tickets.hand_in(taken))
         if booked:
             flows.add_times(self.session, booked.values())
             flows.forget_times(self.session, self.now, len(booked))

@@ -4,14 +4,15 @@ A row of `waits` says that an instance has something in a lane from the time `du
 lane and the tenant, then the limit keys, and a full stop. So one index has each lane's tenants in order, each tenant's
 keys, and each flow's instances by age.
 
-A row of `rates` has the time of a start under a rate, or the end of a hold on it, and `ends` when it stops mattering.
-Rows are only added and deleted, so no writer waits for another.
+A row of `rates` has the time of a start under a rate, the end of a hold on it, or a worker's ticket, and `ends` when it
+stops mattering. No worker changes another's row, so none waits for another.
 """
 
 from collections.abc import Collection, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+from perdure.chart.data import dumps
 from perdure.durable.ids import digest
 from perdure.engine.store.base import Session
 from perdure.engine.store.counts import MAX_COUNT
@@ -107,6 +108,20 @@ def add_times(session: Session, rows: Iterable[Booking]) -> None:
     session.lock(())
     for row in sorted(set(rows)):
         session.query("INSERT INTO {p}rates VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", row)
+
+
+def tickets(session: Session, names: Collection[str], now: int) -> list[tuple[str, int]]:
+    sql = "SELECT name, at FROM {p}rates WHERE name {in_texts} AND coalesce(ends > ?, FALSE)"
+    return session.query(sql, (dumps(list(names)), now))
+
+
+def put_tickets(session: Session, rows: Collection[Booking], now: int) -> None:
+    sql = "INSERT INTO {p}rates VALUES (?, ?, ?, ?) ON CONFLICT (name, at) DO UPDATE SET ends = excluded.ends"
+    session.lock(())
+    for row in sorted(rows):
+        session.query(sql, row)
+    forget_times(session, now, len(rows))
+    session.commit()
 
 
 def cancel_times(session: Session, rows: Iterable[Booking]) -> None:

@@ -206,6 +206,9 @@ class Poller:
             slots.is_firing = True
             slots.threads.submit(lambda: self.fire_schedules(due))
         poll.next_due = min([poll.next_due, *((at - now) / 1000 for at in schedules.values() if at > now)])
+        if (tickets := slots.turns.pace.tickets).wanted:
+            waiting = {lane.function for lane in (*poll.lanes, *poll.held) if slots.free_slots() > 0}
+            tickets.renew(session, waiting, now * 1000)
         self.leave_held_keys(poll)
         poll.untried = poll.due_definitions - self.polled
         return poll

@@ -16,7 +16,7 @@ from perdure.engine.commit import by_key, reporting
 from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.messages import RequestFactory
-from perdure.engine.commit.requests import Request
+from perdure.engine.commit.requests import Refused, Request
 from perdure.engine.instance import views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
@@ -24,7 +24,6 @@ from perdure.engine.records import Instance, Key, Message, Receipt
 from perdure.engine.scheduling import status
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
-from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.engine.store.lent import lent
 from perdure.engine.worker.poller import Fire
 from perdure.engine.worker.worker import Worker
@@ -90,36 +89,26 @@ class Runtime:
         self._submit_by_id(requests)
 
     def _submit_by_id(self, requests: Sequence[Request]) -> None:
-        deadline, context = self.committer.deadline(), copy_context()
-        pending = [each for each in requests if not each.is_done]
+        committer, pending = self.committer, [each for each in requests if not each.is_done]
+        deadline, context = committer.deadline(), copy_context()
         for request in pending:
             request.deadline, request.context = deadline, context
-        self._commit(pending)
+        self._commit(committer, pending)
 
-    def _commit(self, requests: list[Request]) -> None:
-        self.committer.run(requests)
+    def _commit(self, committer: Committer, requests: list[Request]) -> None:
+        committer.run(requests)
 
     def send_many(
         self, messages: Iterable[Any], queued: bool, connection: Any = None, waits_for_locks: bool = True
     ) -> list[Receipt]:
         """Unless it `waits_for_locks`, the events for a locked instance fail at once, with a `LockedError`."""
-        receipts: list[Receipt] = []
-        # Later events must not overtake those that the database did not take.
-        outage: DatabaseError | None = None
-        locked: dict[str | Key, LockedError] = {}
-        remaining, runtime = iter(messages), self.on(connection)
+        receipts, refused, remaining, runtime = list[Receipt](), Refused(), iter(messages), self.on(connection)
         while requests := self.requests.posts(islice(remaining, self.committer.batch_size()), queued):
-            for request in requests if outage or locked or not waits_for_locks else ():
-                request.waits_for_locks = waits_for_locks
-                if error := outage or locked.get(request.key or request.instance):
-                    request.error, request.is_done = error, True
-            runtime.submit(requests)
+            for request in () if waits_for_locks else requests:
+                request.waits_for_locks = False
+            runtime.submit(refused.stop_overtakers(requests))
             receipts += map(_receipt_of, requests)
-            for request in requests:
-                if isinstance(request.error, LockedError):
-                    locked[request.instance] = locked[request.key or request.instance] = request.error
-                elif isinstance(request.error, DatabaseError):
-                    outage = request.error
+            refused.note(requests)
         return receipts
 
     def define(self, machine: Machine) -> None:
@@ -144,9 +133,8 @@ class Runtime:
     def get(self, id: str | Key, connection: Any = None) -> Instance:
         def describe(session: Session) -> Instance:
             scene = views.Scene(cache(partial(self.settings.now, session)), status.limit_finder(session, self.settings))
-            return views.described(
-                session, self.catalog, row_of(session, by_key.id_of(session, self.catalog, id)), scene
-            )
+            row = row_of(session, by_key.id_of(session, self.catalog, id))
+            return views.described(session, self.catalog, row, scene)
 
         return self.read_on(connection, describe)
 
@@ -208,7 +196,7 @@ class _JoinedRuntime(Runtime):
             # A provisional one was imported by the caller's transaction, whose lock we would wait for.
             self._own.define(machine)
 
-    def _commit(self, requests: list[Request]) -> None:
+    def _commit(self, committer: Committer, requests: list[Request]) -> None:
         if self.store.has_row_locks:
             for machine in {each.creation.machine for each in requests if each.creation}:
                 self.define(machine)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from typing import Any
 
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
@@ -17,7 +17,7 @@ from perdure.engine.instance import ordering, transition_leases, transitions, vi
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
-from perdure.engine.instance.loaded import Deliver, LoadedInstance, contained
+from perdure.engine.instance.loaded import LoadedInstance, contained
 from perdure.engine.instance.pages import Budget, OvertakenError, Pages
 from perdure.engine.instance.rows import change_of
 from perdure.engine.instance.snapshots import Stored, not_found
@@ -70,11 +70,10 @@ class Commit:
     visits: list[Visit] = field(default_factory=list)
     unreadable: dict[str, Exception] = field(default_factory=dict)
     is_writing: bool = False
-    _budget: Budget = field(default_factory=Budget)
+    _budget: Budget = field(init=False)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _unmet: Collection[Precondition] = ()
     _requests: Sequence[Request] = ()
-    _deliver: Deliver = field(init=False)
     # By instance, its keys that a race has left with held events. It is read for the first chart that has keys.
     _awaited: dict[str, dict[str, int]] | None = None
     # The actors of the instances that callers are to be given.
@@ -120,7 +119,6 @@ class Commit:
         # These are read after the rows, so that the check of a row's revision covers them.
         if event_ids:
             self._seen = session.seen(event_ids)
-        self._deliver = partial(held.deliver, self._seen)
         if preconditions:
             self._unmet = session.unmet(preconditions)
         for id in left_out:
@@ -190,8 +188,8 @@ class Commit:
         instance = None
         if row is not None:
             definition = self.catalog.get(self.session, row.definition)
-            instance = LoadedInstance(self._pages(row), definition, self.settings, self.now, *self.recent.take(row))
-            instance.deliver = self._deliver
+            instance = self._load(row, definition, *self.recent.take(row))
+            instance.seen = self._seen
             if definition.machine.chart.correlation_keys and self._deliver_awaited(instance) and not is_late:
                 _apply_held_events(instance, requests)
         for request in requests:
@@ -218,19 +216,12 @@ class Commit:
             if instance is None and request.creation is None:
                 raise not_found(id)
             subject = instance or self._create(id, request.creation, request.trace)
-            is_working = self.capacity is not None and subject.definition.works
             subject.sender = request.context
-            if subject.new_keys:
-                self._deliver_new(subject, request)
-            if request.event_id is None:
-                request.result = request.apply(subject, False, is_working)
-            else:
-                key, count = (id, request.event_id), len(subject.added)
-                request.result = request.apply(subject, key in self._seen, is_working)
-                if ("seen", key) in subject.added[count:]:
-                    self._seen.add(key)
-            if subject.new_keys:
-                self._deliver_new(subject, request)
+            if subject.new_keys and subject.take_held_events():
+                _apply_held_events(subject, [request])
+            request.result = request.apply(subject)
+            if subject.new_keys and subject.take_held_events():
+                _apply_held_events(subject, [request])
             if instance is None:
                 subject.precondition = request.precondition
             return subject
@@ -240,8 +231,6 @@ class Commit:
             if isinstance(error, KeyTakenError) and self._waits_for_key(request, error.instance_id):
                 raise OvertakenError from None
             request.error = error
-            if instance is None and request.creation:  # It was not started, so it has none of its held events.
-                self._seen.difference_update([each for each in self._seen if each[0] == id])
             if instance is not None and isinstance(error, TransitionError):
                 message = "An event for instance %r failed in state %r: %r"
                 instance.log(logging.WARNING, message, id, instance.snapshot.state, str(error), fault=fault_of(error))
@@ -250,11 +239,7 @@ class Commit:
     def _deliver_awaited(self, instance: LoadedInstance) -> bool:
         if self._awaited is None:
             self._awaited = keys.awaited_by(self.session, {*self.polled, *(each.instance for each in self._requests)})
-        return instance.id in self._awaited and self._deliver(instance, self._awaited[instance.id])
-
-    def _deliver_new(self, instance: LoadedInstance, request: Request) -> None:
-        if instance.take_held_events():
-            _apply_held_events(instance, [request])
+        return instance.id in self._awaited and held.deliver(instance, self._awaited[instance.id])
 
     def _waits_for_key(self, request: Request, owner: str) -> bool:
         """An earlier request may free the key, but that shows only in the next commit."""
@@ -262,8 +247,11 @@ class Commit:
         earlier = self._requests[: self._requests.index(request)]
         return request.waits_for_key <= _MAX_WAITS_FOR_KEY and any(each.instance == owner for each in earlier)
 
-    def _pages(self, row: Row) -> Pages:
-        return Pages(self.session, row, self._budget, self.recent.values)
+    def _load(self, row: Row, definition: Definition, *parsed: Any) -> LoadedInstance:
+        pages = Pages(self.session, row, self._budget, self.recent.values)
+        instance = LoadedInstance(pages, definition, self.settings, self.now, *parsed)
+        instance.deliver, instance.has_worker = held.deliver, self.capacity is not None
+        return instance
 
     def _create(self, id: str, creation: NewInstance | None, trace: str | None) -> LoadedInstance:
         assert creation
@@ -282,10 +270,9 @@ class Commit:
             updated_at=now,
             revision=first_revision(),
         )
-        blank = Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0)
-        instance = LoadedInstance(self._pages(row), Definition(machine), self.settings, now, blank)
+        instance = self._load(row, Definition(machine), Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0))
         instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
-        instance.agenda.inherited_rank, instance.deliver = creation.rank, self._deliver
+        instance.agenda.inherited_rank = creation.rank
         instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))
         return instance
 
@@ -327,9 +314,8 @@ class Commit:
             self.recent.keep(instance, change.row, size)
             self.claims += claims
             if lease:
-                self.visits.append(
-                    Visit(instance.id, lease, agenda.transition_lease.losses if agenda.transition_lease else 0)
-                )
+                losses = agenda.transition_lease.losses if agenda.transition_lease else 0
+                self.visits.append(Visit(instance.id, lease, losses))
 
     def _catch_up(
         self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity, most: int | None

@@ -1,21 +1,21 @@
 """Requests that name their instance by a correlation key: looking it up, and what is done if no instance has it."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 from perdure.chart.problems import choices
 from perdure.engine.commit import held
-from perdure.engine.commit.requests import KeyMovedError, Request, SendEvent
+from perdure.engine.commit.requests import KeyMovedError, Refused, Request, SendEvent
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.correlation import digest_of
 from perdure.engine.records import Key
 from perdure.engine.settings import Settings
 from perdure.engine.store import keys
 from perdure.engine.store.base import Session
-from perdure.engine.store.errors import DatabaseError, LockedError
+from perdure.engine.store.errors import DatabaseError
 from perdure.errors import InstanceNotFoundError, PerdureError, UsageError
 from perdure.logs import logger
 
@@ -62,9 +62,7 @@ def _look_up(session: Session, requests: Sequence[Request]) -> None:
         request.instance = owner.instance if owner else ""
 
 
-def _hold_or_refuse(
-    session: Session, catalog: Catalog, settings: Settings, requests: Sequence[Request], anonymous: Container[Request]
-) -> None:
+def _hold_or_refuse(session: Session, catalog: Catalog, settings: Settings, requests: Sequence[Request]) -> None:
     if any(isinstance(each, SendEvent) and each.hold is not None for each in requests):
         session.lock(())
     now = settings.now(session)
@@ -80,8 +78,6 @@ def _hold_or_refuse(
                 adapter = settings.adapters.get(chart)
                 catalog.current[chart].accept(adapter.adapt(request.event) if adapter else request.event)
             request.result = held.store(session, request, request.key, now)
-            if request in anonymous:
-                request.result.outcome = "waiting"
         except DatabaseError:
             raise
         except PerdureError as error:
@@ -105,17 +101,6 @@ def _until_a_key_may_have_moved(requests: Iterable[Request]) -> Iterator[Request
         yield request
 
 
-def _without_overtakers(pending: list[Request], done: list[Request]) -> list[Request]:
-    """Fail the requests that would overtake one which the database did not take."""
-    for failed in (each for each in done if isinstance(each.error, DatabaseError)):
-        for request in pending:
-            is_behind = request.instance == failed.instance or (request.key is not None and request.key == failed.key)
-            if is_behind or not isinstance(failed.error, LockedError):
-                request.error, request.is_done = failed.error, True
-        pending = [each for each in pending if not each.is_done]
-    return pending
-
-
 def submit(
     requests: Sequence[Request],
     read: Read,
@@ -125,6 +110,7 @@ def submit(
 ) -> None:
     """The requests go in runs, so that they keep their order, and a key is found that an earlier one has set."""
     pending, moves, window = [each for each in requests if not each.is_done], Counter[Request](), len(requests)
+    refused = Refused()
     try:
         while pending:
             read(partial(_look_up, requests=pending[:window]))
@@ -137,14 +123,14 @@ def submit(
                 moves.update(missed)
                 moved = [each for each in missed if moves[each] < _MAX_MOVES]
             else:
-                unnamed = {it for it in run if isinstance(it, SendEvent) and it.hold is not None and held.name(it)}
-                read(partial(_hold_or_refuse, catalog=catalog, settings=settings, requests=run, anonymous=unnamed))
+                read(partial(_hold_or_refuse, catalog=catalog, settings=settings, requests=run))
             for request in run:
                 request.is_done = True
             for request in moved:
                 request.is_done, request.error, request.follows = False, None, None
             pending, window = moved + pending[len(run) :], 2 * len(run) + _FEW
-            pending = _without_overtakers(pending, run)
+            refused.note(run)
+            pending = refused.stop_overtakers(pending)
     except DatabaseError as error:
         for request in pending:
             request.error, request.is_done = error, True

@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
-from perdure.engine.commit import reporting
+from perdure.engine.commit import reporting, watchdog
 from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.group import Claimant, GroupCommit, Turn
 from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.request_queue import LOCK_AFTER_CONFLICTS, backoff, note_conflict, note_failure
 from perdure.engine.commit.requests import MAX_BATCH, Request, Visit
-from perdure.engine.commit.watchdog import Watchdog
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.scheduling.records import Poll
 from perdure.engine.settings import Settings
@@ -36,7 +35,6 @@ class Committer(GroupCommit):
         self.catalog = catalog
         self.pid = os.getpid()
         self.recent = Recent()
-        self.watchdog = Watchdog(self)
 
     def batch_size(self) -> int:
         """A working process claims effects in the commit that makes them, as long as it has slots for them."""
@@ -58,7 +56,7 @@ class Committer(GroupCommit):
                 time.sleep(min(backoff(failures + 2, 1.0), left))
 
     def _start_watchdog(self) -> None:
-        self.watchdog.start()
+        watchdog.start(self)
 
     def _take_turn(self, turn: Turn, poll: Poll | None) -> None:
         batch, worker, commit = turn.batch, self.worker, None
@@ -115,7 +113,7 @@ class Committer(GroupCommit):
             note_conflict(visit, now, now - turn.began)
             again.append(visit)
         turn.again = [*again, *commit.visits]
-        if worker:
+        if worker and worker is self.worker:  # A commit that ends after its worker leaves its claims to run out.
             worker.take(commit)
         if commit.poll:
             commit.poll.progress = len(commit.changes)

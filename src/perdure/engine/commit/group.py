@@ -29,6 +29,7 @@ _LINGER, IDLE = 0.002, 2.0
 SHORTEST_WAIT = 1.0
 # Each may hold one of the store's connections.
 MAX_STALLED = 8
+_INTERRUPTED = "the commit was interrupted; its outcome is unknown"
 
 # A batch, and the requests that stay in the queue.
 _Split = tuple[list[Request], list[Request]]
@@ -78,7 +79,7 @@ class GroupCommit(ABC):
         self.outage: StoreError | None = None
         self.outage_began = self.outage_seen = 0.0
         self.resume_at = self.last_caller = 0.0
-        self.is_urgent = False
+        self.is_urgent = self.is_watched = False
         # A token of the background thread that commits, which ends when it finds another here.
         self.background: object | None = None
         self.background_thread = 0
@@ -237,9 +238,7 @@ class GroupCommit(ABC):
         except BaseException:
             # Other senders must not take a commit that was cut short for a success.
             for request in turn.batch if turn and turn.decided_at is None else ():
-                request.error = request.error or UnknownOutcomeError(
-                    "the commit was interrupted; its outcome is unknown"
-                )
+                request.error = request.error or UnknownOutcomeError(_INTERRUPTED)
             raise
         finally:
             if turn is not None:

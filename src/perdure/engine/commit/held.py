@@ -23,21 +23,13 @@ from perdure.errors import DataError
 MAX_HELD = 1000
 
 
-def name(request: SendEvent) -> bool:
-    """Give an event an id if it has none, so that it is held once even if the database is asked twice.
-
-    Returns whether it had none.
-    """
-    is_anonymous = request.event_id is None
-    request.event_id = request.event_id or f"held {secrets.token_hex(12)}"
-    return is_anonymous
-
-
 def store(session: Session, request: SendEvent, key: Key, now: int) -> Receipt:
     """A repeat of an event whose time has run out is held afresh."""
+    if request.event_id is None:  # With an id, it is held once even if the database is asked twice.
+        request.event_id, request.is_anonymous = f"held {secrets.token_hex(12)}", True
     id, digest = correlation.digest_of(key, request.event_id), correlation.digest_of(key)
     if keys.is_held(session, id, now):
-        return Receipt("duplicate", None, None)
+        return Receipt("waiting" if request.is_anonymous else "duplicate", None, None)
     order = {"sequence_id": request.sequence_id, "source": request.source or None, "timestamp": request.timestamp}
     sent = {"instance_id": asdict(key), "event": request.event, "event_id": request.event_id, "hold": request.hold}
     body, (count, size, last) = dumps(sent | order | {"traceparent": request.trace}), keys.holding(session, digest)
@@ -46,7 +38,7 @@ def store(session: Session, request: SendEvent, key: Key, now: int) -> Receipt:
         raise DataError(f"the key {key} holds {limit} already, which is the limit")
     number = max(last + 1, time.time_ns())  # The time orders those of different keys within one millisecond.
     is_new = keys.hold(session, Held(id, digest, number, now + (request.hold or 0), now, body), now)
-    return Receipt("waiting" if is_new else "duplicate", None, None)
+    return Receipt("waiting" if is_new or request.is_anonymous else "duplicate", None, None)
 
 
 class _Delivery(NamedTuple):
@@ -65,11 +57,8 @@ def _delivery(instance: LoadedInstance, held: Held) -> _Delivery:
     return _Delivery(held.until - data["hold"], held.number, held.id, request)
 
 
-def deliver(seen: set[tuple[str, str]], instance: LoadedInstance, since: Mapping[str, int]) -> bool:
-    """Queue the events that are held for keys of the instance, and say whether there were any.
-
-    `since` has when it took each key. `seen` has the event ids that the commit knows to be recorded, and is added to.
-    """
+def deliver(instance: LoadedInstance, since: Mapping[str, int]) -> bool:
+    """Queue the events that are held for the keys that it took at the times `since`, and say whether there were any."""
     session, delivered = instance.session, set(instance.race.held if instance.race else ())
     owned = since.keys() & correlation.keys_of(instance.snapshot).keys()
     found = (held for digest in owned for held in keys.held_for(session, digest, since[digest]))
@@ -77,17 +66,15 @@ def deliver(seen: set[tuple[str, str]], instance: LoadedInstance, since: Mapping
     if not deliveries:
         return False
     received = keys.owners(session, [each.id for each in deliveries])
-    seen |= session.seen({(instance.id, each.request.event_id or "") for each in deliveries})
+    instance.seen |= session.seen({(instance.id, each.request.event_id or "") for each in deliveries})
     with _ahead_of_the_inbox(instance, deliveries[0].held_at):
         for _, _, id, request in deliveries:
             race_of(instance).held.append(id)
-            pair, count = (instance.id, request.event_id or ""), len(instance.added)
             try:
-                request.apply(instance, id in received or pair in seen, False)
+                if id not in received:
+                    request.apply(instance)
             except DataError as error:
                 instance.add_dead_letter(request.event, request.event_id, fault_of(error))
-            if ("seen", pair) in instance.added[count:]:
-                seen.add(pair)
     return True
 
 
@@ -98,9 +85,9 @@ def _ahead_of_the_inbox(instance: LoadedInstance, held_at: int) -> Iterator[None
     It stays behind an event that has failed, earlier held events, and earlier ones in the order of its own source.
     """
     agenda, inbox = instance.agenda, instance.agenda.inbox
-    waiting = [inbox.popleft() for _ in range(len(inbox))]
+    waiting = inbox.take_all()
     yield
-    new = [inbox.popleft() for _ in range(len(inbox))]
+    new = inbox.take_all()
     for each in new:
         each.at, each.was_held = held_at, True
     sources = {each.source for each in new} - {None}

@@ -5,8 +5,7 @@ from collections.abc import Collection
 
 from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.instance.pages import ValueCache
-from perdure.engine.instance.rows import is_self_contained
+from perdure.engine.instance.pages import REFERS, ValueCache
 from perdure.engine.instance.snapshots import Stored
 from perdure.engine.store.rows import Row
 
@@ -26,9 +25,11 @@ class Recent:
 
     def keep(self, instance: LoadedInstance, row: Row, size: int) -> None:
         """Keep the parts of a row parsed. If the row is never committed, no later row will be equal to it."""
-        if size < _MAX_ROW_SIZE and is_self_contained(row):
-            stored = Stored(instance.snapshot, len(row.context), len(row.frame))
-            self.rows[row.id] = (row, stored, instance.agenda if row.agenda else None)
+        refers_to_pages = REFERS in (row.context[:1], (row.agenda or "")[:1]) or "\n" + REFERS in row.frame
+        if size < _MAX_ROW_SIZE and not refers_to_pages:
+            # A row with no agenda does not say how often a timer has failed.
+            agenda = instance.agenda if row.agenda or not instance.agenda.transition_failures else None
+            self.rows[row.id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), agenda)
 
     def take(self, row: Row) -> tuple[Stored | None, StoredAgenda | None]:
         """The parsed parts of the row, if it is as this process left it."""

@@ -1,7 +1,7 @@
 """The requests that wait for a commit, and which of them go into the next."""
 
 import random
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container
 
 from perdure.engine.commit.requests import MAX_BATCH, Request
 
@@ -49,9 +49,6 @@ class RequestQueue:
 
     def backing_off(self, now: float) -> set[str]:
         return {each.instance for each in self.requests if each.not_before > now}
-
-    def put_back(self, requests: Sequence[Request]) -> None:
-        self.requests[:0] = requests
 
     def remove(self, is_unwanted: Callable[[Request], bool]) -> list[Request]:
         removed, kept = list[Request](), list[Request]()

@@ -21,6 +21,7 @@ from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.rows import add_key
 from perdure.engine.records import Key, Outcome, Receipt
+from perdure.engine.store.errors import DatabaseError, LockedError
 from perdure.engine.store.rows import Precondition
 from perdure.errors import ConflictError, PerdureError, Refusal, UsageError
 
@@ -106,7 +107,7 @@ class Request:
         is_out_of_time = self.deadline is not None and self.deadline <= now
         return self.has_found_lock and (is_out_of_time or not self.waits_for_locks)
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+    def apply(self, instance: LoadedInstance) -> Any:
         return None
 
     def outcome(self) -> Any:
@@ -115,13 +116,37 @@ class Request:
         return self.result
 
 
+class Refused:
+    """What the database did not take of one call's requests. Its later requests must not overtake those."""
+
+    def __init__(self) -> None:
+        # By instance and by key. An outage is under `None`, and stops every request.
+        self.errors: dict[str | Key | None, DatabaseError] = {}
+
+    def note(self, requests: list[Request]) -> None:
+        for each in requests:
+            if isinstance(each.error, LockedError):
+                self.errors.update((name, each.error) for name in (each.instance, each.key) if name)
+            elif isinstance(each.error, DatabaseError):
+                self.errors[None] = each.error
+
+    def stop_overtakers(self, requests: list[Request]) -> list[Request]:
+        """Fail those that would overtake, and return the others."""
+        if not self.errors:
+            return requests
+        for each in requests:
+            if error := self.errors.get(None) or self.errors.get(each.key) or self.errors.get(each.instance):
+                each.error, each.is_done = error, True
+        return [each for each in requests if not each.is_done]
+
+
 class Start(Request):
     def __init__(self, id: str, creation: NewInstance) -> None:
         self.instance = id
         self.creation = creation
         self.wants_instance = creation.parent is None
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+    def apply(self, instance: LoadedInstance) -> Any:
         assert self.creation
         if self.creation.parent is not None and instance.row.execution != self.creation.execution:
             raise UsageError(f"the child cannot start, because another instance has its id {self.instance!r}")
@@ -146,22 +171,20 @@ class SendEvent(Request):
     expected_version: int | None = None
     # How long it is held for its key, if no instance has that.
     hold: int | None = None
+    # Whether the engine has made its `event_id` up.
+    is_anonymous = False
 
     def __init__(self, id: str, event: Event, event_id: str | None) -> None:
         self.instance = id
         self.event = event
         self.event_id = event_id
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Receipt:
-        verdict = "duplicate" if is_duplicate else "next"
-        if self.key is not None and not is_duplicate:
-            self._expect_key(instance, self.key)
-        if self.sequence_id is not None and not is_duplicate:
-            verdict = ordering.judge(instance, self.source, self.sequence_id)
-        elif (
-            self.timestamp is not None and not is_duplicate and ordering.is_stale(instance, self.source, self.timestamp)
-        ):
-            verdict = "stale"
+    def apply(self, instance: LoadedInstance) -> Receipt:
+        verdict = "next"
+        if (instance.id, self.event_id) in instance.seen:
+            verdict = "duplicate"
+        elif self.key is not None or self.sequence_id is not None or self.timestamp is not None:
+            verdict = self._judge(instance)
         if verdict == "duplicate":
             return Receipt("duplicate", instance.snapshot, instance.version)
         if verdict == "stale":
@@ -172,7 +195,7 @@ class SendEvent(Request):
             return Receipt("stale", instance.snapshot, instance.version)
         is_checked = instance.definition.decides and not self.is_internal
         event = instance.accept(self.event) if is_checked else self.event
-        drain = is_working or self.strict
+        drain = self.strict or (instance.has_worker and instance.definition.works)
         can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, drain) and is_checked
         if self.key is not None:
             self._expect_key(instance, self.key)  # What was due may have ended the instance.
@@ -198,7 +221,7 @@ class SendEvent(Request):
             self._store(instance, event, is_checked and instance.definition.is_current, verdict == "early")
         receipt = Receipt(outcome, instance.snapshot, instance.version, None, reason)
         if self.event_id is not None:
-            instance.added.append(("seen", (instance.id, self.event_id)))
+            instance.note_seen(self.event_id)
             if self.key is not None:
                 add_key(instance, correlation.digest_of(self.key, self.event_id))
         if self.timestamp is not None:
@@ -208,6 +231,15 @@ class SendEvent(Request):
         if can_apply and (has_more or instance.snapshot.ledger.released is not None):
             transitions.catch_up(instance, drain=True)
         return receipt
+
+    def _judge(self, instance: LoadedInstance) -> str:
+        """Where it stands in its source's order."""
+        if self.key is not None:
+            self._expect_key(instance, self.key)
+        if self.sequence_id is not None:
+            return ordering.judge(instance, self.source, self.sequence_id)
+        is_stale = self.timestamp is not None and ordering.is_stale(instance, self.source, self.timestamp)
+        return "stale" if is_stale else "next"
 
     def _expect_key(self, instance: LoadedInstance, key: Key) -> None:
         if correlation.digest_of(key) not in correlation.keys_of(instance.snapshot):
@@ -230,10 +262,7 @@ class SendEvent(Request):
         return refusals.refusal("waiting", type, snapshot.state, f"{type!r} cannot be taken now: {cause}")
 
     def _expect_version(self, instance: LoadedInstance, can_apply: bool) -> None:
-        if instance.version != self.expected_version:
-            raise ConflictError(
-                f"instance {instance.id!r} is at version {instance.version}, not {self.expected_version}"
-            )
+        instance.expect_version(self.expected_version)
         if not (can_apply or self.queued):
             raise ConflictError(
                 f"instance {instance.id!r} cannot take the event now, so it would not meet this version"
@@ -257,15 +286,15 @@ class SendCommand(Request):
         self.instance = id
         self.verb: Verb = verb
         self.event = event
-        self.event_id = key
+        self.event_id: str = key
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> None:
-        if not is_duplicate:
+    def apply(self, instance: LoadedInstance) -> None:
+        if (instance.id, self.event_id) not in instance.seen:
             if self.verb in ("stop", "settle"):
                 transitions.catch_up(instance, drain=True)  # the parent's earlier messages come first
             instance.trace = self.trace
             family.obey(instance, self.verb, self.event)
-            instance.added.append(("seen", (instance.id, self.event_id)))
+            instance.note_seen(self.event_id)
 
 
 class Finish(Request):
@@ -279,7 +308,7 @@ class Finish(Request):
         self.may_decide = token is not None
         self.report = (lease, task_id, token, outcome)
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> None:
+    def apply(self, instance: LoadedInstance) -> None:
         leases.finish(instance, *self.report)
 
 
@@ -304,7 +333,7 @@ class Renew(Request):
         self.instance = id
         self.lease = lease
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> bool:
+    def apply(self, instance: LoadedInstance) -> bool:
         found = [task.lease for task in leases.leased_tasks(instance) if task.lease and task.lease.name == self.lease]
         for lease in found:
             leases.renew(instance, lease)  # even if the instance has moved to a definition that this worker lacks
@@ -317,5 +346,5 @@ class Operation(Request):
         self.operation = operation
         self.wants_instance = wants_instance
 
-    def apply(self, instance: LoadedInstance, is_duplicate: bool, is_working: bool) -> Any:
+    def apply(self, instance: LoadedInstance) -> Any:
         return self.operation(instance)

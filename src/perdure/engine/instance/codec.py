@@ -86,7 +86,7 @@ def _decode_sequence(data: Data) -> Sequence:
 
 
 def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
-    """Nothing is read from pages until `attach` says where they are. `context` is the instance's own."""
+    """Nothing is read from pages until a loaded instance says where they are. `context` is the instance's own."""
     queue, inbox = PagedQueue("line", decode_tasks), PagedQueue("inbox", _decode_arrivals)
     agenda = StoredAgenda(queue=queue, actors=Actors(), inbox=inbox, scopes=Series("scopes"))
     if not row.agenda:
@@ -117,10 +117,6 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
     if "rank" in data:
         agenda.inherited_rank = Rank._make(data["rank"])
     return agenda
-
-
-def attach(agenda: StoredAgenda, pages: Pages) -> None:
-    agenda.queue.pages = agenda.inbox.pages = agenda.actors.pages = pages
 
 
 def encode(agenda: StoredAgenda, pages: Pages, context: dict[str, Any], context_size: int) -> str | None:

@@ -14,7 +14,7 @@ from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
-from perdure.errors import ConflictError, UsageError
+from perdure.errors import UsageError
 
 
 def draft(instance: LoadedInstance, snapshot: Snapshot, type: str) -> Step:
@@ -52,8 +52,7 @@ def pause(instance: LoadedInstance, is_paused: bool) -> None:
 def edit(
     instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str, expected_version: int | None
 ) -> None:
-    if expected_version not in (None, instance.version):
-        raise ConflictError(f"instance {instance.id!r} is at version {instance.version}, not {expected_version}")
+    instance.expect_version(expected_version)
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
     context, model = (
         {key: value for key, value in (old | fields).items() if key not in drop},

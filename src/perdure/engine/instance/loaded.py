@@ -25,7 +25,7 @@ from perdure.engine.records import IncidentKind
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, Race
-from perdure.errors import DataError, Refusal, TransitionError
+from perdure.errors import ConflictError, DataError, Refusal, TransitionError
 from perdure.processes import may_be_signal
 
 Measure = Literal["retry", "incident", "dead letter", "lost lease", "lag", "lateness"]
@@ -65,6 +65,8 @@ class LoadedInstance:
     # The correlation keys that it has taken, and whose held events it has yet to be given.
     new_keys: Sequence[str] = ()
     deliver: Deliver | None = None
+    # Whether the commit is that of a process which is working.
+    has_worker = False
     race: Race | None = None
 
     def __init__(
@@ -96,7 +98,9 @@ class LoadedInstance:
         # The context as text, once it has changed.
         self.context_text: str | None = None
         self.agenda = agenda or codec.decode(row, self.snapshot.context)
-        codec.attach(self.agenda, pages)
+        self.agenda.queue.pages = self.agenda.inbox.pages = self.agenda.actors.pages = pages
+        # The pairs of instance and event id that the commit knows to be recorded.
+        self.seen: set[tuple[str, str]] = set()
         # The rows of other tables that are written and deleted with this one, each with the name of its table.
         self.added: list[tuple[str, tuple[Any, ...]]] = []
         self.removed: list[tuple[str, tuple[Any, ...]]] = []
@@ -125,6 +129,14 @@ class LoadedInstance:
 
     def switch(self, hash: str, definition: Definition) -> None:
         self.hash, self.definition, self.machine = hash, definition, definition.machine
+
+    def expect_version(self, version: int | None) -> None:
+        if version not in (None, self.version):
+            raise ConflictError(f"instance {self.id!r} is at version {self.version}, not {version}")
+
+    def note_seen(self, event_id: str) -> None:
+        self.seen.add((self.id, event_id))
+        self.added.append(("seen", (self.id, event_id)))
 
     def accept(self, event: Event) -> Event:
         """Adapters are for the version that this engine has; an instance on an older one gets events as they are."""

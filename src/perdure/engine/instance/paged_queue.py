@@ -58,6 +58,9 @@ class PagedQueue(Generic[Item]):
             self._refill()
         return item
 
+    def take_all(self) -> list[Item]:
+        return [self.popleft() for _ in range(len(self))]
+
     def _refill(self) -> None:
         if self.first < self.end:
             for body in self.pages.take(self.name, self.first, self.first + PAGE_SIZE, PAGE_TEXT):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from perdure.durable.ids import digest
 from perdure.engine.instance import codec, correlation, entries, snapshots
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.instance.pages import REFERS
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, Change, Race, Row
 
 # This makes a `Row` in a third of the time that its constructor takes, which is written in Python.
@@ -25,11 +24,6 @@ class Plan(NamedTuple):
 @lru_cache(maxsize=10_000)
 def place_of(definition: str, status: str, state: str) -> int:
     return int(digest(f"{definition} {status} {state}")[:15], 16)
-
-
-def is_self_contained(row: Row) -> bool:
-    """Whether none of the row's texts refers to pages."""
-    return REFERS not in (row.context[:1], (row.agenda or "")[:1]) and "\n" + REFERS not in row.frame
 
 
 def _write_state_times(instance: LoadedInstance) -> bool:

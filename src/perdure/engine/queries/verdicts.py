@@ -23,6 +23,6 @@ def judge(session: Session, runtime: Runtime, request: SendEvent) -> Verdict:
         pages = Pages(session, row, Budget(time.monotonic() + settings.time_slice))
         instance = LoadedInstance(pages, runtime.catalog.get(session, row.definition), settings, settings.now(session))
         # As in a commit, a guard sees the caller's context variables and cannot change them.
-        return copy_context().run(verdict_of, partial(request.apply, instance, False, False))
+        return copy_context().run(verdict_of, partial(request.apply, instance))
 
     return consistently(session, row_of(session, id), try_on)

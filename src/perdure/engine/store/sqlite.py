@@ -98,13 +98,13 @@ class SqliteSession(Session):
         return self.run(sqlite_sql.spelled(sql), parameters, partial(_take_page, texts=texts, size=size))
 
     def load(self, ids: Collection[str]) -> Loaded:
-        wanted, rows, size = list(ids), list[Row](), 0
+        wanted, rows, size, now = list(ids), list[Row](), 0, 0
 
         def read(cursor: Any) -> list[Any]:
-            nonlocal size
+            nonlocal size, now
             for each in cursor:
-                rows.append(row := tuple.__new__(Row, each))
-                size += size_of(row)
+                rows.append(row := tuple.__new__(Row, each[1:]))
+                now, size = each[0], size + size_of(row)
                 if size >= PAGE_BYTES:
                     break
             return rows
@@ -114,8 +114,8 @@ class SqliteSession(Session):
             self.run(sqlite_sql.load(len(some)), some, read)
             if size >= PAGE_BYTES:
                 found = {row.id for row in rows}
-                return Loaded(self.run(sqlite_sql.NOW)[0][0], rows, [id for id in wanted if id not in found])
-        return Loaded(self.run(sqlite_sql.NOW)[0][0], rows, [])
+                return Loaded(now, rows, [id for id in wanted if id not in found])
+        return Loaded(now or self.run(sqlite_sql.NOW)[0][0], rows, [])
 
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
         return {each for each in preconditions if not self.run(sqlite_sql.HOLDS[each.kind], (each.key, each.mark))}

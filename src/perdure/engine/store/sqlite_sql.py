@@ -76,4 +76,5 @@ def journal(count: int) -> str:
 
 @cache
 def load(count: int) -> str:
-    return f"SELECT {COLUMNS} FROM perdure_instances WHERE id IN ({','.join('?' * count)})"
+    """Each row begins with the time, which saves a commit one statement."""
+    return f"{NOW}, {COLUMNS} FROM perdure_instances WHERE id IN ({','.join('?' * count)})"

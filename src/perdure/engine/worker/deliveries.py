@@ -32,9 +32,8 @@ def _request_for(claim: Claim, effect: Work, key: str) -> Request:
     if isinstance(effect, Command):
         return SendCommand(effect.target, effect.verb, effect.event, key)
     if isinstance(effect, StopActor):
-        return SendCommand(
-            child_id(claim.instance, effect.id, effect.token), "settle" if effect.settle else "stop", None, key
-        )
+        child = child_id(claim.instance, effect.id, effect.token)
+        return SendCommand(child, "settle" if effect.settle else "stop", None, key)
     if isinstance(effect, StartActor) and (machine := claim.machine.child(effect.src)):
         parent = Parent(claim.instance, effect.id, effect.token, effect.detached, effect.settle)
         creation = NewInstance(machine, machine.accept_input(effect.input), digest(key), parent, rank=claim.rank)

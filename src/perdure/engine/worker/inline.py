@@ -13,7 +13,6 @@ from perdure.durable.agenda import Task
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.group import Turn
 from perdure.engine.commit.requests import Request
-from perdure.engine.scheduling.records import Claim
 from perdure.engine.worker.jobs import Job
 from perdure.engine.worker.poller import Fire, Poller
 from perdure.engine.worker.slots import Slots
@@ -60,16 +59,11 @@ class _Backlog(Threads):
 
 
 class _InlineJob(Job):
-    def __init__(self, claim: Claim, owner: "InlineWorker") -> None:
-        super().__init__(claim, owner)
-        self.caller = owner.caller
-
-    @property
-    def starts_on_loop(self) -> bool:
-        return False
+    owner: "InlineWorker"
+    uses_loop = False
 
     def call(self, task: Task, callee: Callee | None) -> Any:
-        return self.caller(partial(super().call, task, callee))
+        return self.owner.caller(partial(super().call, task, callee))
 
     def failed(self, position: int, error: BaseException) -> None:
         if may_be_signal(error):
@@ -78,12 +72,11 @@ class _InlineJob(Job):
 
 
 class InlineWorker(Slots):
+    job_class = _InlineJob
+
     def __init__(self, committer: InlineCommitter, caller: Caller) -> None:
         super().__init__(committer, None)
         self.caller, self.threads, self.until_idle = caller, _Backlog(), True
-
-    def new_job(self, claim: Claim) -> Job:
-        return _InlineJob(claim, self)
 
     def replace_poller(self, thread: int) -> None:
         pass

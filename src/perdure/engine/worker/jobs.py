@@ -51,6 +51,9 @@ class JobOwner(Protocol):
 class Job:
     """A job is `over` once it has given its slot back. A function that is still running then is not listened to."""
 
+    # Whether async functions go to the event loop.
+    uses_loop = True
+
     def __init__(self, claim: Claim, owner: JobOwner) -> None:
         self.claim = claim
         self.owner = owner
@@ -87,7 +90,7 @@ class Job:
     @property
     def starts_on_loop(self) -> bool:
         callee = self.callee(self.claim.tasks[self.position])
-        return callee is not None and callee.is_async
+        return callee is not None and callee.is_async and self.uses_loop
 
     def new_context(self) -> Context:
         """Each attempt starts with no context variables, whoever sent its event and whatever ran before it."""
@@ -117,7 +120,7 @@ class Job:
         while not self.is_over:
             position, task = self.position, self.claim.tasks[self.position]
             callee = self.callee(task)
-            if self.starts_on_loop:
+            if callee is not None and callee.is_async and self.uses_loop:
                 return self.move_to_loop()
             while self.window and (pause := self.until_window()):
                 time.sleep(pause)
@@ -148,9 +151,8 @@ class Job:
             return
         if started is None and not self.window and not self.start_task():
             return
-        self.future = self.owner.loop.start(
-            self.awaited(started), self, self.new_context() if context is None else context
-        )
+        context = self.new_context() if context is None else context
+        self.future = self.owner.loop.start(self.awaited(started), self, context)
         self.future.add_done_callback(self.left_loop)
         if self.supervision.is_stopped:
             # The function runs up to its first wait: a start that was committed is attempted.
@@ -257,9 +259,8 @@ class Job:
 
     def must_give_way(self) -> bool:
         """Functions that share a lease must not keep the slot while another tenant or chart waits for its turn."""
-        return (
-            self.owner.is_contested(self.claim.machine.id) and self.callee(self.claim.tasks[self.position]) is not None
-        )
+        claim = self.claim
+        return self.owner.is_contested(claim.machine.id) and self.callee(claim.tasks[self.position]) is not None
 
     def time_out(self, now: float) -> None:
         with self.lock:

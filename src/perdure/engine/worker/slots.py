@@ -27,6 +27,8 @@ _WAIT_FOR_STARTS = 0.01
 
 
 class Slots:
+    job_class = Job
+
     def __init__(self, committer: Committer, loop: asyncio.AbstractEventLoop | None) -> None:
         self.committer = committer
         self.settings = settings = committer.settings
@@ -132,15 +134,11 @@ class Slots:
         # The last character keeps one lease's name from being the beginning of another's.
         return f"{self.name}{next(self.leases):x}."
 
-    def new_job(self, claim: Claim) -> Job:
-        return Job(claim, self)
-
     def take(self, commit: Commit) -> None:
         """Start what a commit claimed, and act on what it changed."""
         if self.has_backlog:  # The jobs have to know of this before the next survey does.
-            self.charts_in_backlog = self.charts_in_backlog | {
-                it.row.chart for it in commit.changes.values() if it.row.lane
-            }
+            waiting = {it.row.chart for it in commit.changes.values() if it.row.lane}
+            self.charts_in_backlog = self.charts_in_backlog | waiting
         try:
             self._start_jobs(commit)
         except BaseException:
@@ -154,7 +152,7 @@ class Slots:
     def _start_jobs(self, commit: Commit) -> None:
         in_threads, on_loop = [], []
         for claim in commit.claims:
-            job = self.jobs[claim.lease] = self.new_job(claim)
+            job = self.jobs[claim.lease] = self.job_class(claim, self)
             self.jobs_taken += 1
             if losses := claim.tasks[0].losses:
                 self._put_on_trial(partial(getattr, job, "is_over"), losses)

@@ -7,7 +7,6 @@ import asyncio
 import threading
 import time
 
-from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Renew, Visit
 from perdure.engine.worker.event_loop import current_job
@@ -32,7 +31,7 @@ class Worker:
         """`polled` has the definitions whose due transitions this process has polled before, and is added to."""
         self.committer = committer
         self.slots = slots = Slots(committer, loop)
-        self.stop, self.fail, self.capacity = slots.stop, slots.fail, slots.capacity
+        self.stop, self.fail, self.capacity, self.take = slots.stop, slots.fail, slots.capacity, slots.take
         self.poller = Poller(slots, fire, polled)
         self.health = Health(slots)
         self.has_cut_off = False
@@ -79,11 +78,6 @@ class Worker:
         if not start_thread("poller", self.poller.run):
             self.fail(UsageError("the worker cannot start a thread; this process has too many"))
 
-    def take(self, commit: Commit) -> None:
-        """A commit that ends after the worker has leaves its claims to run out."""
-        if self.committer.worker is self:
-            self.slots.take(commit)
-
     def replace_poller(self, thread: int) -> None:
         """If the poller's thread is the one that a user's function holds up, another takes its place."""
         if thread == self.poller.thread:
@@ -123,12 +117,8 @@ class Worker:
             return  # the listener outlives the worker for a moment, and must not reopen a closed store
         now, last = time.monotonic(), self.noticed_at
         self.noticed_at = now
-        if (
-            instance is not None
-            and not seconds
-            and now - last > _SPARSE
-            and not (self.slots.jobs or self.slots.has_backlog or self.slots.settings.bounds)
-        ):
+        is_busy = self.slots.jobs or self.slots.has_backlog or now - last <= _SPARSE
+        if instance is not None and not (seconds or is_busy or self.slots.settings.bounds):
             self.committer.post([Visit(instance)], is_urgent=True)
         else:
             self.slots.poll_alarm.wake_by(now + seconds)

@@ -50,9 +50,8 @@ def url_of(alias: str) -> str:
         name = os.fspath(connection.settings_dict["NAME"])
         return f"sqlite:///{name if name.startswith('file:') else quote(name)}"
     # The others are Django's own adapters and cursors.
-    given = {
-        name: it for name, it in connection.get_connection_params().items() if isinstance(it, str | int | os.PathLike)
-    }
+    parameters = connection.get_connection_params()
+    given = {name: it for name, it in parameters.items() if isinstance(it, str | int | os.PathLike)}
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
         given["options"] = f"{given.get('options', '')} -c role={escaped}"

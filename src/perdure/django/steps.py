@@ -1,7 +1,7 @@
 """What surrounds each transition, since its guards and updates may use the ORM in the middle of a commit."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from django import db
@@ -54,10 +54,8 @@ def _undone_on_failure(connection: Any) -> Iterator[None]:
 def in_worker(alias: str, is_locking: bool) -> Iterator[None]:
     """The commit is on a connection of the engine's, and the ORM has others."""
     try:
-        if is_locking and db.connections[alias].vendor == "sqlite":
-            with _only_reading(db.connections[alias]):
-                yield
-        else:
+        has_write_lock = is_locking and db.connections[alias].vendor == "sqlite"
+        with _only_reading(db.connections[alias]) if has_write_lock else nullcontext():
             yield
     except TransitionError as error:
         if lost := [each for each in db.connections.all(initialized_only=True) if _is_lost(each)]:

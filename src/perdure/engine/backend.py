@@ -29,12 +29,11 @@ from perdure.engine.queries.selection import Selection, unknown_state
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
-from perdure.engine.store import counts, lists, open_store
+from perdure.engine.store import counts, open_store
 from perdure.engine.store.base import Session
 from perdure.engine.store.counts import PlaceCount, Tally, total
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
-from perdure.engine.store.sqlite import SqliteStore
 from perdure.engine.worker.worker import Worker
 from perdure.errors import ConflictError
 
@@ -106,8 +105,7 @@ class Backend:
 
     @property
     def sqlite_path(self) -> str | None:
-        store = self._runtime.store
-        return store.path if isinstance(store, SqliteStore) else None
+        return self._runtime.store.path
 
     def now(self) -> int:
         return self._runtime.now()
@@ -191,13 +189,13 @@ class Backend:
         return self._runtime.read(counts.troubles)
 
     def latest_incidents(self, limit: int) -> list[Instance]:
-        return self._outlines_of(lambda session: lists.latest_incidents(session, limit))
+        return self._outlines_of(lambda session: counts.latest_incidents(session, limit))
 
     def latest_dead_letters(self, limit: int) -> list[DeadLetter]:
-        return [views.dead_letter_of(*each) for each in self._runtime.read(lists.latest_dead_letters, limit)]
+        return [views.dead_letter_of(*each) for each in self._runtime.read(counts.latest_dead_letters, limit)]
 
     def some_children(self, parent: str, limit: int) -> list[Instance]:
-        return self._outlines_of(lambda session: lists.some_children(session, parent, limit))
+        return self._outlines_of(lambda session: counts.some_children(session, parent, limit))
 
     def _outlines_of(self, find: Callable[[Session], Iterable[Row]]) -> list[Instance]:
         catalog = self._runtime.catalog

@@ -40,9 +40,8 @@ class Borrower:
         """`name` is what errors call the database."""
         own = like._runtime
         self._store = BorrowedStore(own.store, connection, name)
-        self._runtime = _BorrowingRuntime(
-            self._store, own.catalog.given, replace(own.settings, around_step=around_step)
-        )
+        settings = replace(own.settings, around_step=around_step)
+        self._runtime = _BorrowingRuntime(self._store, own.catalog.given, settings)
 
     def upgrade(self) -> None:
         """Create the tables, or bring them up to date."""

@@ -18,7 +18,7 @@ from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
 from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
-from perdure.engine.admin.schedule_calls import ScheduleCalls
+from perdure.engine.admin.schedules import ScheduleCalls
 from perdure.engine.arguments import SendOptions, instance_key, names
 from perdure.engine.limits import Limits
 from perdure.engine.queries import results, verdicts

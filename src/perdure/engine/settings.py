@@ -85,9 +85,8 @@ class Settings:
         """Every worker delivers messages, starts children and writes the chart's log lines."""
         if not self.is_routed or function is None or function == LOG or machine.child(function):
             return True
-        return function not in self.exclude_functions and (
-            self.only_functions is None or function in self.only_functions
-        )
+        is_included = self.only_functions is None or function in self.only_functions
+        return is_included and function not in self.exclude_functions
 
     def seconds(self) -> float:
         """A time of this process's own, for short waits."""

@@ -10,7 +10,7 @@ from perdure.chart.records import Record, as_text
 from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
-from perdure.engine.admin import bulk, dead_letters, files, migrate, retention, transfer, verify
+from perdure.engine.admin import dead_letters, migrate, sweeps, transfer, verify
 from perdure.engine.arguments import Filters, instance_key, whole
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import edits, incidents
@@ -91,7 +91,7 @@ class AdminCalls:
         Raises:
             UsageError: A filter is malformed.
         """
-        return bulk.for_each(self._runtime.on(connection), {**filters, "incident": True}, incidents.retry)
+        return sweeps.for_each(self._runtime.on(connection), {**filters, "incident": True}, incidents.retry)
 
     def cancel_many(self, /, *, connection: Any = None, **filters: Unpack[Filters]) -> Report:
         """Cancel every active instance that `list` finds with these filters.
@@ -109,7 +109,7 @@ class AdminCalls:
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
             raise UsageError("only active instances can be cancelled")
-        return bulk.for_each(self._runtime.on(connection), {**filters, "status": "active"}, incidents.cancel)
+        return sweeps.for_each(self._runtime.on(connection), {**filters, "status": "active"}, incidents.cancel)
 
     def pause(self, id: str, *, connection: Any = None) -> Instance:
         """Hold an instance's events, timers and effects until `resume`. What is running goes on, as do its children.
@@ -181,10 +181,8 @@ class AdminCalls:
             UsageError: There is no such version, or it needs `restart_actors`.
             InstanceNotFoundError: There is no such instance.
         """
-        version = whole(to, "to")
-        return self._operate(
-            id, lambda it: edits.roll_back(it, self._runtime.catalog, version, restart_actors), connection
-        )
+        version, catalog = whole(to, "to"), self._runtime.catalog
+        return self._operate(id, lambda it: edits.roll_back(it, catalog, version, restart_actors), connection)
 
     @checks_arguments
     def migrate(
@@ -264,7 +262,7 @@ class AdminCalls:
         Returns:
             How many were deleted.
         """
-        return retention.purge(self._runtime.on(connection), milliseconds(older_than), chart)
+        return sweeps.purge(self._runtime.on(connection), milliseconds(older_than), chart)
 
     @checks_arguments
     def export_to(self, file: TextIO | str | os.PathLike[str]) -> None:
@@ -276,7 +274,7 @@ class AdminCalls:
         Raises:
             UsageError: The path cannot be written, or is the database's own.
         """
-        with files.writing(file, self._runtime.store) as stream:
+        with transfer.writing(file, self._runtime.store.path) as stream:
             stream.writelines(transfer.dump(self._runtime))
 
     @checks_arguments
@@ -294,7 +292,7 @@ class AdminCalls:
             DataError: The file is damaged or cut short, or one of its ids is taken.
             UsageError: The path cannot be read.
         """
-        with files.reading(file) as lines:
+        with transfer.reading(file) as lines:
             return transfer.restore(self._runtime.on(connection), lines)
 
     def limits(self, *, connection: Any = None) -> list[LimitStatus]:

@@ -111,10 +111,8 @@ def _again(
 
 def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: Progress | None) -> Report:
     def move(execution: str, instance: LoadedInstance) -> Machine | None:
-        former = instance.machine
-        return (
-            former if instance.row.execution == execution and migrating.migrate(instance, machine, migration) else None
-        )
+        former, is_same_life = instance.machine, instance.row.execution == execution
+        return former if is_same_life and migrating.migrate(instance, machine, migration) else None
 
     report, left = Report(), set[str | None]()
     runtime.define(machine)

@@ -1,11 +1,11 @@
-"""Events for later, and starts and events on a cron expression."""
+"""Events for later, and starts and events on a cron expression: their rules, and the public calls that set them."""
 
 import re
 import secrets
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_zone
 from itertools import starmap
 from typing import Any, get_args
@@ -99,53 +99,14 @@ class Rule:
 
 def _record_of(name: str, due: int, body: str) -> Schedule:
     it = Rule.parse(body)
-    return Schedule(
-        name, due, it.cron, it.cron and it.timezone, it.start, it.input, it.to, it.event, it.missed, it.overlap
-    )
+    zone = it.cron and it.timezone
+    return Schedule(name, due, it.cron, zone, it.start, it.input, it.to, it.event, it.missed, it.overlap)
 
 
 def select(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
     """Check a caller's arguments, and give the query."""
     start, count = page_bounds(after, limit)
     return lambda session: starmap(_record_of, session.schedules(start, count))
-
-
-def delay(
-    runtime: Runtime, id: str, event: AnyEvent, after: Duration | None, at: Any, name: str | None, event_id: Any
-) -> Schedule:
-    if (after is None) == (at is None):
-        raise UsageError("give either after or at")
-    key = str(uuid.uuid4()) if name is None else identifier(name, "a schedule's name")
-    post = runtime.requests.post(True, instance_key(id), event, event_id)
-    rule = Rule(to=post.instance, event=post.event, event_id=post.event_id, token=secrets.token_hex(8))
-    return _set(runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after))
-
-
-def repeat(runtime: Runtime, name: str, rule: Rule, start: str | Machine | None, event: AnyEvent | None) -> Schedule:
-    """Setting a cron schedule that is there already changes nothing, so a program may do that at every start."""
-    if start is not None and rule.to is None and event is None:
-        creation = runtime.requests.creation(start, rule.input)
-        rule.start, rule.input = creation.machine.id, creation.input
-    elif start is None and rule.input is None and rule.to is not None and event is not None:
-        post = runtime.requests.post(True, instance_key(rule.to), event)
-        rule.to, rule.event = post.instance, post.event
-    else:
-        raise UsageError("a schedule has either start, with or without input, or else to and event")
-    key = identifier(name, "a schedule's name")
-    if rule.missed not in get_args(Missed):
-        raise UsageError(f"missed is {rule.missed!r:.60}, but must be 'once', 'skip' or 'all'")
-    if rule.overlap not in get_args(Overlap) or (rule.overlap == "skip" and start is None):
-        raise UsageError(f"overlap is {rule.overlap!r:.60}, but must be 'allow' or, in a schedule with start, 'skip'")
-
-    def find_due(session: Session, now: int) -> int:
-        due, stored = next(firings(rule.cron, rule.timezone, now), None), session.schedule(key)
-        if due is None:
-            raise DataError(f"the cron expression {rule.cron!r} never fires")
-        if stored and (old := Rule.parse(stored[2])).cron == rule.cron and old.timezone == rule.timezone:
-            due, rule.leased_until, rule.losses = stored[1], old.leased_until, old.losses
-        return due
-
-    return _set(runtime, key, rule, find_due)
 
 
 def _set(runtime: Runtime, name: str, rule: Rule, find_due: Callable[[Session, int], int]) -> Schedule:
@@ -160,3 +121,135 @@ def _set(runtime: Runtime, name: str, rule: Rule, find_due: Callable[[Session, i
     if worker is not None:  # Stores do not notify of schedules, so this process's worker is told.
         worker.slots.poll_alarm.ring()
     return schedule
+
+
+class ScheduleCalls:
+    """A part of `Engine`."""
+
+    _runtime: Runtime
+
+    def send_later(
+        self,
+        id: str,
+        event: AnyEvent,
+        *,
+        after: Duration | None = None,
+        at: int | str | date | None = None,
+        name: str | None = None,
+        event_id: str | None = None,
+        connection: Any = None,
+    ) -> Schedule:
+        """Have a worker queue an event after a delay or at a time.
+
+        Args:
+            id: The instance's id.
+            event: As for `send`.
+            after: The delay.
+            at: In place of `after`, the time, as epoch milliseconds, ISO text, a datetime, or a date for midnight UTC.
+            name: A name for `unschedule`. One that is waiting under this name is replaced.
+            event_id: As for `send`.
+            connection: Your own connection to the same database, to join your transaction.
+
+        Returns:
+            The delayed event, with its name and due time.
+
+        Raises:
+            UsageError: Both or neither of `after` and `at` were given.
+            DataError: The event is unfit.
+        """
+        runtime = self._runtime.on(connection)
+        if (after is None) == (at is None):
+            raise UsageError("give either after or at")
+        key = str(uuid.uuid4()) if name is None else identifier(name, "a schedule's name")
+        post = runtime.requests.post(True, instance_key(id), event, event_id)
+        rule = Rule(to=post.instance, event=post.event, event_id=post.event_id, token=secrets.token_hex(8))
+        return _set(
+            runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after)
+        )
+
+    def schedule(
+        self,
+        name: str,
+        cron: str,
+        timezone: str | tzinfo = "UTC",
+        *,
+        start: str | Machine | None = None,
+        input: Any = None,
+        to: str | None = None,
+        event: AnyEvent | None = None,
+        missed: Missed = "once",
+        overlap: Overlap = "allow",
+        connection: Any = None,
+    ) -> Schedule:
+        """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
+
+        Args:
+            name: The schedule's name. One that has this name is replaced.
+            cron: Five fields, or a shorthand such as `@daily`.
+            timezone: The zone of the expression, such as `Europe/Paris` or a `ZoneInfo`.
+            start: The chart to start at each firing.
+            input: The input for `start`.
+            to: In place of `start`, the id of the instance that is sent `event`.
+            event: The event for `to`.
+            missed: What to do about firings that no worker was there for: make one (`once`), none (`skip`) or
+                `all`.
+            overlap: With `skip`, a firing starts nothing while the instance that the schedule last started is active.
+            connection: Your own connection to the same database, to join your transaction.
+
+        Returns:
+            The schedule, with its next due time.
+
+        Raises:
+            DataError: The expression or the zone cannot be read.
+            UsageError: It has both or neither of `start` and `to`.
+        """
+        rule = Rule(cron, zone_name(timezone), missed, input=input, to=to, overlap=overlap)
+        runtime = self._runtime.on(connection)
+        if start is not None and rule.to is None and event is None:
+            creation = runtime.requests.creation(start, rule.input)
+            rule.start, rule.input = creation.machine.id, creation.input
+        elif start is None and rule.input is None and rule.to is not None and event is not None:
+            post = runtime.requests.post(True, instance_key(rule.to), event)
+            rule.to, rule.event = post.instance, post.event
+        else:
+            raise UsageError("a schedule has either start, with or without input, or else to and event")
+        key = identifier(name, "a schedule's name")
+        if rule.missed not in get_args(Missed):
+            raise UsageError(f"missed is {rule.missed!r:.60}, but must be 'once', 'skip' or 'all'")
+        if rule.overlap not in get_args(Overlap) or (rule.overlap == "skip" and start is None):
+            raise UsageError(
+                f"overlap is {rule.overlap!r:.60}, but must be 'allow' or, in a schedule with start, 'skip'"
+            )
+
+        def find_due(session: Session, now: int) -> int:
+            due, stored = next(firings(rule.cron, rule.timezone, now), None), session.schedule(key)
+            if due is None:
+                raise DataError(f"the cron expression {rule.cron!r} never fires")
+            if stored and (old := Rule.parse(stored[2])).cron == rule.cron and old.timezone == rule.timezone:
+                due, rule.leased_until, rule.losses = stored[1], old.leased_until, old.losses
+            return due
+
+        return _set(runtime, key, rule, find_due)
+
+    def schedules(self, *, after: str | None = None, limit: int = 100, connection: Any = None) -> list[Schedule]:
+        """List the schedules and delayed events, by name.
+
+        Args:
+            after: The name of the last one of the page before.
+            limit: The size of the page.
+            connection: Your own connection to the same database, to see what your transaction has done.
+        """
+        return self._runtime.on(connection, writes=False).read_all(select(after, limit))
+
+    def unschedule(self, name: str, *, connection: Any = None) -> bool:
+        """End the schedule, or withdraw the delayed event, that has this name.
+
+        Args:
+            name: The name of the schedule or the delayed event.
+            connection: Your own connection to the same database, to join your transaction.
+
+        Returns:
+            Whether there was one.
+        """
+        key = identifier(name, "a schedule's name")
+        return self._runtime.on(connection).read(lambda session: session.remove_schedule(key))

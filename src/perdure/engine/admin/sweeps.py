@@ -1,17 +1,26 @@
-"""Going through many instances a page at a time, and collecting what is found."""
+"""Going through many instances a page at a time, to examine, change or purge them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+from perdure.core.machine import Machine
+from perdure.engine.arguments import chart_id, identifier
+from perdure.engine.commit.requests import Operation
+from perdure.engine.instance import codec
+from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import consistently
-from perdure.engine.records import Report
+from perdure.engine.queries import listing
+from perdure.engine.queries.selection import Selection
+from perdure.engine.records import Instance, Report
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import scans
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError
 from perdure.engine.store.rows import Row
 from perdure.engine.store.scans import Scan
-from perdure.errors import InstanceNotFoundError, MigrationError, PerdureError
+from perdure.errors import InstanceNotFoundError, MigrationError, PerdureError, UsageError
 
 Progress = Callable[[int, int], object]
 # Gives the problems of one instance, and may note more about it in the report.
@@ -70,3 +79,55 @@ def reasons_of(error: Exception) -> list[str]:
 def tally(report: Report, findings: dict[str, list[str]]) -> None:
     report.passed += sum(not reasons for reasons in findings.values())
     report.problems.update((id, reasons) for id, reasons in findings.items() if reasons)
+
+
+def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[LoadedInstance], None]) -> Report:
+    """An instance that has stopped matching the filters since it was listed is left alone, and not counted."""
+
+    def apply(listed: Instance, instance: LoadedInstance) -> bool:
+        matches = instance.row.execution == listed.execution_id and selection.value_of(instance) is not None
+        if matches:
+            operation(instance)
+        return matches
+
+    if filters.keys() & {"limit", "after"}:
+        raise UsageError("limit and after are not filters; all that the filters find is changed")
+    report, after, selection = Report(), None, Selection(runtime, **filters)
+    while found := listing.outlines(selection, after):
+        requests = [Operation(each.id, partial(apply, each), False) for each in found]
+        runtime.submit(requests)
+        tried = [each for each in requests if each.error or each.outcome()]
+        tally(report, {each.instance: [str(each.error)] if each.error else [] for each in tried})
+        after = found[-1].cursor
+    return report
+
+
+def _is_busy(row: Row) -> bool:
+    agenda = codec.decode(row)
+    return bool(agenda.has_effects or agenda.actors or agenda.inbox or agenda.incidents) or row.wake_at is not None
+
+
+def _idle(session: Session, rows: list[Row]) -> list[Row]:
+    # A parent that repeats its start of a child has to find that child.
+    parents = session.load_all({row.parent for row in rows if row.parent})
+    starting = {row.id for row in parents if codec.decode(row).has_effects}
+    return [row for row in rows if row.parent not in starting and not _is_busy(row)]
+
+
+def purge(runtime: Runtime, age: int, chart: str | Machine | None) -> int:
+    """A parent goes only after its children. If its id were started again, it would take them for its own."""
+    id = None if chart is None else identifier(chart_id(chart), "chart")
+    finished = Scan(finished_by=runtime.now() - age)
+
+    def sweep(scan: Scan) -> int:
+        return sum(remove(runtime.read(_idle, rows)) for rows in pages_of(runtime, scan))
+
+    def remove(rows: list[Row]) -> int:
+        if not rows:
+            return 0
+        ids = tuple(row.id for row in rows)
+        children = sweep(replace(finished, parents=ids)) if runtime.read(scans.having_children, ids) else 0
+        kept = runtime.read(scans.having_children, ids)
+        return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
+
+    return sweep(replace(finished, chart=id))

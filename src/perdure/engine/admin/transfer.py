@@ -1,7 +1,12 @@
-"""Moving a whole database as JSON Lines."""
+"""Moving a whole database as JSON Lines, in a file that a caller gives as a stream or as a path."""
 
+import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
-from typing import Any
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
 
 from perdure.chart.data import dumps, is_unicode, loads
 from perdure.core.machine import hash_of
@@ -13,7 +18,7 @@ from perdure.engine.store.base import Session
 from perdure.engine.store.rows import PAGE_BYTES, Row, first_revision
 from perdure.engine.store.schema import MIGRATIONS, NUMBERS, OPTIONAL
 from perdure.engine.store.tables import ALL_TABLES, JSON_COLUMNS, ROWS_A_STATEMENT
-from perdure.errors import DataError
+from perdure.errors import DataError, UsageError
 
 
 def dump(runtime: Runtime) -> Iterator[str]:
@@ -127,3 +132,51 @@ def _insert(session: Session, table: str, rows: list[tuple[Any, ...]]) -> None:
             raise DataError(f"another instance already has a correlation key of {taken!r}, so nothing was imported")
         among = table.replace("_", " ")
         raise DataError(f"the database already has {taken!r} among its {among}, so nothing was imported")
+
+
+@contextmanager
+def writing(file: TextIO | str | os.PathLike[str], database: str | None) -> Iterator[TextIO]:
+    if not isinstance(file, str | os.PathLike):
+        yield file
+        return
+    name = os.fspath(file)
+    path = Path(name).resolve()
+    own = [f"{Path(database).resolve()}{end}" for end in ("", "-wal", "-shm") if database]
+    if str(path) in own or (path.exists() and not path.is_file()):
+        raise UsageError(f"{name!r} is part of the database, or not a plain file; name another")
+    try:
+        with _replacing(path) as stream:
+            yield stream
+    except OSError as error:
+        raise UsageError(f"cannot write {name!r}: {error.strerror}") from error
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[TextIO]:
+    """The file takes the place of `path` only once all of it is on disk."""
+    descriptor, draft = tempfile.mkstemp(".partial", ".perdure-", path.parent)
+    try:
+        with open(descriptor, "w", encoding="utf-8", newline="\n") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(descriptor)
+        if path.exists():
+            shutil.copymode(path, draft)
+        os.replace(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(file: Iterable[str] | os.PathLike[str]) -> Iterator[Iterable[str]]:
+    if isinstance(file, Iterable) and not isinstance(file, str):
+        yield file
+        return
+    name = os.fspath(file)
+    try:
+        with open(name, encoding="utf-8", newline="\n") as stream:
+            yield stream
+    except OSError as error:
+        raise UsageError(f"cannot read {name!r:.200}: {error.strerror}") from error
+    except UnicodeDecodeError:
+        raise DataError(f"{name!r} is not UTF-8, so nothing was imported") from None

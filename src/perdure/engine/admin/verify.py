@@ -49,9 +49,8 @@ def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Repor
         stored = _text(views.snapshot_of(session, runtime.catalog, row))
         for moment in journal.replay(session, runtime.catalog, row.id, 1, row.version):
             checkpoint = moment.detail.checkpoint
-            if moment.snapshot.state != moment.entry.state or (
-                checkpoint and dumps(checkpoint[1:]) != _text(moment.snapshot)
-            ):
+            fits_checkpoint = not checkpoint or dumps(checkpoint[1:]) == _text(moment.snapshot)
+            if moment.snapshot.state != moment.entry.state or not fits_checkpoint:
                 return [f"version {moment.entry.version} does not replay to what the journal recorded"]
         told = (moment.definition, moment.snapshot.status, moment.snapshot.state, _text(moment.snapshot))
         if told != (row.definition, row.status, row.state, stored):

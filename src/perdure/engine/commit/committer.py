@@ -29,6 +29,8 @@ Result = TypeVar("Result")
 
 
 class Committer(GroupCommit):
+    _start_watchdog = watchdog.start
+
     def __init__(self, store: Store, catalog: Catalog, settings: Settings) -> None:
         super().__init__(settings)
         self.store = store
@@ -54,9 +56,6 @@ class Committer(GroupCommit):
                 if (left := deadline - time.monotonic()) <= 0:
                     raise
                 time.sleep(min(backoff(failures + 2, 1.0), left))
-
-    def _start_watchdog(self) -> None:
-        watchdog.start(self)
 
     def _take_turn(self, turn: Turn, poll: Poll | None) -> None:
         batch, worker, commit = turn.batch, self.worker, None

@@ -3,7 +3,7 @@
 import secrets
 import uuid
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from operator import attrgetter
 from typing import Any
 
@@ -21,10 +21,10 @@ from perdure.errors import DataError, PerdureError, UsageError
 _OPTIONS = attrgetter(*(each.name for each in fields(Message)))
 
 
+@dataclass
 class RequestFactory:
-    def __init__(self, catalog: Catalog, settings: Settings) -> None:
-        self.catalog = catalog
-        self.settings = settings
+    catalog: Catalog
+    settings: Settings
 
     def creation(self, chart: Any, input: Any) -> NewInstance:
         machine = self.catalog.named(chart)
@@ -73,11 +73,9 @@ class RequestFactory:
             post.hold = milliseconds(hold)
         if SENDER in post.event:
             raise DataError(f"the field {SENDER!r} is reserved for a machine's own events")
-        post.queued = queued
-        if strict:
-            if queued:
-                raise UsageError("a strict send is judged at once, so it cannot be queued")
-            post.strict = True
+        if strict and queued:
+            raise UsageError("a strict send is judged at once, so it cannot be queued")
+        post.queued, post.strict = queued, bool(strict)
         if sequence_id is not None and timestamp is not None:
             raise UsageError("order events by sequence_id or by timestamp, not by both")
         if sequence_id is not None:
@@ -89,9 +87,8 @@ class RequestFactory:
         if expected_version is not None:
             post.expected_version = whole(expected_version, "expected_version")
         if start is not None:
-            post.creation = NewInstance(
-                self.catalog.named(start), check(input, "input"), secrets.token_hex(16), is_checked=False
-            )
+            machine = self.catalog.named(start)
+            post.creation = NewInstance(machine, check(input, "input"), secrets.token_hex(16), is_checked=False)
         elif input is not None:
             raise UsageError("input is for an instance that the event starts; name its chart in start=")
         if self.settings.telemetry and is_sent:

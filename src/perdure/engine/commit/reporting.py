@@ -29,11 +29,7 @@ def report(commit: Commit, connect: Connect) -> None:
             telemetry.count(instance.row.chart, instance.outcomes, instance.measures)
         for level, message, arguments, fault, context in instance.notices:
             if logger.isEnabledFor(level):
-                extra: dict[str, Any] = {
-                    "instance_id": instance.id,
-                    "chart": instance.row.chart,
-                    "state": instance.snapshot.state,
-                }
+                extra = dict[str, Any](instance_id=instance.id, chart=instance.row.chart, state=instance.snapshot.state)
                 if fault is not None:
                     extra.update(error=fault.error, traceback=fault.traceback)
                     extra.update(context=_redacted(instance), recent_transitions=_recent(instance, connect))

@@ -101,16 +101,8 @@ class StoredAgenda(Agenda[StoredTask]):
     @property
     def is_empty(self) -> bool:
         """Whether nothing has to be stored, as for most instances that only wait."""
-        if (
-            self.queue.front
-            or self.actors.loaded
-            or self.parent
-            or self.has_effects
-            or self.inbox
-            or self.actors.parked
-        ):
+        if self.queue.front or self.has_effects or self.inbox or self.actors.loaded or self.actors.parked:
             return False
         has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
-        return (
-            not (has_notes or self.scopes.head or self.waits or self.inherited_rank) and self.discarded_through is None
-        )
+        has_links = self.parent or self.inherited_rank or self.scopes.head or self.waits
+        return not (has_notes or has_links) and self.discarded_through is None

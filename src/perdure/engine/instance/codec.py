@@ -17,21 +17,19 @@ from perdure.engine.store.rows import Row
 
 Data = dict[str, Any]
 
+# By its key, each field that an incident may lack.
+_INCIDENT_FIELDS = {name: name for name in ("attempts", "actor", "token", "event", "child", "origin")}
+_INCIDENT_FIELDS |= {"effect": "effect_id", "escalates": "child_waits", "escalated": "is_escalated"}
 
-def _present(**fields: Any) -> Data:
+
+def present(**fields: Any) -> Data:
     return {key: value for key, value in fields.items() if value is not None}
 
 
 def encode_arrival(it: Arrival) -> Data:
-    flags = _present(
-        unchecked=not it.is_checked or None,
-        escalates=it.child_waits or None,
-        source=it.source,
-        held=it.was_held or None,
-    )
-    return (
-        _present(event=it.event, at=it.at, id=it.id, result=it.attempt, trace=it.trace, traceback=it.traceback) | flags
-    )
+    data = present(event=it.event, at=it.at, id=it.id, result=it.attempt, trace=it.trace, traceback=it.traceback)
+    data |= present(unchecked=not it.is_checked or None, escalates=it.child_waits or None)
+    return data | present(source=it.source, held=it.was_held or None)
 
 
 def decode_arrival(data: Data) -> Arrival:
@@ -52,32 +50,18 @@ def _decode_arrivals(data: list[Data]) -> list[Arrival]:
 
 def _encode_incident(it: OpenIncident) -> Data:
     data = {"kind": it.kind, "name": it.name, "at": it.at, "error": it.fault.error, "traceback": it.fault.traceback}
-    data |= _present(effect=it.effect_id, attempts=it.attempts or None, actor=it.actor or None, token=it.token)
-    data |= _present(event=it.event, child=it.child, escalates=it.child_waits if it.child else None)
-    return data | _present(escalated=it.is_escalated or None, origin=it.origin)
+    data |= {key: value for key, name in _INCIDENT_FIELDS.items() if (value := getattr(it, name))}
+    return data | {"escalates": it.child_waits} if it.child else data  # Format 1's readers need it even if false.
 
 
 def _decode_incident(data: Data) -> OpenIncident:
-    return OpenIncident(
-        kind=data["kind"],
-        name=data["name"],
-        at=data["at"],
-        fault=Fault(data["error"], data["traceback"]),
-        effect_id=data.get("effect"),
-        attempts=data.get("attempts", 0),
-        actor=data.get("actor", ""),
-        token=data.get("token"),
-        event=data.get("event"),
-        child=data.get("child"),
-        child_waits=data.get("escalates", False),
-        is_escalated="escalated" in data,
-        origin=data.get("origin"),
-    )
+    optional = {name: data[key] for key, name in _INCIDENT_FIELDS.items() if key in data}
+    return OpenIncident(data["kind"], data["name"], data["at"], Fault(data["error"], data["traceback"]), **optional)
 
 
 def _encode_sequence(it: Sequence) -> Data:
     gap = _encode_incident(it.gap) if it.gap else None
-    return _present(next=it.next, early=it.early or None, deadline=it.deadline, gap=gap, skipped=it.skipped or None)
+    return present(next=it.next, early=it.early or None, deadline=it.deadline, gap=gap, skipped=it.skipped or None)
 
 
 def _decode_sequence(data: Data) -> Sequence:
@@ -125,11 +109,8 @@ def encode(agenda: StoredAgenda, pages: Pages, context: dict[str, Any], context_
     if agenda.is_empty:
         return None
     short = 4 * tasks.MAX_WITH_TASK
-    if (
-        not (queue.tail or inbox.tail)
-        and len(actors.loaded) <= most
-        and context_size + len(pages.row.agenda or "") < short
-    ):
+    may_be_short = not (queue.tail or inbox.tail) and len(actors.loaded) <= most
+    if may_be_short and context_size + len(pages.row.agenda or "") < short:
         # Most agendas are short. Measuring each pending context and event would double the cost of encoding them.
         text = _text(agenda, TaskEncoder(pages, agenda.scopes, context, None))
         if text is None or len(text) <= short:
@@ -171,16 +152,16 @@ def _text(agenda: StoredAgenda, encoder: TaskEncoder) -> str | None:
         data["scopes"] = agenda.scopes.to_json()
     if parent is not None and not parent.is_told:
         link = {"actor": parent.actor, "token": parent.token, "detached": parent.is_detached}
-        data["parent"] = link | _present(settle=parent.settles or None)
+        data["parent"] = link | present(settle=parent.settles or None)
     if agenda.incidents:
         data["holds"] = list(map(_encode_incident, agenda.incidents))
     if agenda.sequences:
         data["sequences"] = {source: _encode_sequence(each) for source, each in agenda.sequences.items()}
     if agenda.timestamps or agenda.is_paused or agenda.transition_lease or agenda.discarded_through is not None:
-        data |= _present(timestamps=agenda.timestamps or None, paused=agenda.is_paused or None)
-        data |= _present(transition_lease=agenda.transition_lease, discarded=agenda.discarded_through)
+        data |= present(timestamps=agenda.timestamps or None, paused=agenda.is_paused or None)
+        data |= present(transition_lease=agenda.transition_lease, discarded=agenda.discarded_through)
     if agenda.waits or agenda.inherited_rank:
-        data |= _present(waits=agenda.waits, rank=agenda.inherited_rank)
+        data |= present(waits=agenda.waits, rank=agenda.inherited_rank)
     return (REFERS if actors.parked or agenda.scopes.head else "") + dumps(data) if data else None
 
 

@@ -1,6 +1,5 @@
 """An operator's changes to a snapshot. Each is a journal entry with a checkpoint, so a replay needs no code."""
 
-from itertools import takewhile
 from typing import Any
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, check, dumps
@@ -54,10 +53,8 @@ def edit(
 ) -> None:
     instance.expect_version(expected_version)
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
-    context, model = (
-        {key: value for key, value in (old | fields).items() if key not in drop},
-        instance.machine.context_model,
-    )
+    context = {key: value for key, value in (old | fields).items() if key not in drop}
+    model = instance.machine.context_model
     if instance.machine.is_typed and model:
         context = typed_edit(model, context, old, fields, drop)
     else:
@@ -82,15 +79,12 @@ def _would_be_orphan(instance: LoadedInstance, catalog: Catalog) -> bool:
     if not parents or (parents[0].status == "active" and instance.snapshot.status != "stopped"):
         return False
     token = int(instance.id.rpartition(":")[2])
-    return not journal.starts_of(instance.session, catalog, parents[0].id, parents[0].version, {token})[
-        token
-    ].effect.detached
+    starts = journal.starts_of(instance.session, catalog, parents[0].id, parents[0].version, {token})
+    return not starts[token].effect.detached
 
 
 def _was_migrated(instance: LoadedInstance, after: int, last: int) -> bool:
-    entries = takewhile(
-        lambda each: each[0].version <= last, journal.entries(instance.session, instance.id, after, None)
-    )
+    entries = journal.entries(instance.session, instance.id, after, last - after)
     return any(entry.outcome == "operator" and entry.event["type"] == "perdure.migrate" for entry, *_ in entries)
 
 
@@ -106,11 +100,8 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     if version > instance.row.version:
         raise UsageError(f"instance {instance.id!r} has the versions 1 to {instance.row.version}, not {version}")
     past = journal.moment_at(instance.session, catalog, instance.id, version)
-    if (
-        past.snapshot.status == "active"
-        and instance.snapshot.status != "active"
-        and _would_be_orphan(instance, catalog)
-    ):
+    is_revived = past.snapshot.status == "active" and instance.snapshot.status != "active"
+    if is_revived and _would_be_orphan(instance, catalog):
         raise UsageError(
             f"instance {instance.id!r} is a child that has ended, so its parent would neither hear from it "
             f"nor stop it; roll back the parent {instance.row.parent!r} with restart_actors"
@@ -129,9 +120,8 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     for token, (id, actor) in live.items():
         if token not in kept and "detached" not in actor:
             step.effects.append(StopActor(actor.get("was", id), token, actor["src"], "settle" in actor))
-    starts = journal.starts_of(
-        instance.session, catalog, instance.id, version, {actor["token"] for actor in ended.values()}
-    )
+    tokens = {actor["token"] for actor in ended.values()}
+    starts = journal.starts_of(instance.session, catalog, instance.id, version, tokens)
     first_start = min((each.version for each in starts.values()), default=version)
     if past.snapshot.configuration.chart.context_model == TYPED and _was_migrated(instance, first_start, version):
         raise UsageError(

@@ -20,9 +20,8 @@ def obey(instance: LoadedInstance, verb: Verb, event: Event | None) -> None:
         _obey_parent(instance, verb)
     elif verb == "settled":
         for task in (*instance.agenda.settling, *instance.agenda.queue.front):
-            if isinstance(stop := task.effect, StopActor) and event["child"] == child_id(
-                instance.id, stop.id, stop.token
-            ):
+            stop = task.effect
+            if isinstance(stop, StopActor) and event["child"] == child_id(instance.id, stop.id, stop.token):
                 task.is_stopped = True
     else:
         _take_result(instance, event, child_waits=verb == "escalate")

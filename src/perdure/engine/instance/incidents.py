@@ -11,6 +11,7 @@ from perdure.durable.attempts import Fault
 from perdure.durable.ids import child_id
 from perdure.engine.instance import edits, ordering
 from perdure.engine.instance.agenda import OpenIncident
+from perdure.engine.instance.codec import present
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
@@ -25,15 +26,8 @@ def _current(instance: LoadedInstance) -> OpenIncident:
 
 def add_entry(instance: LoadedInstance, verb: str, incident: OpenIncident, has_checkpoint: bool = False) -> None:
     """Record in the journal what was done about an incident."""
-    error, event = incident.fault.error, incident.event
-    fields = {
-        "kind": incident.kind,
-        "name": incident.name,
-        "effect": incident.effect_id,
-        "error": error,
-        "event": event,
-    }
-    about = {key: value for key, value in fields.items() if value is not None}
+    about = {"kind": incident.kind, "name": incident.name}
+    about |= present(effect=incident.effect_id, error=incident.fault.error, event=incident.event)
     instance.add_entry("operator", dumps({"type": f"perdure.{verb}", "incident": about}), Detail(), has_checkpoint)
 
 
@@ -72,7 +66,7 @@ def _fan_of(instance: LoadedInstance, incident: OpenIncident) -> dict[int, str]:
 
 def _retry_sibling_children(instance: LoadedInstance, incident: OpenIncident) -> None:
     fan, inbox = _fan_of(instance, incident), instance.agenda.inbox
-    for arrival in [inbox.popleft() for _ in range(len(inbox))] if fan else ():
+    for arrival in inbox.take_all() if fan else ():
         event = arrival.event
         if arrival.child_waits and "error" in event and event["token"] in fan:
             add_entry(instance, "retry", replace(incident, event=event, fault=Fault(event["error"])))

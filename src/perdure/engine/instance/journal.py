@@ -1,9 +1,11 @@
 """Reading the journal, and rebuilding past states from it. No function of the user's is called."""
 
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import starmap
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 from perdure.chart.data import Event, dumps, loads
@@ -46,15 +48,7 @@ class Detail:
     checkpoint: Checkpoint | None = None
 
     def text(self) -> str:
-        values = (
-            self.event_id,
-            self.answers,
-            self.offered,
-            self.emitted,
-            self.definition,
-            self.started,
-            self.checkpoint,
-        )
+        values = _VALUES(self)
         return dumps({key: value for key, value in zip(_KEYS, values, strict=True) if value}) if any(values) else ""
 
     @staticmethod
@@ -65,6 +59,7 @@ class Detail:
 
 
 _KEYS = ("id", "answers", "offered", "emitted", "definition", "started", "checkpoint")
+_VALUES = attrgetter(*(each.name for each in fields(Detail)))
 
 
 class Recorded(NamedTuple):
@@ -139,9 +134,8 @@ def _checkpoint_before(session: Session, id: str, version: int) -> int:
 def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -> Iterator[Moment]:
     """Each version up to `last`, from the last checkpoint that is not after `first`."""
     after = _checkpoint_before(session, id, first) - 1
-    moment, expected = None, after
-    for entry, event, detail in entries(session, id, after, last - after):
-        expected += 1
+    moment = None
+    for expected, (entry, event, detail) in enumerate(entries(session, id, after, last - after), after + 1):
         if entry.version != expected:
             break
         asked: list[tuple[str, Any]] = []
@@ -164,9 +158,8 @@ def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -
         moment = Moment(entry, event, detail, definition, machine, snapshot, effects, asked)
         yield moment
     if moment is None or moment.entry.version != last:
-        raise StoreError(
-            f"the journal of instance {id!r} lacks version {moment.entry.version + 1 if moment else after + 1}"
-        )
+        reached = moment.entry.version if moment else after
+        raise StoreError(f"the journal of instance {id!r} lacks version {reached + 1}")
 
 
 def moment_at(session: Session, catalog: Catalog, id: str, version: int) -> Moment:
@@ -175,11 +168,7 @@ def moment_at(session: Session, catalog: Catalog, id: str, version: int) -> Mome
 
 def version_at(session: Session, id: str, time: int, latest: int) -> int:
     """The last version at or before a time, or 0. Times in a journal never go back, so it can be bisected."""
-    low, high = 0, latest
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if session.journal(id, middle - 1, 1)[0][1] <= time else (low, middle - 1)
-    return low
+    return bisect_right(range(latest), time, key=lambda after: session.journal(id, after, 1)[0][1])
 
 
 class Started(NamedTuple):

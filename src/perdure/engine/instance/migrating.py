@@ -1,7 +1,7 @@
 """Moving one instance to another definition, with its waiting events and unfinished effects."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple, cast
 
 from perdure.chart.data import Event, is_same
 from perdure.core.effects import Action, StartActor, StopActor
@@ -14,8 +14,10 @@ from perdure.durable.ids import child_id
 from perdure.engine.instance.catalog import Definition
 from perdure.engine.instance.edits import adopt, draft
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.instance.tasks import StoredTask, restore_scope
+from perdure.engine.instance.tasks import restore_scope
 from perdure.errors import DataError, KeyTakenError, MigrationError
+
+_MIGRATE = "perdure.migrate"
 
 
 def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
@@ -28,13 +30,6 @@ def _unfit_effects(instance: LoadedInstance, machine: Machine) -> Iterator[str]:
             yield from _unfit_actor(instance, machine, task.effect.id, task.effect.token, task.effect.src)
 
 
-def _pending_calls(instance: LoadedInstance, tasks: Iterable[StoredTask]) -> Iterator[tuple[str, Action | StartActor]]:
-    for task in tasks:
-        if isinstance(task.effect, Action | StartActor):
-            restore_scope(task, instance.pages, instance.agenda.scopes)
-            yield task.id, task.effect
-
-
 class _Scope(NamedTuple):
     context: dict[str, Any]
     event: Event
@@ -45,29 +40,25 @@ def _pending_scopes(instance: LoadedInstance, machine: Machine, migration: Migra
     before, agenda, scopes = instance.snapshot, instance.agenda, dict[str, _Scope]()
     # A default that varies has to be the same in all of them.
     defaults = {key: value for key, value in step.context.items() if key not in before.context}
-    calls = list(_pending_calls(instance, (*agenda.queue, *agenda.actors.values())))
+    calls = [task for task in (*agenda.queue, *agenda.actors.values()) if isinstance(task.effect, Action | StartActor)]
+    for task in calls:
+        restore_scope(task, instance.pages, agenda.scopes)
     contexts, events = {id(before.context): step.context}, dict[int, Event]()
     try:
-        for task_id, effect in calls:
-            if id(effect.context) not in contexts:
-                earlier = draft(
-                    instance, Snapshot(before.configuration, effect.context, before.ledger), "perdure.migrate"
-                )
-                is_current = is_same(effect.context, before.context)
-                contexts[id(effect.context)] = (
-                    step.context if is_current else migration.context_for(machine, earlier, defaults)
-                )
+        for task in calls:
+            effect = cast(Action | StartActor, task.effect)
+            if id(effect.context) not in contexts and is_same(effect.context, before.context):
+                contexts[id(effect.context)] = step.context
+            elif id(effect.context) not in contexts:
+                earlier = draft(instance, Snapshot(before.configuration, effect.context, before.ledger), _MIGRATE)
+                contexts[id(effect.context)] = migration.context_for(machine, earlier, defaults)
             if id(effect.event) not in events:
                 is_adapted = effect.event["type"] in migration.events
                 events[id(effect.event)] = machine.accept(migration.adapt(effect.event)) if is_adapted else effect.event
-            if (
-                isinstance(effect, StartActor)
-                and (child := machine.child(effect.src))
-                and child.is_typed
-                and effect.input
-            ):
+            child = machine.child(effect.src) if isinstance(effect, StartActor) else None
+            if isinstance(effect, StartActor) and child and child.is_typed and effect.input:
                 refuse_unread(child.input_model, effect.input, "input", f"let the child {effect.id!r} start first")
-            scopes[task_id] = _Scope(contexts[id(effect.context)], events[id(effect.event)])
+            scopes[task.id] = _Scope(contexts[id(effect.context)], events[id(effect.event)])
     except Exception as error:
         raise MigrationError([f"an unfinished effect does not fit: {error}"]) from None
     return scopes
@@ -76,7 +67,7 @@ def _pending_scopes(instance: LoadedInstance, machine: Machine, migration: Migra
 def _replace_scopes(instance: LoadedInstance, scopes: dict[str, _Scope]) -> None:
     """Going through the whole queue has the tasks that are in pages written again."""
     queue = instance.agenda.queue
-    queued = [queue.popleft() for _ in range(len(queue))]
+    queued = queue.take_all()
     for task in (*queued, *instance.agenda.actors.values()):
         if isinstance(task.effect, Action | StartActor):
             task.scope, (task.effect.context, task.effect.event) = None, scopes[task.id]
@@ -144,21 +135,15 @@ def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) ->
     inbox, entered = instance.agenda.inbox, instance.entered()
     if scopes:
         _replace_scopes(instance, scopes)
-    for arrival, event in zip([inbox.popleft() for _ in range(len(inbox))], events, strict=False):
+    for arrival, event in zip(inbox.take_all(), events, strict=False):
         arrival.event, arrival.is_checked = event, True
         inbox.append(arrival)
-    about = {
-        "from": instance.hash,
-        "to": machine.hash,
-        "from_version": instance.machine.version,
-        "to_version": machine.version,
-    }
+    about: Event = {"type": _MIGRATE, "from": instance.hash, "to": machine.hash}
+    about |= {"from_version": instance.machine.version, "to_version": machine.version}
     instance.switch(machine.hash, Definition(machine))
     # A state keeps its time under a new name.
     instance.state_times = {new: entered[old] for new, old in former_paths.items()}
     if len(step.configuration.leaves) == 1 and step.configuration.text in former_paths:
         instance.entered_at = entered[former_paths[step.configuration.text]]
-    adopt(
-        instance, step, {"type": "perdure.migrate", **about}, [it for it in step.effects if isinstance(it, StartActor)]
-    )
+    adopt(instance, step, about, [it for it in step.effects if isinstance(it, StartActor)])
     return True

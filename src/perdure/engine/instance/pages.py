@@ -5,7 +5,7 @@ Pages are read after the row and written only with it, so the check of the row's
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure.engine.store.base import Session
@@ -41,15 +41,13 @@ class Cached(NamedTuple):
     size: int
 
 
+@dataclass(slots=True)
 class ValueCache:
     """The large values that commits used last, parsed. Nothing may change them."""
 
-    __slots__ = ("entries", "lock", "size")
-
-    def __init__(self) -> None:
-        self.entries: dict[tuple[str, str], Cached] = {}
-        self.lock = threading.Lock()
-        self.size = 0
+    entries: dict[tuple[str, str], Cached] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    size: int = 0
 
     def get(self, instance: str, role: str) -> Cached | None:
         return self.entries.get((instance, role))
@@ -63,17 +61,15 @@ class ValueCache:
                 self.size -= self.entries.pop(next(iter(self.entries))).size
 
 
+@dataclass(slots=True)
 class Pages:
-    __slots__ = ("budget", "cache", "removed", "row", "session", "written")
-
-    def __init__(self, session: Session, row: Row, budget: Budget | None = None, cache: ValueCache | None = None):
-        """Without a `cache`, the values that are read belong to the reader alone."""
-        self.session = session
-        self.row = row
-        self.budget = budget or Budget()
-        self.cache = cache or ValueCache()
-        self.written: dict[tuple[str, int], str] = {}
-        self.removed: set[tuple[str, int]] = set()
+    session: Session
+    row: Row
+    budget: Budget = field(default_factory=Budget)
+    # With a cache of its own, the values that are read belong to the reader alone.
+    cache: ValueCache = field(default_factory=ValueCache)
+    written: dict[tuple[str, int], str] = field(default_factory=dict)
+    removed: set[tuple[str, int]] = field(default_factory=set)
 
     def read(self, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         """The page `first`, and those that follow it before `end` until their texts reach `size`."""

@@ -47,9 +47,8 @@ def read(pages: Pages, machine: Machine) -> Stored:
             ledger = Ledger(**loads(line))
         ledger.seal()
     context = _context(pages) if row.context[:1] == REFERS else Cached(None, loads(row.context), len(row.context))
-    return Stored(
-        Snapshot(machine.program.configurations.of_json(value), context.value, ledger), context.size, frame_size
-    )
+    configuration = machine.program.configurations.of_json(value)
+    return Stored(Snapshot(configuration, context.value, ledger), context.size, frame_size)
 
 
 def _series(line: str) -> tuple[Series, int]:

@@ -10,7 +10,6 @@ from perdure.core.definitions import from_definition
 from perdure.core.effects import StopActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Ledger, Snapshot, Status
-from perdure.durable.agenda import Stage
 from perdure.engine.instance import codec, snapshots
 from perdure.engine.instance.actors import Actors, token_of
 from perdure.engine.instance.agenda import StoredAgenda
@@ -25,14 +24,6 @@ from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
 from perdure.errors import ChartError
 
-_STATUSES: dict[Stage, EffectStatus] = {
-    "waiting": "waiting",
-    "running": "running",
-    "ended": "ended",
-    "failed": "held",
-    "unhandled": "held",
-}
-
 
 class Scene(NamedTuple):
     """What has to be read from the database to say why an effect waits."""
@@ -42,7 +33,7 @@ class Scene(NamedTuple):
 
 
 def _pending(task: StoredTask) -> PendingEffect:
-    status = _STATUSES[task.stage]
+    status: EffectStatus = "held" if task.stage in ("failed", "unhandled") else task.stage
     if status == "waiting" and task.due and (task.failures or task.postponements):
         status = "retrying"
     elif status == "ended" and isinstance(task.effect, StopActor) and task.is_stopped:
@@ -78,6 +69,7 @@ def instance_of(
         incident = Incident(it.kind, it.name, it.fault.error, it.at, it.effect_id, it.attempts, it.fault.traceback)
     timers = sorted((timer["due"], timer["token"], key) for key, timer in snapshot.ledger.timers.items())
     early = sum(len(each.early) for each in agenda.sequences.values())
+    tasks = (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)
     return Instance(
         row.id,
         row.chart,
@@ -89,10 +81,7 @@ def instance_of(
         snapshot,
         incident,
         [Timer(key, due) for due, _, key in timers],
-        [
-            explain(task, agenda) if explain else _pending(task)
-            for task in (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)
-        ],
+        [explain(task, agenda) if explain else _pending(task) for task in tasks],
         len(agenda.queue) + len(agenda.settling) + agenda.actors.count_unended(),
         len(agenda.inbox) + early,
         row.created_at,

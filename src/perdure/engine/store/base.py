@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager
 from typing import Any
 
+from perdure.chart.data import dumps
 from perdure.engine.store.errors import UnavailableError
 from perdure.engine.store.rows import (
     COLUMNS,
@@ -23,8 +24,6 @@ from perdure.engine.store.schema import TABLES
 
 # Takes the seconds until the work is due, and its instance if there is only one.
 Wake = Callable[[float, str | None], None]
-
-_NAMES_A_QUERY = 50
 
 
 def _distinct(name: str, column: str, condition: str, table: str = "instances") -> str:
@@ -67,6 +66,8 @@ class Session(AbstractContextManager["Session", None]):
     lock_limit = 2.0
     # A session in the caller's transaction has this, which opens one outside it.
     outside: "Callable[[], Session] | None" = None
+    # For each migration, the statements of this database alone.
+    extra_migrations: Sequence[Sequence[str]]
 
     @property
     def may_block_writers(self) -> bool:
@@ -146,15 +147,12 @@ class Session(AbstractContextManager["Session", None]):
 
     def survey(self) -> Survey:
         found = self.query(_SURVEY)
-        # Of two times under one name, the earlier has to come last.
-        schedules = sorted(
-            ((at, name) for kind, name, at in found if kind == "schedule" and at is not None), reverse=True
-        )
+        firings = [(time, name) for kind, name, time in found if kind == "schedule" and time is not None]
         return Survey(
             next(time for kind, _, time in found if kind == "now"),
             {name: time for kind, name, time in found if kind == "wake" and time is not None},
             {Lane.of_text(name): time for kind, name, time in found if kind == "lane" and time is not None},
-            {name: time for time, name in schedules},
+            {name: time for time, name in sorted(firings, reverse=True)},  # of two under one name, the earlier
         )
 
     def due(self, definition: str, now: int, limit: int, size: int) -> list[Row]:
@@ -172,11 +170,8 @@ class Session(AbstractContextManager["Session", None]):
 
     def by_name(self, select: str, names: Collection[str]) -> dict[str, int]:
         """An aggregate for each of the names that has rows."""
-        wanted, found = sorted(names), dict[str, int]()
-        for start in range(0, len(wanted), _NAMES_A_QUERY):
-            some = wanted[start : start + _NAMES_A_QUERY]
-            found.update(self.query(f"{select} WHERE name IN ({', '.join('?' * len(some))}) GROUP BY name", some))
-        return found
+        sql = select + " WHERE name {in_texts} GROUP BY name"
+        return dict(self.query(sql, (dumps(list(names)),))) if names else {}
 
     def permits(self, names: Collection[str]) -> dict[str, int]:
         """How many attempts are running under each name."""
@@ -184,9 +179,8 @@ class Session(AbstractContextManager["Session", None]):
 
     def release_permits(self, instance: str, lease: str) -> None:
         """A permit for a limit's key has that key after the name of its lease."""
-        self.query(
-            "DELETE FROM {p}permits WHERE instance = ? AND lease BETWEEN ? AND ?", (instance, lease, f"{lease}~")
-        )
+        sql = "DELETE FROM {p}permits WHERE instance = ? AND lease BETWEEN ? AND ?"
+        self.query(sql, (instance, lease, f"{lease}~"))
 
     def pages(self, instance: str, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         sql = "SELECT number, body FROM {p}pages WHERE instance = ? AND spool = ? AND number >= ? AND number < ?"
@@ -327,6 +321,8 @@ class Store(ABC):
     has_row_locks = False
     migrate: bool
     schema = "perdure"
+    # The file, if the database is one.
+    path: str | None = None
 
     @abstractmethod
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:

@@ -28,16 +28,13 @@ class BorrowedStore(Store):
         self.is_checked = False
         self.join: Callable[[Lent], Session]
         self.spelled: Callable[[str], str]
-        self.extra_migrations: Sequence[Sequence[str]]
         if isinstance(like, SqliteStore):
             self.join, self.spelled = partial(JoinedSqliteSession, like, name=name), sqlite_sql.spelled
-            self.extra_migrations = sqlite_sql.EXTRA_MIGRATIONS
         else:
-            from perdure.engine.store import postgres, postgres_sql
+            from perdure.engine.store import postgres
 
             assert isinstance(like, postgres.PostgresStore)
             self.join, self.spelled = partial(postgres.JoinedPostgresSession, like), like.spelled
-            self.extra_migrations = postgres_sql.EXTRA_MIGRATIONS
 
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:
         given = lent(self.connection() if connection is None else connection)
@@ -57,13 +54,13 @@ class BorrowedStore(Store):
 
     def upgrade(self, migrate: bool = True) -> None:
         with self.join(lent(self.connection())) as session:
-            upgrade(session, migrate, self.extra_migrations)
+            upgrade(session, migrate)
 
     def empty(self) -> None:
         """Delete every row, if the tables have been made."""
         with self.join(lent(self.connection())) as session:
             if session.query("{find_migrations}"):
-                upgrade(session, False, self.extra_migrations)
+                upgrade(session, False)
                 session.lock(())
                 for table in reversed(_TABLES):
                     session.query(f"DELETE FROM {{p}}{table}")

@@ -1,11 +1,11 @@
-"""Overviews of a whole database. Counts stop at a bound, so that they cost the same at any size."""
+"""Overviews of a whole database. Counts and lists stop at a bound, so that they cost the same at any size."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Place
+from perdure.engine.store.rows import Place, Row
 
 MAX_COUNT = 10_000
 
@@ -49,3 +49,24 @@ def by_place(session: Session, chart: str | None) -> list[PlaceCount]:
 def troubles(session: Session) -> tuple[Tally, Tally]:
     incidents = _tally(session, "incident_at", "instances WHERE incident_at IS NOT NULL")
     return incidents, _tally(session, "id", "dead_letters")
+
+
+_MAX_CHILDREN_SORTED = 10_000
+_MAX_LETTERS_SIZE = 32 << 20
+
+
+def latest_incidents(session: Session, limit: int) -> Iterator[Row]:
+    sql = "SELECT id FROM {p}instances WHERE incident_at IS NOT NULL ORDER BY incident_at DESC LIMIT ?"
+    return session.load_all(id for (id,) in session.query(sql, (limit,)))
+
+
+def some_children(session: Session, parent: str, limit: int) -> Iterator[Row]:
+    """The active ones first, then the latest. If there are very many, they are chosen from some of them."""
+    sql = """SELECT id FROM (SELECT id, status, entered_at FROM {p}instances WHERE parent = ? LIMIT ?) AS few
+        ORDER BY status <> 'active', entered_at DESC, id LIMIT ?"""
+    return session.load_all(id for (id,) in session.query(sql, (parent, _MAX_CHILDREN_SORTED, limit)))
+
+
+def latest_dead_letters(session: Session, limit: int) -> list[tuple[str, str, int, str]]:
+    sql = "SELECT instance, id, at, body FROM {p}dead_letters ORDER BY id DESC LIMIT ?"
+    return session.page(sql, (limit,), ["body"], _MAX_LETTERS_SIZE)

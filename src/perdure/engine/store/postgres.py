@@ -43,6 +43,7 @@ class _Reads(Session):
     """What is the same on a connection of ours and on the caller's."""
 
     store: "PostgresStore"
+    extra_migrations = postgres_sql.EXTRA_MIGRATIONS
     now = 0
 
     def load(self, ids: Collection[str]) -> Loaded:
@@ -372,7 +373,7 @@ class PostgresStore(Store):
             with PostgresSession(self, timeout) as session:
                 if session.query("SHOW server_encoding")[0][0] not in ("UTF8", "SQL_ASCII"):
                     raise StoreError("the database's encoding must be UTF8")
-                upgrade(session, self.migrate, postgres_sql.EXTRA_MIGRATIONS)
+                upgrade(session, self.migrate)
             self.is_checked = True
         return PostgresSession(self, timeout) if given is None else JoinedPostgresSession(self, given)
 

@@ -135,9 +135,8 @@ class Lane(NamedTuple):
     @property
     def text(self) -> str:
         """The form that a column has."""
-        text = (
-            f"{self.definition}{'!' if self.is_recovered else ''}{'' if self.function is None else '=' + self.function}"
-        )
+        call = "" if self.function is None else f"={self.function}"
+        text = f"{self.definition}{'!' if self.is_recovered else ''}{call}"
         return text if self.kind == "row" else f"{self.kind} {self.priority} {text}"
 
     @staticmethod

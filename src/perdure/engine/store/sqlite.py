@@ -15,17 +15,7 @@ from perdure.engine.store import sqlite_sql
 from perdure.engine.store.base import Session, Store
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent, other_database, sqlite_name
-from perdure.engine.store.rows import (
-    FIRST_MUTABLE,
-    FIRST_PLAN,
-    PAGE_BYTES,
-    Change,
-    Loaded,
-    Precondition,
-    Race,
-    Row,
-    size_of,
-)
+from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Change, Loaded, Precondition, Row, size_of
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite_pool import SqlitePool, fault_of, open_file
 from perdure.engine.store.upgrade import upgrade
@@ -53,6 +43,8 @@ _fetch_all = methodcaller("fetchall")
 
 
 class SqliteSession(Session):
+    extra_migrations = sqlite_sql.EXTRA_MIGRATIONS
+
     def __init__(self, store: "SqliteStore", connection: Any = None) -> None:
         """It keeps to a `connection` that it is given, and otherwise borrows from the store's pool."""
         self.store = store
@@ -155,15 +147,16 @@ class SqliteSession(Session):
         except DatabaseError as error:
             raise UnknownOutcomeError(f"the outcome of the commit is unknown: {error}") from error
 
-    def has_lost(self, race: Race) -> bool:
-        is_taken = any(self.run(sqlite_sql.IS_TAKEN, (key,)) for key in race.keys)
-        return is_taken or not all(self.run(sqlite_sql.IS_HELD, (id,)) for id in race.held)
+    def has_lost_race(self, change: Change) -> bool:
+        assert change.race
+        is_taken = any(self.run(sqlite_sql.IS_TAKEN, (key,)) for key in change.race.keys)
+        return is_taken or not all(self.run(sqlite_sql.IS_HELD, (id,)) for id in change.race.held)
 
     def apply(self, changes: Sequence[Change]) -> set[str]:
         execute, lost, entries = self.connection.execute, set(), list[Any]()
         for change in changes:
             row = change.row
-            if change.race and self.has_lost(change.race):
+            if change.race and self.has_lost_race(change):
                 written = 0
             elif change.is_new:
                 is_obsolete = change.precondition is not None and self.unmet([change.precondition])
@@ -247,7 +240,7 @@ class SqliteStore(Store):
     poll_interval = 0.1
 
     def __init__(self, url: SqliteUrl, migrate: bool) -> None:
-        self.path = url.path
+        self.path: str = url.path
         self.name = "a temporary SQLite database of its own" if url.path == MEMORY else sqlite_name(url.path)
         self.must_exist = url.must_exist
         self.migrate = migrate
@@ -285,7 +278,7 @@ class SqliteStore(Store):
             except UnavailableError:
                 # The caller may hold the lock that a connection of our own needs, so the tables are made in theirs.
                 with session:
-                    upgrade(session, self.migrate, sqlite_sql.EXTRA_MIGRATIONS)
+                    upgrade(session, self.migrate)
         given.checked_by = self
         return session
 
@@ -299,7 +292,7 @@ class SqliteStore(Store):
             session.run("PRAGMA fullfsync = ON")
             session.run("PRAGMA cache_size = -8000")
             if not self.is_checked:
-                upgrade(session, self.migrate, sqlite_sql.EXTRA_MIGRATIONS)
+                upgrade(session, self.migrate)
                 self.is_checked = True
         except BaseException:
             connection.close()

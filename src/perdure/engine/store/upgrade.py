@@ -1,7 +1,5 @@
 """Running the schema's migrations, once, however many processes open the database together."""
 
-from collections.abc import Sequence
-
 from perdure.engine.store.base import Session
 from perdure.engine.store.schema import MIGRATIONS
 from perdure.errors import StoreError
@@ -13,8 +11,8 @@ def _version(session: Session) -> int:
     return int(session.query("SELECT coalesce(max(version), 0) FROM {p}migrations")[0][0])
 
 
-def upgrade(session: Session, migrate: bool, extra: Sequence[Sequence[str]]) -> None:
-    """Bring the schema up to date. `extra` has, for each migration, the statements of this store alone."""
+def upgrade(session: Session, migrate: bool) -> None:
+    """Bring the schema up to date."""
     version = _version(session)
     if version < len(MIGRATIONS) and migrate:
         session.lock_name("schema")
@@ -22,7 +20,7 @@ def upgrade(session: Session, migrate: bool, extra: Sequence[Sequence[str]]) -> 
         if version == 0:
             session.create_schema()
         for number in range(version, len(MIGRATIONS)):
-            for statement in (*MIGRATIONS[number], *extra[number]):
+            for statement in (*MIGRATIONS[number], *session.extra_migrations[number]):
                 session.query(statement)
             session.query("INSERT INTO {p}migrations VALUES (?, {now})", (number + 1,))
         session.commit()

@@ -5,7 +5,6 @@ to each, and the row has only a summary of each page. So a commit costs what it 
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from perdure.chart.data import dumps, loads
@@ -46,13 +45,16 @@ def _is_attached(task: StoredTask) -> bool:
     return not (task.has_ended or getattr(task.effect, "detached", False))
 
 
-@dataclass(slots=True, eq=False)
 class Actors:
     """By token. Asking for a parked actor brings its block into `loaded`."""
 
-    loaded: dict[int, StoredTask] = field(default_factory=dict)
-    parked: dict[int, Summary] = field(default_factory=dict)
-    pages: Pages = field(init=False, repr=False)
+    __slots__ = ("loaded", "pages", "parked")
+
+    pages: Pages
+
+    def __init__(self) -> None:
+        self.loaded: dict[int, StoredTask] = {}
+        self.parked: dict[int, Summary] = {}
 
     def __len__(self) -> int:
         """A parked block counts as one."""

@@ -1,7 +1,6 @@
 """A queue whose front is in an instance's row and whose rest is in pages, so that a backlog makes no write dearer."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from perdure.chart.data import dumps, loads
@@ -14,17 +13,19 @@ PAGE_TEXT = 64_000
 Item = TypeVar("Item")
 
 
-@dataclass(slots=True, eq=False)
 class PagedQueue(Generic[Item]):
     """The pages hold the items numbered from `first` to `end`. `tail` has those that are yet to be written to one."""
 
-    name: str
-    decode: Callable[[Any], list[Item]]
-    front: list[Item] = field(default_factory=list)
-    first: int = 0
-    end: int = 0
-    tail: list[Item] = field(default_factory=list)
-    pages: Pages = field(init=False, repr=False)
+    __slots__ = ("decode", "end", "first", "front", "name", "pages", "tail")
+
+    pages: Pages
+
+    def __init__(self, name: str, decode: Callable[[Any], list[Item]]) -> None:
+        self.name = name
+        self.decode = decode
+        self.front: list[Item] = []
+        self.first = self.end = 0
+        self.tail: list[Item] = []
 
     def __len__(self) -> int:
         return len(self.front) + self.end - self.first + len(self.tail)

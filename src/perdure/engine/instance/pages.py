@@ -61,15 +61,17 @@ class ValueCache:
                 self.size -= self.entries.pop(next(iter(self.entries))).size
 
 
-@dataclass(slots=True)
 class Pages:
-    session: Session
-    row: Row
-    budget: Budget = field(default_factory=Budget)
-    # With a cache of its own, the values that are read belong to the reader alone.
-    cache: ValueCache = field(default_factory=ValueCache)
-    written: dict[tuple[str, int], str] = field(default_factory=dict)
-    removed: set[tuple[str, int]] = field(default_factory=set)
+    __slots__ = ("budget", "cache", "removed", "row", "session", "written")
+
+    def __init__(self, session: Session, row: Row, budget: Budget | None = None, cache: ValueCache | None = None):
+        """Without a `cache`, the values that are read belong to the reader alone."""
+        self.session = session
+        self.row = row
+        self.budget = budget or Budget()
+        self.cache = cache or ValueCache()
+        self.written: dict[tuple[str, int], str] = {}
+        self.removed: set[tuple[str, int]] = set()
 
     def read(self, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         """The page `first`, and those that follow it before `end` until their texts reach `size`."""

@@ -68,7 +68,7 @@ def change_of(instance: LoadedInstance, plan: Plan) -> Change | None:
     is_same = agenda == row.agenda and plan.wake_at == row.wake_at and plan.lane == row.lane
     if is_same and not (instance.added or instance.removed or instance.race or pages.written or pages.removed):
         return None
-    incident = instance.agenda.incident
+    incident = instance.agenda.incident if agenda else None
     pending = (row.revision + 1, *plan, incident.at if incident else None, agenda)
     if instance.version == row.version:
         change = Change(_new(Row, row[:FIRST_PLAN] + pending), instance.added, instance.removed, is_light=True)

@@ -5,7 +5,7 @@ Pages are read after the row and written only with it, so the check of the row's
 
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from perdure.engine.store.base import Session
@@ -41,15 +41,13 @@ class Cached(NamedTuple):
     size: int
 
 
+@dataclass(slots=True)
 class ValueCache:
     """The large values that commits used last, parsed. Nothing may change them."""
 
-    __slots__ = ("entries", "lock", "size")
-
-    def __init__(self) -> None:
-        self.entries: dict[tuple[str, str], Cached] = {}
-        self.lock = threading.Lock()
-        self.size = 0
+    entries: dict[tuple[str, str], Cached] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    size: int = 0
 
     def get(self, instance: str, role: str) -> Cached | None:
         return self.entries.get((instance, role))

@@ -127,7 +127,14 @@ class HostContract:
                 raise AssertionError(f"the host did not get there in {self.patience} seconds")
             time.sleep(0.01)
 
-    def _check(self, case: Callable[[Host], None], *machines: Machine, needs: Capability | None = None) -> None:
+    @contextmanager
+    def _started(self, machine: Machine, input: Any = None) -> Iterator[Host]:
+        with self.host([machine]) as host:
+            host.start("subject", "a", input)
+            yield host
+
+    def _check(self, case: Callable[[Host], None], *machines: Machine, needs: Capability) -> None:
+        """Run a case, or if the host has that gap, see that it refuses the chart."""
         if needs in self.gaps:
             with _raises(UnsupportedOperationError), self.host(machines) as host:
                 host.start("subject", "a")
@@ -137,14 +144,12 @@ class HostContract:
                 case(host)
 
     def test_output_and_data_come_back_exactly(self) -> None:
-        def case(host: Host) -> None:
-            host.start("subject", "a", {"given": _EXACT})
-            host.send("a", {"type": "GO", "sent": _EXACT})
-            _same(host.result("a"), {"n": 0, "given": _EXACT, "sent": _EXACT, "made": _EXACT})
-
         go = {"target": "work", "context": {"sent": _expr("event.sent")}}
         work = {"src": "make", "onDone": {"target": "end", "context": {"made": _expr("event.output")}}}
-        self._check(case, load(_chart(idle={"on": {"GO": go}}, work={"invoke": work}), actors={"make": lambda: _EXACT}))
+        machine = load(_chart(idle={"on": {"GO": go}}, work={"invoke": work}), actors={"make": lambda: _EXACT})
+        with self._started(machine, {"given": _EXACT}) as host:
+            host.send("a", {"type": "GO", "sent": _EXACT})
+            _same(host.result("a"), {"n": 0, "given": _EXACT, "sent": _EXACT, "made": _EXACT})
 
     def test_actions_run_in_order_under_stable_ids_and_keys_of_their_own(self) -> None:
         calls: list[tuple[str, int, str]] = []
@@ -155,7 +160,9 @@ class HostContract:
         async def asynchronous(context: Any, effect: EffectInfo) -> None:
             plain(context, effect)
 
-        def case(host: Host) -> None:
+        go = {"target": "end", "actions": ["async", {"type": "@xstate.assign", **_COUNT}, "plain"]}
+        chart = _chart(idle={"entry": "plain", "on": {"GO": go}})
+        with self.host([load(chart, actions={"plain": plain, "async": asynchronous})]) as host:
             for id in "ab":
                 host.start("subject", id)
                 host.send(id, "UNKNOWN")
@@ -165,39 +172,28 @@ class HostContract:
             _same([key.endswith(f":{id}") for id, _, key in calls], [True] * 6)
             _same(len({key for _, _, key in calls}), 6)
 
-        go = {"target": "end", "actions": ["async", {"type": "@xstate.assign", **_COUNT}, "plain"]}
-        chart = _chart(idle={"entry": "plain", "on": {"GO": go}})
-        self._check(case, load(chart, actions={"plain": plain, "async": asynchronous}))
-
     def test_events_apply_in_order_and_once_for_each_id(self) -> None:
-        def case(host: Host) -> None:
-            host.start("subject", "a", {"seen": []})
+        add = {"context": {"seen": _expr("context.seen + [event.number]")}}
+        with self._started(load(_chart(idle={"on": {"ADD": add, "GO": "end"}})), {"seen": []}) as host:
             for number in (1, 2, 1, 3, 2):
                 host.send("a", {"type": "ADD", "number": number}, f"e{number}")
             host.send("a", "GO")
             _same(host.result("a")["seen"], [1, 2, 3])
 
-        add = {"context": {"seen": _expr("context.seen + [event.number]")}}
-        self._check(case, load(_chart(idle={"on": {"ADD": add, "GO": "end"}})))
-
     def test_a_deferred_event_is_released(self) -> None:
-        def case(host: Host) -> None:
-            host.start("subject", "a")
+        machine = load(_chart(idle={"defer": "REPLY", "on": {"GO": "ready"}}, ready={"on": {"REPLY": "got"}}))
+        with self._started(machine) as host:
             host.send("a", "REPLY")
             host.send("a", "GO")
             _same(host.result("a"), {"type": "REPLY"})
 
-        self._check(case, load(_chart(idle={"defer": "REPLY", "on": {"GO": "ready"}}, ready={"on": {"REPLY": "got"}})))
-
     def test_an_id_that_is_started_again_gives_the_first_run(self) -> None:
         calls: list[None] = []
-
-        def case(host: Host) -> None:
+        machine = load(_chart(go={"entry": "a", "always": "end"}), actions={"a": lambda: calls.append(None)})
+        with self.host([machine]) as host:
             for number in (1, 2):
                 host.start("subject", "a", {"n": number})
                 _same((host.result("a"), len(calls)), ({"n": 1}, 1))
-
-        self._check(case, load(_chart(go={"entry": "a", "always": "end"}), actions={"a": lambda: calls.append(None)}))
 
     def test_failures_are_retried_under_one_key(self) -> None:
         attempts: list[EffectInfo] = []
@@ -208,15 +204,12 @@ class HostContract:
                 raise ConnectionError("not yet")
             return "at last"
 
-        def case(host: Host) -> None:
-            host.start("subject", "a")
+        invoke = {"src": "flaky", "retry": _QUICKLY, "onDone": "got"}
+        chart = _chart(work={"entry": {"type": "flaky", "retry": _QUICKLY}, "invoke": invoke})
+        with self._started(load(chart, actions={"flaky": flaky}, actors={"flaky": flaky})) as host:
             _same(host.result("a")["output"], "at last")
             _same([(each.id, each.attempt) for each in attempts], [(id, n) for id in ("0:0", "0:1") for n in (1, 2, 3)])
             _same(len({each.idempotency_key for each in attempts}), 2)
-
-        invoke = {"src": "flaky", "retry": _QUICKLY, "onDone": "got"}
-        chart = _chart(work={"entry": {"type": "flaky", "retry": _QUICKLY}, "invoke": invoke})
-        self._check(case, load(chart, actions={"flaky": flaky}, actors={"flaky": flaky}))
 
     def test_a_failure_with_retry_after_costs_no_retry(self) -> None:
         attempts: list[int] = []
@@ -228,15 +221,12 @@ class HostContract:
             if effect.attempt < 5:
                 raise Failure("slow down", retry_after="10ms")
 
-        def case(host: Host) -> None:
-            host.start("subject", "a")
-            host.result("a")
-            _same(attempts, [1, 2, 3, 4, 5] * 2)
-
         retry = {**_QUICKLY, "max_retries": 1}
         invoke = {"src": "throttled", "retry": retry, "onDone": "got"}
         chart = _chart(work={"entry": {"type": "throttled", "retry": retry}, "invoke": invoke})
-        self._check(case, load(chart, actions={"throttled": throttled}, actors={"throttled": throttled}))
+        with self._started(load(chart, actions={"throttled": throttled}, actors={"throttled": throttled})) as host:
+            host.result("a")
+            _same(attempts, [1, 2, 3, 4, 5] * 2)
 
     def test_the_last_failure_goes_to_on_error_as_data(self) -> None:
         calls: list[str] = []
@@ -245,15 +235,12 @@ class HostContract:
             calls.append(input)
             raise Failure("no funds", "Declined", _EXACT) if input == "final" else ConnectionError("down")
 
-        def case(host: Host) -> None:
-            host.start("subject", "a", "final")
+        invoke = {"src": "fail", "input": _expr("input"), "retry": _QUICKLY, "onError": "got"}
+        with self._started(load(_chart(work={"invoke": invoke}), actors={"fail": fail}), "final") as host:
             _same(host.result("a")["error"], {"type": "Declined", "message": "no funds", "data": _EXACT})
             host.start("subject", "b", "passing")
             _same(host.result("b")["error"], {"type": "ConnectionError", "message": "down", "data": None})
             _same(calls, ["final", "passing", "passing", "passing"])
-
-        invoke = {"src": "fail", "input": _expr("input"), "retry": _QUICKLY, "onError": "got"}
-        self._check(case, load(_chart(work={"invoke": invoke}), actors={"fail": fail}))
 
     def test_a_failure_that_nothing_handles_is_reported_and_nothing_later_runs(self) -> None:
         calls: list[None] = []
@@ -261,7 +248,10 @@ class HostContract:
         def fail() -> None:
             raise Failure("for good")
 
-        def case(host: Host) -> None:
+        events = {"ACTION": {"target": "end", "actions": ["fail", "later"]}, "ACTOR": "work"}
+        chart = _chart(idle={"on": events}, work={"invoke": {"src": "fail", "onDone": "end"}})
+        actions = {"fail": fail, "later": lambda: calls.append(None)}
+        with self.host([load(chart, actions=actions, actors={"fail": fail})]) as host:
             for event in ("ACTION", "ACTOR"):
                 host.start("subject", event)
                 host.send(event, event)
@@ -269,25 +259,17 @@ class HostContract:
                     host.result(event)
             _same(calls, [])
 
-        events = {"ACTION": {"target": "end", "actions": ["fail", "later"]}, "ACTOR": "work"}
-        chart = _chart(idle={"on": events}, work={"invoke": {"src": "fail", "onDone": "end"}})
-        actions = {"fail": fail, "later": lambda: calls.append(None)}
-        self._check(case, load(chart, actions=actions, actors={"fail": fail}))
-
     def test_cancelling_ends_the_instance(self) -> None:
-        def case(host: Host) -> None:
-            host.start("subject", "a")
+        with self._started(load(_chart(idle={}))) as host:
             host.cancel("a")
             with _raises(InstanceCancelledError):
                 host.result("a")
 
-        self._check(case, load(_chart(idle={})))
-
     def test_a_replay_repeats_no_effect_and_keeps_what_guards_answered(self) -> None:
         world, calls = {"open": True}, list[str]()
-
-        def case(host: Host) -> None:
-            host.start("subject", "a")
+        chart = _chart(idle={"on": {"ADD": {**_COUNT, "guard": "open", "actions": "note"}, "GO": "end"}})
+        actions = {"note": lambda effect: calls.append(effect.id)}
+        with self._started(load(chart, actions=actions, guards={"open": lambda: world["open"]})) as host:
             host.send("a", "ADD")
             self._until(lambda: calls)
             world["open"] = False
@@ -296,25 +278,18 @@ class HostContract:
             host.send("a", "GO")
             _same((host.result("a"), calls), ({"n": 1}, ["1:0"]))
 
-        chart = _chart(idle={"on": {"ADD": {**_COUNT, "guard": "open", "actions": "note"}, "GO": "end"}})
-        actions = {"note": lambda effect: calls.append(effect.id)}
-        self._check(case, load(chart, actions=actions, guards={"open": lambda: world["open"]}))
-
     def test_a_guard_that_raises_a_refusal_is_false(self) -> None:
         def refuse() -> bool:
             raise Refusal("not today")
 
-        def case(host: Host) -> None:
-            host.start("subject", "a")
+        refused = {"target": "got", "guard": "refuse"}
+        chart = _chart(idle={"on": {"GO": refused, "ADD": [refused, _COUNT], "END": "end"}})
+        with self._started(load(chart, guards={"refuse": refuse})) as host:
             host.send("a", "GO")
             host.send("a", "ADD")
             host.restart()
             host.send("a", "END")
             _same(host.result("a"), {"n": 1})
-
-        refused = {"target": "got", "guard": "refuse"}
-        chart = _chart(idle={"on": {"GO": refused, "ADD": [refused, _COUNT], "END": "end"}})
-        self._check(case, load(chart, guards={"refuse": refuse}))
 
     def test_a_timer_fires_after_its_delay_across_a_restart(self) -> None:
         def case(host: Host) -> None:
@@ -363,12 +338,9 @@ class HostContract:
         self._check(case, load(chart, actors={"slow": slow}), needs="stopping_actors")
 
     def test_a_fan_out_gives_its_outputs_in_order(self) -> None:
-        def case(host: Host) -> None:
-            host.start("subject", "a")
-            _same(host.result("a")["output"], [0, 2, 4, 6, 8])
-
         invoke = {"src": "double", "each": "range(5)", "concurrency": 2, "onDone": "got"}
-        self._check(case, load(_chart(work={"invoke": invoke}), actors={"double": lambda input: input * 2}))
+        with self._started(load(_chart(work={"invoke": invoke}), actors={"double": lambda input: input * 2})) as host:
+            _same(host.result("a")["output"], [0, 2, 4, 6, 8])
 
     def test_an_instance_sends_to_another(self) -> None:
         def case(host: Host) -> None:

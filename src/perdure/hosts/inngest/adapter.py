@@ -14,7 +14,6 @@ from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.errors import UsageError
 from perdure.hosts.inngest.inbox import Inbox
-from perdure.hosts.inngest.recorder import StepRecorder
 from perdure.hosts.inngest.runtime import Extension, Runtime
 from perdure.hosts.inngest.steps import Steps
 
@@ -68,12 +67,12 @@ def create_adapter(
     event, instance_id = name_of(event, "event"), None if instance_id is None else name_of(instance_id, "instance_id")
     steps = Steps(step, retry or Retry())
     inbox = Inbox(steps, event, timeout, if_exp, instance_id, as_text(execution_id) or _run_id(step))
-    effects = Runtime(steps, inbox, runtime)
+    ours = Runtime(steps, inbox, runtime, deps)
     return {
-        "execute_action": effects.execute_action,
+        "execute_action": ours.execute_action,
         "wait_for_event": inbox.wait_for_event,
-        "runtime": effects.operations,
-        "recorder": StepRecorder(steps, inbox, effects, deps),
+        "runtime": ours.operations,
+        "recorder": ours,
         "execution_id": inbox.execution_id,
         "deps": deps,
     }

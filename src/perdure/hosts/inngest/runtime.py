@@ -1,9 +1,12 @@
-"""Effects as Inngest steps, where that is sound.
+"""Transitions and effects as Inngest steps, where that is sound.
+
+A transition has to come out the same in every replay, so one that needs the time or a function is a step.
 
 A run does one thing at a time, and hears nothing meanwhile. An invoked function can therefore be a step only in a
 state that takes no event: then no one can tell that it did not run beside the chart.
 """
 
+import time
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -11,8 +14,9 @@ from typing import Any
 
 import inngest
 
-from perdure.chart.data import dumps
+from perdure.chart.data import check, dumps
 from perdure.core.calling import EffectInfo, as_failure
+from perdure.core.definitions import refuse_unfit
 from perdure.core.effects import (
     EFFECT_TYPES,
     Action,
@@ -24,12 +28,15 @@ from perdure.core.effects import (
     StartActor,
     StopActor,
 )
+from perdure.core.events import event_data
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
+from perdure.core.step import Step
 from perdure.durable import EffectMeta
+from perdure.durable.answers import answered, ask, unaided
 from perdure.durable.attempts import AttemptOutcome, time_limit
 from perdure.durable.loop import awaited, operation_of
-from perdure.errors import UnsupportedOperationError
+from perdure.errors import DataError, PerdureError, TransitionError, UnsupportedOperationError, UsageError
 from perdure.hosts.attempts import Attempt
 from perdure.hosts.inngest.inbox import Inbox, message
 from perdure.hosts.inngest.steps import Record, Steps, failed
@@ -37,22 +44,80 @@ from perdure.hosts.inngest.steps import Record, Steps, failed
 Extension = Callable[[EffectMeta, Effect], Any]
 
 
+def _needs_time(effect: Effect) -> bool:
+    if isinstance(effect, Action | StartActor):
+        return effect.callee is not None and "now" in effect.callee.filled
+    return isinstance(effect, ScheduleTimer)
+
+
+def _timeless(machine: Machine, snapshot: Snapshot | None, given: Any) -> Step | None:
+    step = unaided(machine, snapshot, given, None, machine.context_model is not None)
+    return None if step is None or step.ledger.deadlines or any(map(_needs_time, step.effects)) else step
+
+
+def _checked(machine: Machine, snapshot: Snapshot | None, given: Any) -> Any:
+    if snapshot is not None:
+        return event_data(given)
+    refuse_unfit([machine])
+    return check(given, "input")
+
+
 class Runtime:
-    def __init__(self, steps: Steps, inbox: Inbox, extension: Extension | None) -> None:
+    """The `Recorder` of one execution, and the callbacks for its effects."""
+
+    def __init__(self, steps: Steps, inbox: Inbox, extension: Extension | None, deps: Any) -> None:
         self._steps = steps
         self._inbox = inbox
         self._extension = extension
+        self._deps = deps
+        self._prepared: tuple[Snapshot | None, str, Step] | None = None
         self._finished: set[int] = set()
         self._machine: Machine
         self._snapshot: Snapshot
 
-    def admit(self, machine: Machine, snapshot: Snapshot, effects: list[Effect]) -> None:
-        """Refuse a transition whose effects Inngest cannot all carry out, before the first of them runs."""
-        self._machine, self._snapshot = machine, snapshot
-        self._steps.require(sum(effect.kind != StopActor.kind for effect in effects))
+    async def prepare(self, machine: Machine, snapshot: Snapshot | None, given: Any, index: int) -> bool:
+        given, id = _checked(machine, snapshot, given), f"transition:{index}"
+
+        async def attempt(number: int) -> AttemptOutcome:
+            now = time.time_ns() // 1_000_000
+            try:
+                return AttemptOutcome("succeeded", {"now": now, **ask(machine, snapshot, given, now, self._deps)})
+            except (DataError, TransitionError) as error:
+                # A function that reads the world may do better next time. An expression or a model will not.
+                return failed(id, error, may_retry=not isinstance(error.__cause__ or error, PerdureError))
+
+        step = _timeless(machine, snapshot, given)
+        if step is None:
+            work = "the start" if snapshot is None else f"the event {given['type']!r} in {snapshot.state!r}"
+            outcome = await self._steps.attempts(id, work, None, attempt)
+            if error := outcome.get("error"):
+                if self._inbox.is_from_outside:
+                    return False
+                raise (DataError if error["type"] == "DataError" else TransitionError)(error["message"])
+            step = answered(machine, snapshot, given, outcome["now"], outcome)
+        self._inbox.acknowledge()
+        self._prepared = snapshot, dumps(given), step
+        return True
+
+    def transition(self, machine: Machine, snapshot: Snapshot | None, given: Any) -> tuple[Snapshot, list[Effect]]:
+        given = _checked(machine, snapshot, given)
+        prepared, self._prepared = self._prepared, None
+        if prepared and prepared[0] is snapshot and prepared[1] == dumps(given):
+            step: Step | None = prepared[2]
+        else:
+            step = _timeless(machine, snapshot, given)
+        if step is None:
+            advice = "await prepare(input) first" if snapshot is None else "pass what wait_for_event gave, unchanged"
+            raise UsageError(
+                f"this transition needs the time or a function, or fails, so it must be recorded; {advice}"
+            )
+        self._machine, self._snapshot = machine, step.snapshot
+        # A transition whose effects Inngest cannot all carry out is refused before the first of them runs.
+        self._steps.require(sum(effect.kind != StopActor.kind for effect in step.effects))
         if self._extension is None:
-            for effect in effects:
+            for effect in step.effects:
                 self._refuse_unsupported(effect)
+        return step.snapshot, step.effects
 
     async def operations(self, meta: EffectMeta, effect: Effect) -> Any:
         """The user's operations, and ours for the rest."""

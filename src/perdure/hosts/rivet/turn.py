@@ -19,7 +19,7 @@ from perdure.durable.agenda import Arrival, Command, Ending, Task
 from perdure.durable.attempts import SUCCEEDED, AttemptOutcome, Fault
 from perdure.durable.ids import digest
 from perdure.errors import DataError, InstanceNotFoundError, UsageError
-from perdure.hosts.common import in_thread
+from perdure.hosts.common import decode_outcome, in_thread
 from perdure.hosts.rivet import wire
 from perdure.hosts.rivet.state import Data, State
 from perdure.logs import logger, one_line
@@ -43,7 +43,7 @@ class Turn:
         if "job" in body:
             task = state.agenda.actors.get(int(body["job"]))
             if task and task.stage == "running" and task.attempts == body["attempt"]:
-                verdict = rules.attempt_ended(state, task, wire.decode_outcome(body), at)
+                verdict = rules.attempt_ended(state, task, decode_outcome(body), at)
                 # A detached function can outlive its instance, whose result may have been read by then.
                 if verdict == "failed_for_good" and task.error and not rules.ending_of(state):
                     self._fail(task.error)

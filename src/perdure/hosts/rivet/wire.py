@@ -11,7 +11,7 @@ from perdure.core.machine import Machine
 from perdure.core.snapshot import STOP, next_timer
 from perdure.durable import rules
 from perdure.durable.agenda import Agenda, Arrival, Child, Command, Ending, Parent, Task
-from perdure.durable.attempts import AttemptOutcome, Fault, RetryAfter
+from perdure.durable.attempts import AttemptOutcome
 from perdure.durable.ids import MAX_ID_LENGTH, digest
 from perdure.errors import DataError, SnapshotError
 from perdure.hosts.common import LARGEST_DEAD_LETTER, MAX_DEAD_LETTERS
@@ -185,15 +185,6 @@ def encode_outcome(token: str, attempt: int, outcome: AttemptOutcome) -> str:
     error = small_error(outcome.fault.error) if outcome.fault else _CANCELLED
     ending = {"unfit": error} if outcome.kind == "unfit" else {"error": error, "retry": outcome.kind != "refused"}
     return dumps({**head, **ending, **({"after": outcome.retry_after} if outcome.retry_after else {})})
-
-
-def decode_outcome(body: Data) -> AttemptOutcome:
-    if "unfit" in body:
-        return AttemptOutcome("unfit", fault=Fault(body["unfit"]))
-    if "error" in body:
-        after = RetryAfter(*body["after"]) if "after" in body else None
-        return AttemptOutcome("failed" if body["retry"] else "refused", fault=Fault(body["error"]), retry_after=after)
-    return AttemptOutcome("succeeded", body["output"])
 
 
 def add_dead_letter(letters: list[Data], event: Data, error: Data) -> None:

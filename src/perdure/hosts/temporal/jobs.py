@@ -10,12 +10,14 @@ from functools import partial
 
 from perdure.chart.rank import Rank, rank_of
 from perdure.chart.retry import Retry, delay_after, overridden
+from perdure.core.effects import StopActor
 from perdure.durable import rules
 from perdure.durable.attempts import AttemptOutcome
 from perdure.errors import DataError
+from perdure.hosts.common import decode_outcome
 from perdure.hosts.temporal.port import Port
 from perdure.hosts.temporal.state import Data, Job, State
-from perdure.hosts.temporal.wire import decode_outcome, encode_job, payload
+from perdure.hosts.temporal.wire import encode_job, payload
 
 # Temporal allows 2,000 pending activities, and 4 MiB for all that one workflow task starts.
 MAX_RUNNING = 200
@@ -82,8 +84,11 @@ class Jobs:
 
     def _attempted(self, job: Job, was_due: int, answer: Data) -> None:
         self.size -= self.running.pop(job.id).size
-        outcome = decode_outcome(job, answer)
-        if "unknown" in answer:
+        outcome = decode_outcome(answer)
+        # A delivery's output says whether its receiver was still running, which matters only to a stop.
+        if isinstance(job.effect, StopActor) and outcome.kind == "succeeded" and not outcome.output:
+            outcome = AttemptOutcome("no_receiver")
+        elif "unknown" in answer:
             self.state.sends_definition = True
         elif "unserved" in answer:
             self.port.warn("Effect %s waits for a worker that can run it: %r", job.id, answer["unserved"])

@@ -11,7 +11,7 @@ from perdure.core.calling import as_failure
 from perdure.core.effects import CancelTimer, ScheduleTimer, Send, StartActor, StopActor
 from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Child, Command, Ending, Parent, Work
-from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome, Fault, OutcomeKind, RetryAfter
+from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome
 from perdure.errors import DataError, InstanceCancelledError
 from perdure.hosts.temporal.state import Data, Delivery, Job, Setup, State
 
@@ -203,17 +203,3 @@ def encode_outcome(outcome: AttemptOutcome) -> Data:
         payload([answer, ENVELOPE], "the error")
         return answer
     return {**answer, "error": {**outcome.fault.error, "data": "<too large for Temporal>"}}
-
-
-def decode_outcome(job: Job, answer: Data) -> AttemptOutcome:
-    if "output" in answer:
-        # A delivery's output says whether its receiver was still running, which matters only to a stop.
-        has_ended = isinstance(job.effect, StopActor) and not answer["output"]
-        return AttemptOutcome("no_receiver" if has_ended else "succeeded", answer["output"])
-    if "error" in answer:
-        after = RetryAfter(*answer["after"]) if "after" in answer else None
-        kind: OutcomeKind = "failed" if answer.get("retry") else "refused"
-        return AttemptOutcome(kind, fault=Fault(answer["error"]), retry_after=after)
-    if "fatal" in answer:
-        return AttemptOutcome("unfit", fault=Fault(answer["fatal"]))
-    return AttemptOutcome("cancelled" if "cancelled" in answer else "unstarted")

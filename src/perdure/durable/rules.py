@@ -23,7 +23,7 @@ Temporal replays these rules. A change to what they ask of a host, or to its ord
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
 from perdure.chart.data import Event
 from perdure.chart.retry import Retry
@@ -73,7 +73,8 @@ class Instance(Protocol[AnyTask]):
 # Transitions
 
 
-class Due(NamedTuple):
+@dataclass(slots=True)
+class Due:
     """The next transition: when it is due, where its event waits, and that event."""
 
     at: int

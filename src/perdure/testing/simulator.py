@@ -33,6 +33,8 @@ from perdure.logs import logger
 from perdure.loops import is_running_on, shared_loop
 
 MAX_STEPS_AT_ONE_TIME = 100_000
+# Checking a new `Retry` would take a third of the time that a simulator needs to start.
+_DEFAULT_RETRY = Retry()
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +121,7 @@ class Simulator:
         self.emitted: list[Event] = []
         self.sent: list[Send] = []
         self._deps, self._run_actors = deps, run_actors
-        self._policy = rules.Policy(retry or Retry(), runs_ahead=True, keeps_late_results=True)
+        self._policy = rules.Policy(retry or _DEFAULT_RETRY, runs_ahead=True, keeps_late_results=True)
         self._instances: dict[str, _Instance] = {}
         self._actors: dict[str, tuple[_Instance, StartActor]] = {}
         self._ready: dict[_Instance, None] = {}
@@ -291,7 +293,7 @@ class Simulator:
                 if (actor := instance.agenda.actors.get(token)) and not rules.drop_if_over(instance, actor):
                     self._attempt(instance, actor)
         self.now = end
-        return self.snapshot
+        return self._snapshot
 
     def _wake(self, instance: _Instance, due: int, token: int = 0) -> None:
         heapq.heappush(self._later, (due, token > 0, next(self._order), instance, token))
@@ -388,11 +390,11 @@ class Simulator:
         except Exception as error:
             return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable(error)), error)
         try:
-            output = work.output(output) if isinstance(work, StartActor) else None
+            outcome = AttemptOutcome("succeeded", work.output(output)) if isinstance(work, StartActor) else SUCCEEDED
         except DataError as error:
             named = DataError(f"the output of {task.name!r} cannot be kept: {error}", error.fields)
             return self._fail(instance, task, AttemptOutcome.unfit(error), named)
-        rules.attempt_ended(instance, task, AttemptOutcome("succeeded", output), self.now)
+        rules.attempt_ended(instance, task, outcome, self.now)
 
     def _start_child(self, instance: _Instance, task: Task, start: StartActor, machine: Machine) -> None:
         parent = Parent(instance.id, start.id, start.token, start.detached, start.settle)
@@ -434,7 +436,7 @@ class Simulator:
 def _call(work: Action | StartActor) -> Any:
     """Call a function, and if it is async wait for its end. Context variables that it sets do not leak out."""
     result = copy_context().run(work.execute)
-    if not inspect.isawaitable(result):
+    if result is None or not inspect.isawaitable(result):
         return result
     outcome, loop = Future[Any](), shared_loop()
 

@@ -108,7 +108,7 @@ class Execution:
                 self._report(self.agenda.parent, ending)
                 continue
             retry_due, timer = self.jobs.launch(), rules.next_transition(state, self.port.now())
-            dues = [due for due in (retry_due, timer and timer.at) if due is not None]
+            dues = [due for due in (retry_due, timer.at if timer else None) if due is not None]
             await self.port.wait(lambda: self.has_news, min(dues, default=None))
 
     async def _pack_if_full(self) -> str | None:

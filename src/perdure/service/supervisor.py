@@ -6,12 +6,14 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from perdure.errors import PerdureError
 from perdure.logs import logger
+from perdure.processes import fulfil
 
 # In seconds: the time that parts get after the grace to make their last commit.
 _EXIT_MARGIN = 3.0
@@ -33,42 +35,37 @@ class Part:
     may_end: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class _Ended:
-    part: Part
-    error: BaseException | None
-
-
 def supervise(parts: Sequence[Part], grace: float) -> bool:
     """Run until a signal, or until one part ends, then stop the rest. Say whether no part failed.
 
     Each part has a thread of its own, so that a signal handler never interrupts it and takes no lock.
     """
-    events: queue.SimpleQueue[signal.Signals | _Ended] = queue.SimpleQueue()
-    running, deadline, ended_well = list(parts), None, True
+    events: queue.SimpleQueue[signal.Signals | Future[object]] = queue.SimpleQueue()
+    running, deadline, ended_well = {Future[object](): part for part in parts}, None, True
     with _handling_signals(lambda number, frame: events.put(signal.Signals(number))):
-        for part in parts:
-            threading.Thread(target=_run, args=(part, events.put), name=f"perdure-{part.name}", daemon=True).start()
+        for end, part in running.items():
+            end.add_done_callback(events.put)
+            threading.Thread(target=fulfil, args=(end, part.run), name=f"perdure-{part.name}", daemon=True).start()
         while running and (deadline is None or time.monotonic() < deadline):
             try:
                 # A signal that another thread receives is handled only when this one wakes.
                 item = events.get(timeout=0.2)
             except queue.Empty:
                 continue
-            if isinstance(item, _Ended):
-                running.remove(item.part)
-                if item.error is not None or not (deadline is not None or item.part.may_end):
-                    ended_well = False
-                    _log_failure(item)
+            if isinstance(item, Future):
+                part, error = running.pop(item), item.exception()
+                if error is not None or (deadline is None and not part.may_end):
+                    ended_well, trace = False, None if isinstance(error, PerdureError) else error
+                    logger.error("The %s has failed: %s", part.name, error or "it ended unasked", exc_info=trace)
                 if deadline is not None:
                     continue
             left = grace if deadline is None else 0
             deadline = min(time.monotonic() + left + _EXIT_MARGIN, deadline or float("inf"))
-            for part in running:
+            for part in running.values():
                 part.stop(left)
-            if not isinstance(item, _Ended):
+            if isinstance(item, signal.Signals):
                 logger.info("Stopping %s, on %s", f"within {left:g}s" if left else "now", item.name)
-    for part in running:
+    for part in running.values():
         logger.warning("The %s did not stop in time, and is cut off", part.name)
     return ended_well
 
@@ -112,17 +109,3 @@ def exit_soon(status: int) -> None:
     watchdog = threading.Timer(_EXIT_MARGIN, os._exit, [status])
     watchdog.daemon = True
     watchdog.start()
-
-
-def _run(part: Part, report: Callable[[_Ended], None]) -> None:
-    try:
-        part.run()
-    except BaseException as error:
-        report(_Ended(part, error))
-    else:
-        report(_Ended(part, None))
-
-
-def _log_failure(ended: _Ended) -> None:
-    trace = None if isinstance(ended.error, PerdureError) else ended.error
-    logger.error("The %s has failed: %s", ended.part.name, ended.error or "it ended unasked", exc_info=trace)

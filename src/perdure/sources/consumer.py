@@ -104,7 +104,7 @@ class Consumer:
                 held, retry_at = Held(broker.most_outstanding), 0.0
                 while not self._is_stopping:
                     self._receive(held)
-                    if held and time.monotonic() >= retry_at:
+                    if held.messages and time.monotonic() >= retry_at:
                         retry_at = self._retry(held)
                     failures = 0
             except Exception as error:
@@ -134,12 +134,13 @@ class Consumer:
                 decoded.append(Decoded(delivery, self._message(delivery)))
             except Exception as error:  # a hook may raise anything
                 malformed[delivery] = self._undeliverable(delivery, error)
-        for instance in self._store([each for each in decoded if each.instance not in held.instances], malformed):
+        waiting = held.instances
+        for instance in self._store([each for each in decoded if each.instance not in waiting], malformed):
             logger.info("Messages from %s wait for the locked instance %r", self._address, instance)
-        held.add(each for each in decoded if self._broker.is_outstanding(each.delivery))
+        held.messages += [each for each in decoded if self._broker.is_outstanding(each.delivery)]
         if not held.room:
             message = "No more is received from %s while %d messages wait for locked instances, such as %r"
-            logger.warning(message, self._address, len(held), min(held.instances, key=str))
+            logger.warning(message, self._address, len(held.messages), min(held.instances, key=str))
 
     def _retry(self, held: Held) -> float:
         """Store the messages of the instances that are free again, and return when to try the others."""
@@ -167,13 +168,15 @@ class Consumer:
             waiting.update(each for each in failed if each.instance in locked)
             pending = [each for each in failed if each not in waiting]
             transient = StoreError if attempt < _TRIES_BEFORE_DEAD_LETTER else DatabaseError
-            outage: Exception | None = next((failed[it] for it in pending if isinstance(failed[it], transient)), None)
-            if outage is None:
+            try:
+                if outage := next((failed[each] for each in pending if isinstance(failed[each], transient)), None):
+                    raise outage
                 refused = [self._undeliverable(each.delivery, failed[each], each.message) for each in pending]
-                outage = self._add_dead_letters([*malformed.values(), *refused])
-            if outage is None:
+                if malformed or refused:
+                    self._backend.add_dead_letters([*malformed.values(), *refused])
                 break
-            logger.warning("Messages from %s wait for the database: %r", self._address, str(outage))
+            except StoreError as error:
+                logger.warning("Messages from %s wait for the database: %r", self._address, str(error))
             self._broker.hold()
             self._pause(attempt)
             if self._is_stopping:
@@ -181,14 +184,6 @@ class Consumer:
         if done := [*malformed, *(each.delivery for each in batch if each not in waiting)]:
             self._broker.acknowledge(done)
         return locked
-
-    def _add_dead_letters(self, undeliverable: list[Undeliverable]) -> StoreError | None:
-        try:
-            if undeliverable:
-                self._backend.add_dead_letters(undeliverable)
-        except StoreError as error:
-            return error
-        return None
 
     def _message(self, delivery: Delivery) -> Message:
         message = self._decoder(delivery.body)

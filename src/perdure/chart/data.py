@@ -138,19 +138,18 @@ def output_data(value: Any, name: str, annotation: Any = None, limit: int = MAX_
     """
     if is_slight(value):
         return value.copy()
-    if annotation is None or not (types_in(annotation) and _has_model(value)):
+    if annotation is not None and types_in(annotation) and _has_model(value) and (declared := readable(annotation)):
+        # Its models will be read as the annotation says, so they have to come back as they are.
+        return _as_declared(value, declared, name, limit)
+    try:
+        return Meter(limit, takes_scalars=True).check(value, name)
+    except DataError as error:
+        if not (declared := readable(annotation)):
+            raise
         try:
-            return Meter(limit, takes_scalars=True).check(value, name)
-        except DataError as error:
-            if not (declared := readable(annotation)):
-                raise
-            try:
-                return _as_declared(value, declared, name, limit)
-            except DataError as second:
-                raise second if second.fields else error from None
-    # Its models will be read as the annotation says, so they have to come back as they are.
-    declared = readable(annotation)
-    return _as_declared(value, declared, name, limit) if declared else output_data(value, name, None, limit)
+            return _as_declared(value, declared, name, limit)
+        except DataError as second:
+            raise second if second.fields else error from None
 
 
 def _as_declared(value: Any, declared: Any, name: str, limit: int) -> Any:

@@ -3,24 +3,11 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from perdure.chart.expressions import Expression
-from perdure.chart.model import (
-    Act,
-    After,
-    Chart,
-    Constant,
-    Guard,
-    IndexedField,
-    Invoke,
-    State,
-    StateKind,
-    Term,
-    Transition,
-)
+from perdure.chart.model import Act, After, Chart, Guard, Invoke, State, StateKind, Term, Transition
 from perdure.chart.problems import Place, Problems, choices, suggest
 
 _MAX_TARGETS = 100
@@ -75,19 +62,11 @@ class Draft:
 
 @dataclass
 class Outline:
-    """All that a reader found. `references` are the states that guards name."""
+    """All that a reader found. `header` is the chart without its states, and `references` those that guards name."""
 
     root: Draft
-    version: str | None = None
-    context: Term = field(default_factory=lambda: Constant({}))
+    header: Chart
     references: dict[str, Place] = field(default_factory=dict)
-    input_model: str | None = None
-    context_model: str | None = None
-    event_models: dict[str, str] = field(default_factory=dict)
-    tenant: Expression | None = None
-    priority: Expression | None = None
-    index: dict[str, IndexedField] = field(default_factory=dict)
-    correlation_keys: dict[str, Expression] = field(default_factory=dict)
     endings: set[str] = field(default_factory=set)
 
 
@@ -115,22 +94,8 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
             references[reference] = found.index
     linker.check_invoke_ids(outline.root)
     problems.raise_any()
-    return Chart(
-        id=outline.root.key,
-        version=outline.version,
-        states=states,
-        context=outline.context,
-        references=references,
-        input_model=outline.input_model,
-        context_model=outline.context_model,
-        event_models=outline.event_models,
-        tenant=outline.tenant,
-        priority=outline.priority,
-        index=outline.index,
-        correlation_keys=outline.correlation_keys,
-        endings=frozenset(outline.endings),
-        document=document,
-    )
+    endings = frozenset(outline.endings)
+    return replace(outline.header, states=states, references=references, endings=endings, document=document)
 
 
 class _Linker:
@@ -237,15 +202,15 @@ class _Linker:
     def check_invoke_ids(self, draft: Draft) -> set[str]:
         """Two invokes may share an id only if they never run together."""
         ids: set[str] = set()
+
+        def add(id: str, place: Place, runs_beside_others: bool = True) -> None:
+            if runs_beside_others and id in ids:
+                self.problems.add(place, f"two invokes that run together have the id {id!r}", "rename one")
+            ids.add(id)
+
         for child in draft.children.values():
-            inner = self.check_invoke_ids(child)
-            for id in ids & inner if draft.kind == "parallel" else ():
-                self.problems.add(child.place, f"two invokes that run together have the id {id!r}", "rename one")
-            ids |= inner
+            for id in self.check_invoke_ids(child):
+                add(id, child.place, draft.kind == "parallel")
         for invoke in draft.invokes:
-            if invoke.id in ids:
-                self.problems.add(
-                    invoke.place, f"two invokes that run together have the id {invoke.id!r}", "rename one"
-                )
-            ids.add(invoke.id)
+            add(invoke.id, invoke.place)
         return ids

@@ -1,5 +1,6 @@
 """Choosing the reader for a document."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from perdure.chart.data import kind_name
@@ -30,7 +31,7 @@ def read_chart(source: Source) -> tuple[Chart, dict[str, Chart]]:
     return chart, {id: link(outline, part, problems) for id, (outline, part) in reader.detached.items()}
 
 
-def is_table(document: dict[str, Any]) -> bool:
+def is_table(document: Mapping[str, Any]) -> bool:
     states = document.get("states")
     configs = [state for state in states.values() if isinstance(state, dict)] if isinstance(states, dict) else []
     rows = [row for value in document.values() if isinstance(value, list) for row in value]

@@ -200,20 +200,20 @@ class IndexedField:
 @dataclass(frozen=True, slots=True, eq=False)
 class Chart:
     id: str
-    version: str | None
-    states: tuple[State, ...]
-    context: Term
-    references: Mapping[str, int]
-    input_model: str | None
-    context_model: str | None
-    event_models: Mapping[str, str]
-    tenant: Expression | None
-    priority: Expression | None
-    index: Mapping[str, IndexedField]
-    correlation_keys: Mapping[str, Expression]
+    version: str | None = None
+    states: tuple[State, ...] = ()
+    context: Term = field(default_factory=lambda: Constant({}))
+    references: Mapping[str, int] = field(default_factory=dict)
+    input_model: str | None = None
+    context_model: str | None = None
+    event_models: Mapping[str, str] = field(default_factory=dict)
+    tenant: Expression | None = None
+    priority: Expression | None = None
+    index: Mapping[str, IndexedField] = field(default_factory=dict)
+    correlation_keys: Mapping[str, Expression] = field(default_factory=dict)
     # The events by which a table says that a sub-machine has ended.
-    endings: frozenset[str]
-    document: Mapping[str, Any] = field(repr=False)
+    endings: frozenset[str] = frozenset()
+    document: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def lineage(self, index: int | None, below: int | None = None) -> Iterator[State]:
         """A state and then its ancestors, stopping short of the state `below`."""

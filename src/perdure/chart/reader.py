@@ -1,11 +1,11 @@
 """What the readers of both formats share. A fault is recorded and reading goes on, so that all are reported at once."""
 
 import unicodedata
-from collections.abc import Collection, Iterator
-from dataclasses import fields
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import fields, replace
 from typing import Any, TypeVar, cast, get_args
 
-from perdure.chart import expressions
+from perdure.chart import expressions, model
 from perdure.chart.data import MAX_NAME_LENGTH, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.link import Draft, Outline
@@ -25,6 +25,7 @@ NOTES = ("description", "meta")
 ACTOR_KEYS = ("src", "id", "input", "timeout", "retry", "each", "concurrency", "failures", "settle")
 
 _T = TypeVar("_T")
+_Read = Callable[[Any, Place], _T | None]
 _MAX_DERIVED = 16
 _RETRY_KEYS = [setting.name for setting in fields(Retry)]
 _SCHEMA_KEYS = ("input", "events", "context", "output", "emitted", "meta", "tags", "children", "actions", "guards")
@@ -59,71 +60,76 @@ def members(value: Any, place: Place) -> Iterator[tuple[Any, Place]]:
 
 
 class Reader:
+    # Whether an expression that is written as plain text may name a field without `context.` or `event.`.
+    bare_names = False
+
     def __init__(self, source: Source) -> None:
         self.problems = source.problems
         id = self.name(source.document["id"], ("id",)) if "id" in source.document else source.stem or "machine"
-        self.outline = Outline(Draft(id, id, ()))
+        self.outline = Outline(Draft(id, id, ()), model.Chart(id))
 
-    def header(self, document: dict[str, Any], bare_names: bool = False) -> None:
+    def header(self, document: dict[str, Any]) -> None:
         """The keys that a chart of either format may have at its top."""
-        outline = self.outline
-        if type(version := document.get("version")) is float:
-            self.problems.add(("version",), "as a number, 1.10 would be the same version as 1.1", "put it in quotes")
-        elif version is not None:
-            outline.version = str(version) if type(version) is int else self.name(version, ("version",))
-        if (context := document.get("context")) is not None:
-            outline.context = self.term(self.expect(context, dict, ("context",)), ("context",))
-        outline.tenant = self.of_context(document.get("tenant"), ("tenant",), bare_names)
-        outline.priority = self.of_context(document.get("priority"), ("priority",), bare_names)
-        for name, value, place in self.named_values(document, "index"):
-            if field := self.indexed_field(value, place, bare_names):
-                outline.index[name] = field
-        for name, value, place in self.named_values(document, "correlation_keys"):
-            if expression := self.of_context(value, place, bare_names):
-                outline.correlation_keys[name] = expression
+        header = replace(
+            self.outline.header,
+            version=self.version(document.get("version")),
+            context=self.term(self.mapping(document.get("context"), ("context",)), ("context",)),
+            tenant=self.of_context(document.get("tenant"), ("tenant",)),
+            priority=self.of_context(document.get("priority"), ("priority",)),
+            index=dict(self.named_values(document, "index", self.indexed_field)),
+            correlation_keys=dict(self.named_values(document, "correlation_keys", self.of_context)),
+        )
         schemas = self.mapping(document.get("schemas"), ("schemas",), _SCHEMA_KEYS)
         # XState's own `schemas` are JSON Schemas for editors. Only a name, or a class in its place, is a model.
-        outline.input_model = self.model_name(schemas.get("input"), ("schemas", "input"))
+        input_model = self.model_name(schemas.get("input"), ("schemas", "input"))
         # Stored charts may have any value here, and have to load.
         named = schemas.get("context")
-        outline.context_model = named if isinstance(named, str) else function_name(named)
-        for event, model in self.mapping(schemas.get("events"), ("schemas", "events")).items():
-            if model_name := self.model_name(model, ("schemas", "events", event)):
-                outline.event_models[unicodedata.normalize("NFC", event)] = model_name
+        context_model = named if isinstance(named, str) else function_name(named)
+        events = {}
+        for event, value in self.mapping(schemas.get("events"), ("schemas", "events")).items():
+            if model_name := self.model_name(value, ("schemas", "events", event)):
+                events[unicodedata.normalize("NFC", event)] = model_name
+        self.outline.header = replace(header, input_model=input_model, context_model=context_model, event_models=events)
 
-    def named_values(self, document: dict[str, Any], key: str) -> Iterator[tuple[str, Any, Place]]:
+    def version(self, value: Any) -> str | None:
+        if type(value) is float:
+            self.problems.add(("version",), "as a number, 1.10 would be the same version as 1.1", "put it in quotes")
+        elif value is not None:
+            return str(value) if type(value) is int else self.name(value, ("version",))
+        return None
+
+    def named_values(self, document: dict[str, Any], key: str, read: _Read[_T]) -> Iterator[tuple[str, _T]]:
         """The indexed fields or the correlation keys. A filter puts `__` between such a name and its operator."""
         found = self.mapping(document.get(key), (key,))
         if len(found) > _MAX_DERIVED:
             self.problems.add((key,), f"{key!r} may have at most {_MAX_DERIVED} names")
         for name, value in found.items():
-            if not self.name(name, (key, name)).isidentifier() or "__" in f"{name}_":
-                self.problems.add(
-                    (key, name), f"{name!r} is unfit", "use letters and digits, with one '_' between them"
-                )
-            elif (key, name) == ("index", ENTERED_AT):
-                self.problems.add((key, name), f"{name!r} is the engine's own", "give the field another name")
-            elif self.require(found, name, (key,)):
-                yield name, value, (key, name)
+            place = (key, name)
+            if not self.name(name, place).isidentifier() or "__" in f"{name}_":
+                self.problems.add(place, f"{name!r} is unfit", "use letters and digits, with one '_' between them")
+            elif place == ("index", ENTERED_AT):
+                self.problems.add(place, f"{name!r} is the engine's own", "give the field another name")
+            elif self.require(found, name, (key,)) and (result := read(value, place)):
+                yield name, result
 
-    def indexed_field(self, value: Any, place: Place, bare_names: bool) -> IndexedField | None:
+    def indexed_field(self, value: Any, place: Place) -> IndexedField | None:
         type = None
         if isinstance(value, dict) and not is_computed(value):
             self.require(self.mapping(value, place, ("value", "type")), "value", place)
             type = self.option(value["type"], get_args(FieldType), (*place, "type")) if "type" in value else None
             value, place = value.get("value"), (*place, "value")
-        expression = self.of_context(value, place, bare_names)
+        expression = self.of_context(value, place)
         return IndexedField(expression, cast(FieldType | None, type)) if expression else None
 
-    def of_context(self, value: Any, place: Place, bare_names: bool) -> expressions.Expression | None:
+    def of_context(self, value: Any, place: Place) -> expressions.Expression | None:
         """An expression that any process can work out from a stored context, so it cannot be a function."""
         if value is None:
             return None
         text = value["@expr"] if isinstance(value, dict) and list(value) == ["@expr"] else value
-        found = self.expression(str(text) if type(text) is int else text, place, bare_names)
+        found = self.expression(str(text) if type(text) is int else text, place, self.bare_names)
         if not isinstance(found, expressions.Expression):
             return None
-        if others := found.reads - {"context", "event" if bare_names else ""}:
+        if others := found.reads - {"context", "event" if self.bare_names else ""}:
             self.problems.add(place, f"it can read only the context, not {min(others)!r}", "assign that to a field")
         elif not found.reads and place == ("priority",):
             with self.problems.catching(place):
@@ -230,7 +236,7 @@ class Reader:
             return settings
         return {**(settings or {}), "timeout": self.duration(config["timeout"], (*place, "timeout"))}
 
-    def actor(self, id: str, config: dict[str, Any], place: Place, bare_names: bool = False) -> Invoke:
+    def actor(self, id: str, config: dict[str, Any], place: Place) -> Invoke:
         src = config.get("src")
         each = config.get("each")
         concurrency = config.get("concurrency")
@@ -245,7 +251,7 @@ class Reader:
             input=self.optional_term(config, "input", place),
             retry=self.attempts(config, place),
             each=(
-                self.expression(each, (*place, "each"), bare_names)
+                self.expression(each, (*place, "each"), self.bare_names)
                 if isinstance(each, str)
                 else self.optional_term(config, "each", place)
             ),

@@ -13,8 +13,8 @@ from decimal import Decimal
 from enum import Enum
 from functools import lru_cache
 from pathlib import PurePath
-from types import GenericAlias
-from typing import Any, ClassVar, NoReturn, Protocol, get_args, get_origin, get_type_hints
+from types import GenericAlias, UnionType
+from typing import Any, ClassVar, NoReturn, Protocol, Union, get_args, get_origin, get_type_hints
 from uuid import UUID
 
 from perdure.errors import DataError, path_text
@@ -53,6 +53,11 @@ def _is_pydantic(model: type) -> bool:
 
 def allows_extra(model: Any) -> bool:
     return bool(getattr(model, "model_config", {}).get("extra") == "allow")
+
+
+def union_members(annotation: Any) -> tuple[Any, ...]:
+    """The types that a union allows, or else the annotation alone."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
 def types_in(annotation: Any) -> list[type]:

@@ -23,6 +23,8 @@ _EXPRESSION_WORDS = ("not", "true", "false", "True", "False")
 
 
 class TableReader(Reader):
+    bare_names = True
+
     def __init__(self, source: Source, detached_as: str | None = None) -> None:
         super().__init__(source)
         self.source = source
@@ -36,7 +38,7 @@ class TableReader(Reader):
 
     def read(self, document: dict[str, Any]) -> Outline:
         self.mapping(document, (), _ROOT_KEYS)
-        self.header(document, bare_names=True)
+        self.header(document)
         self.outline.root.output = self.optional_term(document, "output", ())
         self.chart(document)
         return self.outline
@@ -97,7 +99,7 @@ class TableReader(Reader):
             self.problems.add(place, "an invoke is not a call", "write {src: name, input: …}")
         is_name = isinstance(value, str) or function_name(value)
         config = {"src": value} if is_name else self.mapping(value, place, _INVOKE_KEYS)
-        actor = self.actor("", config, place, bare_names=True)
+        actor = self.actor("", config, place)
         id = self.name(config["id"], (*place, "id")) if "id" in config else actor.src
         draft.invokes.append(replace(actor, id=id))
         for outcome in ("done", "error"):
@@ -124,7 +126,7 @@ class TableReader(Reader):
     def detach(self, draft: Draft, key: str, config: dict[str, Any], place: Place) -> None:
         id = f"{draft.id}.{key}"
         reader = TableReader(self.source, detached_as=key)
-        reader.outline = Outline(Draft(id, id, place))
+        reader.outline = Outline(Draft(id, id, place), model.Chart(id))
         reader.chart(config)
         self.detached[id] = reader.outline, config
         self.detached.update(reader.detached)

@@ -1,6 +1,5 @@
 """Actions, guards, delays and actors as XState writes them, with perdure's additions."""
 
-from collections.abc import Callable
 from typing import Any
 
 from perdure.chart import model
@@ -33,8 +32,8 @@ def _is_duration(text: str) -> bool:
 class PartsReader(Reader):
     def __init__(self, source: Source) -> None:
         super().__init__(source)
-        kinds = ("actions", "guards", "delays")
-        self.declared = {kind: self.mapping(source.document.get(kind), (kind,)) for kind in kinds}
+        self.readers = {"actions": self.actions, "guards": self.declared_guard, "delays": self.declared_delay}
+        self.declared = {kind: self.mapping(source.document.get(kind), (kind,)) for kind in self.readers}
         self.meanings: dict[Place, tuple[Any, int]] = {}
         self.reading: list[Place] = []
         self.expansion = 0
@@ -54,14 +53,9 @@ class PartsReader(Reader):
             self.problems.add(place, f"{name!r} refers to itself, or through more than 20 other names")
             return None
         if place not in self.meanings:
-            readers: dict[str, Callable[[Any, Place], Any]] = {
-                "actions": self.actions,
-                "guards": self.declared_guard,
-                "delays": self.declared_delay,
-            }
             outer, self.expansion = self.expansion, 1
             self.reading.append(place)
-            self.meanings[place] = readers[kind](self.declared[kind][name], place), self.expansion
+            self.meanings[place] = self.readers[kind](self.declared[kind][name], place), self.expansion
             self.reading.pop()
             if self.expansion > _MAX_EXPANSION:
                 self.problems.add(place, f"{name!r} expands to more than {_MAX_EXPANSION:,} names")

@@ -10,6 +10,7 @@ from ruamel.yaml.nodes import MappingNode, ScalarNode, SequenceNode
 
 from perdure.chart.data import MAX_DEPTH
 from perdure.chart.problems import Place, Problems
+from perdure.errors import DataError
 
 # The parser is pure Python, and its time goes by keys and values more than by bytes.
 MAX_NODES = 50_000
@@ -27,17 +28,13 @@ _HINTS = {
 }
 
 
-class _TooManyNodesError(Exception):
-    pass
-
-
 class _CountingComposer(Composer):
     nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.nodes += 1
         if self.nodes > MAX_NODES:
-            raise _TooManyNodesError
+            raise DataError(f"the file has more than YAML's limit of {MAX_NODES:,} keys and values")
         return super().compose_node(parent, index)
 
 
@@ -47,9 +44,8 @@ def parse_yaml(text: str, problems: Problems) -> Any:
     yaml.max_depth = MAX_DEPTH + 2
     try:
         documents = [node for node in yaml.compose_all(text) if node.value != ""]
-    except _TooManyNodesError:
-        message = f"the file has more than YAML's limit of {MAX_NODES:,} keys and values"
-        raise problems.fatal(message, fix="write it as JSON") from None
+    except DataError as error:
+        raise problems.fatal(str(error), fix="write it as JSON") from None
     except (YAMLError, AssertionError, KeyError, ValueError, OverflowError) as error:  # a bad directive or escape
         mark, reason = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error)
         if "YAML().max_depth" in reason:

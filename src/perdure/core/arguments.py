@@ -9,10 +9,11 @@ wrapper.
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, wraps
-from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, TypeVar, Union, Unpack, cast, get_args, get_origin, get_type_hints
+from types import NoneType, SimpleNamespace
+from typing import Any, Literal, TypeVar, Unpack, cast, get_args, get_origin, get_type_hints
 
 from perdure.chart.data import kind_name
+from perdure.chart.records import union_members
 from perdure.errors import PerdureError, UsageError
 
 Call = TypeVar("Call", bound=Callable[..., Any])
@@ -34,10 +35,6 @@ class WrongTypeError(UsageError, TypeError):
     """An argument has the wrong type. Callers catch `UsageError`, or else the `TypeError` that Python would raise."""
 
 
-def _choices(annotation: Any) -> tuple[Any, ...]:
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-
-
 def _class_of(annotation: Any) -> Any:
     return str if get_origin(annotation) is Literal else get_origin(annotation) or annotation
 
@@ -54,7 +51,7 @@ def _is_kept(annotation: Any) -> bool:
     """Whether this is a function or one of perdure's own objects."""
     if _class_of(annotation) is Mapping:
         return _is_kept(get_args(annotation)[1])
-    kinds = [_class_of(each) for each in _choices(annotation) if each is not NoneType]
+    kinds = [_class_of(each) for each in union_members(annotation) if each is not NoneType]
     return all(kind is Callable or getattr(kind, "__module__", "").startswith("perdure.") for kind in kinds)
 
 
@@ -67,9 +64,9 @@ def _noun(kind: Any) -> str:
 
 def _faults(name: str, value: Any, annotation: Any) -> Iterator[str]:
     """Why a value, or a member of it, is not of the type. An iterator is not looked into, which would use it up."""
-    fitting = [each for each in _choices(annotation) if _is_instance(value, _class_of(each))]
+    fitting = [each for each in union_members(annotation) if _is_instance(value, _class_of(each))]
     if not fitting:
-        wanted = " or ".join(dict.fromkeys(_noun(_class_of(each)) for each in _choices(annotation)))
+        wanted = " or ".join(dict.fromkeys(_noun(_class_of(each)) for each in union_members(annotation)))
         yield f"{name}: expected {wanted}, not {kind_name(value)}"
     elif len(fitting) == 1 and (inner := get_args(fitting[0])):
         if _class_of(fitting[0]) is Mapping:
@@ -104,7 +101,7 @@ def checks_arguments(call: Call) -> Call:
         names, types = declared(error is None)
         for name, value in (*zip(names, args, strict=False), *options.items()) if types else ():
             # Where `None` is allowed, calls have always taken `False` or `{}` for it too.
-            if name in types and (error or not (NoneType in _choices(types[name]) and _is_empty(value))):
+            if name in types and (error or not (NoneType in union_members(types[name]) and _is_empty(value))):
                 for fault in _faults(name, value, types[name]):
                     raise WrongTypeError(f"{title}(): {fault}") from error
 

@@ -7,13 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace, UnionType
-from typing import Any, TypeGuard, Union, get_args, get_origin, get_type_hints
+from types import SimpleNamespace
+from typing import Any, TypeGuard, get_origin, get_type_hints
 
 from perdure.chart.data import copy, output_data
 from perdure.chart.durations import to_datetime
 from perdure.chart.problems import suggest
-from perdure.chart.records import from_data, is_model, types_in
+from perdure.chart.records import from_data, is_model, types_in, union_members
 from perdure.errors import DataError, Failure
 
 FILLED = ("context", "event", "input", "now", "deps", "effect")
@@ -107,7 +107,7 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _wants_datetime(annotation: Any) -> bool:
-    choices = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    choices = union_members(annotation)
     return int not in choices and any(getattr(it, "__name__", "") in ("datetime", "AwareDatetime") for it in choices)
 
 
@@ -119,10 +119,8 @@ def _is_read_as_model(annotation: Any) -> bool:
     models = [each for each in types_in(annotation) if is_model(each)]
     if any(hasattr(each, "model_validate") for each in models):
         return True
-    choices = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else ()
-    return bool(models) and not any(
-        (get_origin(each) or each) in (dict, Mapping, Any) and not types_in(each) for each in choices
-    )
+    plain = [get_origin(each) or each for each in union_members(annotation) if not types_in(each)]
+    return bool(models) and not any(each in (dict, Mapping, Any) for each in plain)
 
 
 def _layers(function: Any) -> Iterator[Any]:

@@ -191,20 +191,10 @@ class Operations(TermCompiler):
             return operation
 
         def call_later(step: Step) -> None:
-            step.effects.append(
-                Action(
-                    name,
-                    args(step) if args else [],
-                    params(step) if params else {},
-                    step.context,
-                    step.event,
-                    step.ledger.input,
-                    step.now,
-                    retry,
-                    callee,
-                    step.deps,
-                )
-            )
+            values, keywords = args(step) if args else [], params(step) if params else {}
+            context, event, input = step.context, step.event, step.ledger.input
+            action = Action(name, values, keywords, context, event, input, step.now, retry, callee, step.deps)
+            step.effects.append(action)
 
         return call_later
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -26,16 +27,14 @@ _TIMERS = ("xstate.after.", "xstate.timeout.", TIMER)
 _DONE, _ERROR = "xstate.done.actor.", "xstate.error.actor."
 
 
+@dataclass(slots=True, eq=False)
 class Question:
     """A node of the cached decision tree: a guard or history record to evaluate. `path` has the earlier answers."""
 
-    __slots__ = ("ask", "branches", "is_guard", "path")
-
-    def __init__(self, ask: Evaluate, is_guard: bool, path: tuple[Any, ...]) -> None:
-        self.ask = ask
-        self.is_guard = is_guard
-        self.path = path
-        self.branches: dict[Any, Question | Plan] = {}
+    ask: Evaluate
+    is_guard: bool
+    path: tuple[Any, ...]
+    branches: "dict[Any, Question | Plan]" = field(default_factory=dict)
 
 
 class _UndecidedError(Exception):
@@ -184,8 +183,8 @@ class Program:
             step.reuse_scratch_ledger()
         del step.own().actors[id]
         step.end_time_limit(id)
-        field = "error" if failed else "output"
-        event: Event | None = {"type": type, field: step.event.get(field), "actorId": id}
+        key = "error" if failed else "output"
+        event: Event | None = {"type": type, key: step.event.get(key), "actorId": id}
         if event and "fan" in actor:
             event = fanout.item_ended(step, actor, event, self.compiled.actor_callee(actor["src"]))
         if event is None:
@@ -266,14 +265,10 @@ class Program:
         return TransitionError(f"{self.chart.id}: {place}: {reason} (event {step.event['type']!r} {where})")
 
     def decide(self, step: Step, type: str | None) -> Plan:
-        node: Any = step.configuration.decisions.get(type)
-        if node is None:
-            return self._explore(step, type, None, None)
+        node: Any = step.configuration.decisions.get(type) or self._explore(step, type, None, None)
         while node.__class__ is Question:
             answer = self._answer(node, step)
-            question, node = node, node.branches.get(answer)
-            if node is None:
-                return self._explore(step, type, question, answer)
+            node = node.branches.get(answer) or self._explore(step, type, node, answer)
         plan: Plan = node
         return plan
 

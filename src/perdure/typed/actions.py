@@ -31,7 +31,7 @@ class Actions(Generic[Context, *Rest, Event]):
     Wherever an event, an id or a delay is given, a function of the context and the event may stand for it.
     """
 
-    def __init__(self, part: Part, node: Node, key: str, role: Role) -> None:
+    def __init__(self, part: Part, node: Node, key: str = "actions", role: Role = "action") -> None:
         self._part, self._node, self._key, self._role = part, node, key, role
 
     def _add(self, action: Node, is_first: bool = False) -> Self:
@@ -153,11 +153,8 @@ class Actions(Generic[Context, *Rest, Event]):
             detached: Whether it outlives this instance.
             **options: `retry` and `timeout`, in place of the host's.
         """
-        src, id, given = (
-            self._part.use(actor, "actor", "spawn"),
-            self._value(id, "spawn.id"),
-            self._value(input, "input"),
-        )
+        src = self._part.use(actor, "actor", "spawn")
+        id, given = self._value(id, "spawn.id"), self._value(input, "input")
         if isinstance(id, str):
             self._part.draft.outputs.append((id, src, Output(None)))
         return self._add(Node(type="@perdure.spawn", src=src, id=id, input=given, detached=detached or None, **options))

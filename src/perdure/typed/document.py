@@ -134,9 +134,7 @@ class Part:
 
     def use(self, target: Any, role: Role, label: str) -> Use:
         self.draft.check_open()
-        if not (
-            isinstance(target, Machine) if role in ("actor", "item") and not callable(target) else callable(target)
-        ):
+        if not (callable(target) or (role in ("actor", "item") and isinstance(target, Machine))):
             refuse(f"expected a function for {label!r}, not {kind_name(target)}")
         return Use(target, role, f"{label}:{self.place}", self.event)
 
@@ -168,9 +166,7 @@ def bind(root: Node, draft: Draft) -> Bindings:
     if problems:
         raise ChartError(sorted(problems, key=lambda problem: problem.line or 0))
     for id, use, output in draft.outputs:
-        output.annotation = (
-            readable(use.bound.annotations.get("return")) if isinstance(use.bound, TypedCallee) else None
-        )
+        output.annotation = None if isinstance(use.bound, Machine) else readable(use.bound.annotations.get("return"))
         # Invokes that never run together may share an id. If their outputs differ, the handlers' annotations decide.
         types.outputs[id] = output if types.outputs.get(id, output) == output else None
     tables: dict[str, dict[str, Any]] = defaultdict(dict)
@@ -186,10 +182,8 @@ def _misfits(use: Use, types: Types) -> Iterator[tuple[str, str]]:
         wanted = callee.annotation_of(source)
         if is_model(wanted) and isinstance(given, type) and not issubclass(given, wanted):
             what = f"a {given.__name__}" if is_model(given) else "none"
-            yield (
-                f"{use.name} takes a {wanted.__name__} as its {source}, but is given {what} here",
-                "correct one of them",
-            )
+            message = f"{use.name} takes a {wanted.__name__} as its {source}, but is given {what} here"
+            yield message, "correct one of them"
     read = ("return", *(name for name, source in callee.sources.items() if source == "input"))
     for name in read if use.kind == "actors" else ():
         if name in callee.unresolved:

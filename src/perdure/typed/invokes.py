@@ -14,8 +14,8 @@ from perdure.errors import Failure
 from perdure.typed.actions import Eventless, Transition
 from perdure.typed.calling import Output, StoredFailure
 from perdure.typed.document import Node, Part, Use, refuse
-from perdure.typed.signatures import Context, Function, OfContext, Result, TransitionOptions
-from perdure.typed.transitions import Condition, Target, Targets, declare
+from perdure.typed.signatures import Context, Result
+from perdure.typed.transitions import Target, Targets, TransitionOptions, When, WhenEventless, declare
 
 Item = TypeVar("Item")
 Failed = TypeVar("Failed", bound=Failure)
@@ -25,9 +25,14 @@ class Failing(Generic[Context]):
     """An invoke, or a state with all the actors inside it."""
 
     _node: Node
+    _state: Target[Context]
+    # What comes before the word for a transition's trigger, in the place that names its functions.
+    _prefix = ""
 
     def _transition(self, key: str, word: str, to: Any, when: Any, options: Mapping[str, Any]) -> tuple[Part, Node]:
-        raise NotImplementedError
+        part, node = declare(self._state, self._prefix + word, None, to, when, options)
+        self._node.setdefault(key, []).append(node)
+        return part, node
 
     @overload
     def error(
@@ -35,7 +40,7 @@ class Failing(Generic[Context]):
         kind: type[Failed],
         *,
         to: Targets[Context] = None,
-        when: Function[Context, Failed, bool, Failed] | Condition[Context] | None = None,
+        when: When[Context, Failed] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, Failed]: ...
     @overload
@@ -44,7 +49,7 @@ class Failing(Generic[Context]):
         kind: type[BaseException] | str | None = None,
         *,
         to: Targets[Context] = None,
-        when: Function[Context, Failure, bool, Failure] | Condition[Context] | None = None,
+        when: When[Context, Failure] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, Failure]: ...
     def error(self, kind: Any = None, *, to: Any = None, when: Any = None, **options: Any) -> Transition[Context, Any]:
@@ -64,7 +69,7 @@ class Failing(Generic[Context]):
             in_full = class_name(kind) if isinstance(kind, type) else repr(kind)
             test = Use(_is_a(kind), "guard", f"error:{in_full}", given_name=f"error:{name}", identified_by=kind)
             node["guard"] = test if when is None else Node(type="xstate.and", params={"guards": [test, node["guard"]]})
-        return Transition(part, node, "actions", "action")
+        return Transition(part, node)
 
 
 def _is_named(kind: type, name: str) -> bool:
@@ -105,13 +110,10 @@ class Invoke(Failing[Context], Generic[Context, Result]):
         self._actor: Any = actor
         self.id: str = options.get("id", f"{len(invokes)}.{state._id}")
         part = Part(state._draft, ":".join([state.path, *([options["id"]] if "id" in options else [])]))
-        part.draft.check_open()
         src = part.use(actor, "actor" if each is None else "item", "invoke")
-        self._name = options.get("id") or src.own_name or "invoke"
-        part = Part(state._draft, f"{state.path}:{self._name}")
-        given = {
-            key: part.use(it, "value", key) for key, it in {"each": each, "input": input}.items() if it is not None
-        }
+        name = options.get("id") or src.own_name or "invoke"
+        self._prefix, part = f"{name}.", Part(state._draft, f"{state.path}:{name}")
+        given = {key: part.use(it, "value", key) for key, it in (("each", each), ("input", input)) if it is not None}
         self._node = Node(src=src, **given, **options)
         self._output = Output(None, is_list=each is not None)
         state._node["invoke"] = [*invokes, self._node]
@@ -122,17 +124,8 @@ class Invoke(Failing[Context], Generic[Context, Result]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._actor(*args, **kwargs)
 
-    def _transition(self, key: str, word: str, to: Any, when: Any, options: Mapping[str, Any]) -> tuple[Part, Node]:
-        part, node = declare(self._state, f"{self._name}.{word}", None, to, when, options)
-        self._node.setdefault(key, []).append(node)
-        return part, node
-
     def done(
-        self,
-        *,
-        to: Targets[Context] = None,
-        when: Function[Context, Result, bool, Result] | Condition[Context] | None = None,
-        **options: Unpack[TransitionOptions],
+        self, *, to: Targets[Context] = None, when: When[Context, Result] = None, **options: Unpack[TransitionOptions]
     ) -> Transition[Context, Result]:
         """Take a transition when the actor has succeeded. Its functions are given the output.
 
@@ -149,14 +142,14 @@ class Invoke(Failing[Context], Generic[Context, Result]):
         transition = self._transition("onDone", "done", to, when, options)
         if collects:
             self._output.collects, self._node["failures"] = True, "collect"
-        return Transition(*transition, "actions", "action")
+        return Transition(*transition)
 
     def timed_out(
         self,
         after: Duration,
         *,
         to: Targets[Context] = None,
-        when: OfContext[Context, bool] | Condition[Context] | None = None,
+        when: WhenEventless[Context] = None,
         **options: Unpack[TransitionOptions],
     ) -> Eventless[Context]:
         """Stop the actor and take a transition if all its attempts together take too long.
@@ -175,7 +168,7 @@ class Invoke(Failing[Context], Generic[Context, Result]):
             node["retry"] = _retry_settings(node.get("retry", True)) | {"timeout": node["timeout"]}
         transition = self._transition("onTimeout", "timed_out", to, when, options)
         node["timeout"] = after
-        return Eventless(*transition, "actions", "action")
+        return Eventless(*transition)
 
 
 def _retry_settings(retry: Any) -> dict[str, Any]:
@@ -191,9 +184,7 @@ class FanOut(Invoke[Context, list[Result]], Generic[Context, Result]):
         self,
         *,
         to: Targets[Context] = None,
-        when: Function[Context, list[Result | Failure], bool, list[Result | Failure]]
-        | Condition[Context]
-        | None = None,
+        when: When[Context, list[Result | Failure]] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, list[Result | Failure]]:
         """In place of `done`: let every item end, and then take a transition with each one's output or `Failure`.

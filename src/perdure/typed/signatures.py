@@ -72,12 +72,6 @@ class EachOptions(InvokeOptions, total=False):
     concurrency: int
 
 
-class TransitionOptions(TypedDict, total=False):
-    reenter: bool
-    description: str
-    meta: Any
-
-
 class StateOptions(TypedDict, total=False):
     id: str
     tags: str | list[str]

@@ -14,18 +14,8 @@ from perdure.core.machine import Machine
 from perdure.typed.actions import Eventless, StateActions, Transition
 from perdure.typed.document import Draft, Node, Part, refuse, refusing_bad_data
 from perdure.typed.invokes import EachDecorator, Failing, FanOut, Invoke, InvokeDecorator, Item
-from perdure.typed.signatures import (
-    Context,
-    EachOptions,
-    Event,
-    Function,
-    InvokeOptions,
-    OfContext,
-    Result,
-    StateOptions,
-    TransitionOptions,
-)
-from perdure.typed.transitions import Condition, Target, Targets, declare, reference
+from perdure.typed.signatures import Context, EachOptions, Event, InvokeOptions, OfContext, Result, StateOptions
+from perdure.typed.transitions import Target, Targets, TransitionOptions, When, WhenEventless, declare, reference
 
 
 def _expect_chart(chart: Any) -> Machine:
@@ -50,7 +40,7 @@ class State(Target[Context], Failing[Context]):
 
     def __init__(self, draft: Draft, node: Node, id: str, path: str, default_id: str) -> None:
         self._draft, self._node, self._id, self._default_id = draft, node, id, default_id
-        self.path = path
+        self._state, self.path = self, path
 
     def _child(self, name: str, options: Mapping[str, Any], **members: Any) -> State[Context]:
         self._draft.check_open()
@@ -65,11 +55,6 @@ class State(Target[Context], Failing[Context]):
 
     def _part(self, word: str) -> Part:
         return Part(self._draft, f"{self.path}:{word}")
-
-    def _transition(self, key: str, word: str, to: Any, when: Any, options: Mapping[str, Any]) -> tuple[Part, Node]:
-        part, node = declare(self, word, None, to, when, options)
-        self._node.setdefault(key, []).append(node)
-        return part, node
 
     def _type_of(self, event: Any) -> str:
         if isinstance(event, str):
@@ -131,7 +116,7 @@ class State(Target[Context], Failing[Context]):
         if isinstance(self._node.get("initial"), Node):
             refuse("this state has an initial transition already")
         part, self._node["initial"] = declare(self, "initial", None, to, None, {})
-        return Eventless(part, self._node["initial"], "actions", "action")
+        return Eventless(part, self._node["initial"])
 
     @property
     def entry(self) -> StateActions[Context]:
@@ -149,7 +134,7 @@ class State(Target[Context], Failing[Context]):
         event: type[Event],
         *,
         to: Targets[Context] = None,
-        when: Function[Context, Event, bool, Event] | Condition[Context] | None = None,
+        when: When[Context, Event] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, Event]: ...
     @overload
@@ -158,7 +143,7 @@ class State(Target[Context], Failing[Context]):
         event: str,
         *,
         to: Targets[Context] = None,
-        when: Function[Context, Any, bool, Any] | Condition[Context] | None = None,
+        when: When[Context, Any] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, Any]: ...
     def on(self, event: Any, *, to: Any = None, when: Any = None, **options: Any) -> Transition[Context, Any]:
@@ -178,14 +163,14 @@ class State(Target[Context], Failing[Context]):
         type = self._type_of(event)
         part, node = declare(self, type, event if is_model(event) else None, to, when, options)
         self._node.setdefault("on", {}).setdefault(type, []).append(node)
-        return Transition(part, node, "actions", "action")
+        return Transition(part, node)
 
     def on_spawned(
         self,
         id: str = "*",
         *,
         to: Targets[Context] = None,
-        when: Function[Context, Any, bool, Any] | Condition[Context] | None = None,
+        when: When[Context, Any] = None,
         **options: Unpack[TransitionOptions],
     ) -> Transition[Context, Any]:
         """Take a transition when the actor that was spawned with `id`, or any actor, has succeeded.
@@ -200,22 +185,18 @@ class State(Target[Context], Failing[Context]):
         self._node["defer"] = sorted({*self._node.get("defer", ()), *map(self._type_of, events)})
 
     def always(
-        self,
-        *,
-        to: Targets[Context] = None,
-        when: OfContext[Context, bool] | Condition[Context] | None = None,
-        **options: Unpack[TransitionOptions],
+        self, *, to: Targets[Context] = None, when: WhenEventless[Context] = None, **options: Unpack[TransitionOptions]
     ) -> Eventless[Context]:
         """Take a transition with no event, as soon as its guard holds."""
         key = "choice" if self._node.get("type") == "choice" else "always"
-        return Eventless(*self._transition(key, "always", to, when, options), "actions", "action")
+        return Eventless(*self._transition(key, "always", to, when, options))
 
     def after(
         self,
         delay: Duration | OfContext[Context, Duration],
         *,
         to: Targets[Context] = None,
-        when: OfContext[Context, bool] | Condition[Context] | None = None,
+        when: WhenEventless[Context] = None,
         **options: Unpack[TransitionOptions],
     ) -> Eventless[Context]:
         """Take a transition once the state has been active for a time.
@@ -236,7 +217,7 @@ class State(Target[Context], Failing[Context]):
         deadline: OfContext[Context, date | int | None],
         *,
         to: Targets[Context] = None,
-        when: OfContext[Context, bool] | Condition[Context] | None = None,
+        when: WhenEventless[Context] = None,
         **options: Unpack[TransitionOptions],
     ) -> Eventless[Context]:
         """Take a transition at a moment that the context says. The timer moves when an update changes that moment.
@@ -249,17 +230,13 @@ class State(Target[Context], Failing[Context]):
 
     def _timer(self, key: Any, part: Part, node: Node) -> Eventless[Context]:
         self._node.setdefault("after", {}).setdefault(key, []).append(node)
-        return Eventless(part, node, "actions", "action")
+        return Eventless(part, node)
 
     def done(
-        self,
-        *,
-        to: Targets[Context] = None,
-        when: Function[Context, Any, bool, Any] | Condition[Context] | None = None,
-        **options: Unpack[TransitionOptions],
+        self, *, to: Targets[Context] = None, when: When[Context, Any] = None, **options: Unpack[TransitionOptions]
     ) -> Transition[Context, Any]:
         """Take a transition when this state, or each of its regions, has reached a final state."""
-        return Transition(*self._transition("onDone", "done", to, when, options), "actions", "action")
+        return Transition(*self._transition("onDone", "done", to, when, options))
 
     @overload
     def invoke(

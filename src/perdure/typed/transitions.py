@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, Generic, Literal, TypeAlias
+from typing import Any, Concatenate, Generic, Literal, TypeAlias, TypedDict
 
 from perdure.chart.data import kind_name
 from perdure.typed.document import Draft, Node, Part, refuse
-from perdure.typed.signatures import Context
+from perdure.typed.signatures import Context, Event, Named, TakesEvent
 
 
 class Target(Generic[Context]):
@@ -61,6 +61,19 @@ class Condition(Generic[Context]):
 
     def __bool__(self) -> bool:
         refuse("is_active is a guard for when=, and has no value of its own", "combine guards with &, | and ~")
+
+
+# The guard of a transition whose functions are given an event or a result, and of one whose functions are not.
+# The `Callable` is written out, since mypy does not infer a lambda's parameters from an alias within an alias.
+_OtherGuard: TypeAlias = Named[Context, bool] | Condition[Context] | None
+When: TypeAlias = Callable[[Context, Event], bool] | TakesEvent[Context, Event, bool] | _OtherGuard[Context]
+WhenEventless: TypeAlias = Callable[[Context], bool] | _OtherGuard[Context]
+
+
+class TransitionOptions(TypedDict, total=False):
+    reenter: bool
+    description: str
+    meta: Any
 
 
 def _guard(part: Part, when: Any) -> Any:

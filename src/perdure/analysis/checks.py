@@ -7,14 +7,12 @@ from itertools import pairwise
 
 from perdure.analysis.events import unknown_events
 from perdure.analysis.fields import unknown_fields
-from perdure.analysis.findings import Finding, as_error, finding
+from perdure.analysis.findings import Finding, as_error, finding, silenced
 from perdure.analysis.loops import eventless_loops
 from perdure.analysis.reach import Reach
-from perdure.analysis.silencing import silenced
-from perdure.analysis.timers import beaten_timers
 from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, name
 from perdure.analysis.usage import Usage
-from perdure.chart.model import Chart, State, descriptors
+from perdure.chart.model import After, Call, Chart, Constant, State, Transition, descriptors
 from perdure.core.arguments import checks_arguments
 from perdure.core.definitions import binding_problems
 from perdure.core.machine import Machine
@@ -52,7 +50,7 @@ def check(machine: Machine, *, require_functions: bool = False) -> list[Finding]
 def _faults(machine: Machine, require_functions: bool) -> Iterator[Finding]:
     reach = Reach(machine)
     rules = (_unreachable, _never_taken, _dead_ends, eventless_loops, _unhandled_failures, _restarted_regions)
-    for rule in (*rules, beaten_timers):
+    for rule in (*rules, _beaten_timers):
         yield from rule(machine, reach)
     usage = Usage(reach)
     yield from unknown_fields(machine, usage)
@@ -156,3 +154,44 @@ def _restarted_regions(machine: Machine, reach: Reach) -> Iterator[Finding]:
             )
             fix = "raise an event, and take it inside the region that should move"
             yield finding(machine, "restarts-regions", transition.place, message, fix)
+
+
+def _beaten_timers(machine: Machine, reach: Reach) -> Iterator[Finding]:
+    """A timer of a state starts no earlier than those of the states around it, so their lengths can be compared."""
+    takers: defaultdict[str, set[int]] = defaultdict(set)
+    for state in reach.states:
+        for event in state.on:
+            takers[event].add(state.index)
+    # For each state, the shortest timer that is sure to leave it, whether its own or that of a state around it.
+    shortest: dict[int | None, tuple[int, Transition]] = {}
+    names = labels(reach.chart)
+    for state in reach.states:
+        lengths = [(length, timer) for timer in state.after if (length := _length(reach, timer)) is not None]
+        exits = [(length, it) for length, timer in lengths if (it := _sure_exit(reach, state, timer, takers))]
+        exits += [shortest[state.parent]] if state.parent in shortest else []
+        if not exits:
+            continue
+        limit, winner = shortest[state.index] = min(exits, key=lambda each: each[0])
+        for timer in (timer for length, timer in lengths if length > limit):
+            for transition in (each for each in state.on.get(timer.key, ()) if each in reach.taken):
+                message = f"{names[transition]} is never taken: {names[winner]} always comes first"
+                fix = "shorten it, or move it to a state that stays active for that long"
+                yield finding(machine, "beaten-timer", transition.place, message, fix)
+
+
+def _length(reach: Reach, timer: After) -> int | None:
+    delay = reach.meaning("delays", timer.delay) if isinstance(timer.delay, Call) else timer.delay
+    return delay.value if isinstance(delay, Constant) else None
+
+
+def _sure_exit(reach: Reach, state: State, timer: After, takers: dict[str, set[int]]) -> Transition | None:
+    """A transition of the timer, if its firing always leaves the state."""
+    group = [each for each in state.on.get(timer.key, ()) if each not in reach.blocked and not each.defers]
+    # An invoke's time limit ends with the invoke, and a wildcard in another state may take the timer's event.
+    around = {each.index for each in reach.chart.lineage(state.index)}
+    if timer.actor or reach.certain.isdisjoint(group) or any(takers[it] - around for it in descriptors(timer.key)):
+        return None
+    targets = [reach.states[index] for each in group for index in each.targets]
+    may_return = any(target.kind == "history" and target.parent in around for target in targets)
+    leaves = all(each.targets and domain(reach.chart, each).contains(state.index) for each in group)
+    return group[0] if leaves and not may_return else None

@@ -51,7 +51,7 @@ def _mentions(machine: Machine, usage: Usage) -> Iterator[_Mention]:
         if posted.type is not None:
             yield _Mention(posted.type, "raised" if posted.is_raised else "sent", posted.place)
     # A table's rows take an invoke's result under these names.
-    for id in usage.actors if is_table(dict(machine.whole.chart.document)) else ():
+    for id in usage.actors if is_table(machine.whole.chart.document) else ():
         yield from (_Mention(f"{id}.{outcome}", "result") for outcome in ("done", "error"))
 
 

@@ -10,22 +10,11 @@ from perdure.core.arguments import checks_arguments
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.web import (
-    charts,
-    dead_letters,
-    events,
-    health,
-    inspector,
-    instances,
-    limits,
-    lists,
-    openapi,
-    responses,
-    schedules,
-    waiting,
-)
+from perdure.web import charts, dead_letters, events, health, inspector, instances, limits, lists, schedules, waiting
 from perdure.web.guard import Guard, Guarded
+from perdure.web.openapi import describe
 from perdure.web.paths import EscapedPaths
+from perdure.web.responses import handle_errors
 
 
 @checks_arguments
@@ -68,8 +57,8 @@ def create_app(
         app.include_router(module.router)
     for router in inspector.ROUTERS:
         app.include_router(router)
-    responses.handle_errors(app)
-    openapi.describe(app, Backend(engine).charts, has_token=token is not None)
+    handle_errors(app)
+    describe(app, Backend(engine).charts, has_token=token is not None)
     app.add_middleware(Guarded, guard=guard, refusal_page=inspector.refusal_page)
     app.add_middleware(EscapedPaths)
     return app

@@ -123,9 +123,8 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 async def _failed(request: Request, error: errors.PerdureError) -> Response:
     status, code = status_of(error), type(error).__name__
     if isinstance(error, errors.Failure):
-        return problem(
-            status, str(error), code=code, error={"type": error.type, "message": str(error), "data": error.data}
-        )
+        failure = {"type": error.type, "message": str(error), "data": error.data}
+        return problem(status, str(error), code=code, error=failure)
     if isinstance(error, errors.Refusal):
         return problem(status, str(error), code=code, reason=plain_reason(error))
     if isinstance(error, errors.DataError):

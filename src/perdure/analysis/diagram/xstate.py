@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from perdure.analysis.diagram.captions import inside, printable
+from perdure.analysis.tree import written_at
 from perdure.chart import model, syntax
 from perdure.chart.expressions import Expression
 from perdure.chart.load import is_table
@@ -52,10 +53,9 @@ class _Qualifier(ast.NodeTransformer):
 
 class _Writer:
     def __init__(self, machine: Machine) -> None:
-        self.chart = machine.chart
-        self.document = machine.whole.chart.document
+        self.machine, self.chart = machine, machine.chart
         self.shadowed = machine.program.compiled.shadowed
-        self.is_table = is_table(dict(machine.whole.chart.document))
+        self.is_table = is_table(machine.whole.chart.document)
         self.declared: dict[str, Config] = {"actions": {}, "guards": {}, "delays": {}}
 
     def config(self) -> Config:
@@ -67,12 +67,6 @@ class _Writer:
         head |= _present(index=index, correlation_keys=keys)
         schemas = _present(input=chart.input_model, context=chart.context_model, events=dict(chart.event_models))
         return head | self.state(chart.states[0]) | _present(**self.declared, schemas=schemas)
-
-    def description(self, place: Iterable[Any]) -> Any:
-        written: Any = self.document
-        for key in (*place, "description"):
-            written = written.get(key) if isinstance(written, dict) else None
-        return written
 
     def state(self, state: State) -> Config:
         on = {event: [each for each in group if not each.defers] for event, group in state.on.items()}
@@ -90,7 +84,7 @@ class _Writer:
         config = _present(
             id=self.own_id(state),
             type=state.kind if state.kind in ("parallel", "final", "history") else None,
-            description=self.description(state.place),
+            description=written_at(self.machine, state.place).get("description"),
             tags=sorted(state.tags),
             entry=self.actions(state.entry),
             exit=self.actions(state.exit),

@@ -1,16 +1,20 @@
 """The list of charts, and a chart with the instances in each of its states."""
 
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from fastapi import Request, Response
+from markupsafe import Markup
 
+from perdure.analysis.diagram.names import captioned
+from perdure.analysis.diagram.picture import svg
 from perdure.chart.data import brief
 from perdure.chart.model import State
 from perdure.core.definitions import version_numbers
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Status
 from perdure.engine.backend import Backend, PlaceCount, Tally, total
-from perdure.web.inspector.drawing import draw
+from perdure.errors import DataError, MissingExtraError
 from perdure.web.inspector.formatting import amount, span
 from perdure.web.inspector.pages import Name, page, page_router, url
 from perdure.web.responses import Refusal
@@ -83,3 +87,24 @@ def _badge(row: _StateRow, now: int) -> str:
     if row.state.kind == "final" or row.tally.oldest is None:
         return amount(row.tally)
     return f"{amount(row.tally)} · {span(now - row.tally.oldest, 1)}"
+
+
+class Drawing(NamedTuple):
+    """The only markup that a template does not escape; or the reason why there is none."""
+
+    svg: Markup | None
+    reason: str = ""
+
+
+def draw(
+    machine: Machine,
+    *,
+    active: Collection[str] = (),
+    badges: Mapping[str, str] | None = None,
+    links: Mapping[str, str] | None = None,
+) -> Drawing:
+    try:
+        chart = captioned(machine.chart, machine)
+        return Drawing(Markup(svg(chart, active, badges, link=lambda state: (links or {}).get(state.id))))
+    except (DataError, MissingExtraError) as error:
+        return Drawing(None, str(error))

@@ -10,8 +10,7 @@ from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
 from perdure.errors import DataError, UsageError
-from perdure.web.inspector.charts import STATUSES
-from perdure.web.inspector.drawing import draw
+from perdure.web.inspector.charts import STATUSES, draw
 from perdure.web.inspector.formatting import Difference, differences, version_of
 from perdure.web.inspector.pages import Name, page, page_router
 from perdure.web.responses import Refusal

@@ -7,15 +7,9 @@ import pkgutil
 import sys
 import threading
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    ExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -59,15 +53,16 @@ class _LoopThread:
         stack.callback(thread.join, 5)
         stack.callback(self.loop.call_soon_threadsafe, ended.set)
 
-    def enter(self, manager: AbstractAsyncContextManager[Any]) -> Any:
-        """One task enters and leaves the manager, as task groups require."""
+    def enter(self, given: AbstractAsyncContextManager[Any] | Awaitable[Any]) -> Any:
+        """The value of a manager or an awaitable. One task enters and leaves a manager, as task groups require."""
         entered: Future[Any] = Future()
         leave = asyncio.Event()
 
         async def hold() -> None:
             try:
-                async with manager as value:
-                    entered.set_result(value)
+                async with AsyncExitStack() as stack:
+                    step = stack.enter_async_context(given) if isinstance(given, AbstractAsyncContextManager) else given
+                    entered.set_result(await step)
                     await leave.wait()
             except Exception as error:
                 if entered.done():
@@ -79,11 +74,6 @@ class _LoopThread:
         self.stack.callback(held.result)
         self.stack.callback(self.loop.call_soon_threadsafe, leave.set)
         return value
-
-
-@asynccontextmanager
-async def _awaited(awaitable: Awaitable[Any]) -> AsyncIterator[Any]:
-    yield await awaitable
 
 
 def imported(target: str, option: str) -> Any:
@@ -123,7 +113,7 @@ def _unwrapped(target: str, stack: ExitStack) -> Application:
             value = stack.enter_context(value)
         elif isinstance(value, AbstractAsyncContextManager) or inspect.isawaitable(value):
             background = background or _LoopThread(stack)
-            value = background.enter(value if isinstance(value, AbstractAsyncContextManager) else _awaited(value))
+            value = background.enter(value)
         elif callable(value):
             value = value()
         else:

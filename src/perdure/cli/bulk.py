@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from perdure.cli.options import Function, bad_parameter, duration_option
+from perdure.cli.options import checked, duration_option, together
 from perdure.cli.reports import counted
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
@@ -15,29 +15,21 @@ _MAX_COUNTED = 1000
 yes_flag = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
 
 
-def _where(context: click.Context, parameter: click.Parameter, terms: tuple[str, ...]) -> dict[str, Any] | None:
-    with bad_parameter():
-        return where_of(terms) or None
-
-
-def filter_options(function: Function) -> Function:
-    for option in (
-        click.option(
-            "--where",
-            metavar="FIELD=VALUE",
-            multiple=True,
-            callback=_where,
-            help="Only those whose indexed field fits, as in team=a, cents__gte=90, team__in=a,b or ref=null.",
-        ),
-        click.option("--id-prefix", metavar="TEXT", help="Only those whose id starts with this."),
-        click.option("--version", metavar="VERSION", help="Only those on this version of their chart, or this hash."),
-        click.option("--parent", metavar="ID", help="Only the children of this instance."),
-        click.option("--incident", is_flag=True, help="Only those with an incident."),
-        duration_option("--older-than", "Only those that have been in their state this long."),
-        click.option("--state", metavar="PATH", help="Only those in this state, or in one inside it."),
-    ):
-        function = option(function)
-    return function
+filter_options = together(
+    click.option("--state", metavar="PATH", help="Only those in this state, or in one inside it."),
+    duration_option("--older-than", "Only those that have been in their state this long."),
+    click.option("--incident", is_flag=True, help="Only those with an incident."),
+    click.option("--parent", metavar="ID", help="Only the children of this instance."),
+    click.option("--version", metavar="VERSION", help="Only those on this version of their chart, or this hash."),
+    click.option("--id-prefix", metavar="TEXT", help="Only those whose id starts with this."),
+    click.option(
+        "--where",
+        metavar="FIELD=VALUE",
+        multiple=True,
+        callback=checked(lambda terms: where_of(terms) or None),
+        help="Only those whose indexed field fits, as in team=a, cents__gte=90, team__in=a,b or ref=null.",
+    ),
+)
 
 
 def chosen(filters: dict[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,30 @@
-"""Finding the chart that an argument names: an id of the application's, a chart file, or a chart in Python."""
+"""Finding the chart or the migration that an argument names: in the application, in a file, or in Python."""
 
 import os
+import re
 import sys
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
-from perdure.chart.data import kind_name
+import click
+
+from perdure.chart.data import brief, kind_name
 from perdure.chart.problems import choices
+from perdure.chart.source import read_file
 from perdure.cli.application import Application, imported, loading
+from perdure.cli.inputs import located
 from perdure.core.definitions import version_numbers
 from perdure.core.machine import Machine, load
-from perdure.errors import UsageError
+from perdure.core.migration import Migration
+from perdure.errors import DataError, UsageError
 from perdure.service.values import is_import_name
+
+_MIGRATION_KEYS = [each.name for each in fields(Migration)]
+
+migration_option = click.option(
+    "--migration", metavar="FILE|MODULE:NAME", help="How states, context and events become those of the new chart."
+)
 
 
 def _latest(app: Application) -> dict[str, Machine]:
@@ -83,3 +96,28 @@ def with_functions(app: Application, chart: str) -> Machine:
     if namesake is machine or is_python(chart):
         return machine
     return Machine(machine.chart, machine.detached, namesake.bindings, machine.origin)
+
+
+def migration_named(name: str | None) -> Migration:
+    if name is None:
+        return Migration()
+    if os.path.exists(name) or not re.fullmatch(r"[\w.]+:[\w.]+", name):
+        return _migration_in(name)
+    with loading(name):
+        value = imported(name, "--migration")
+    if not isinstance(value, Migration):
+        raise click.BadParameter(f"{name!r} is not a perdure.Migration", param_hint="--migration")
+    return value
+
+
+def _migration_in(name: str) -> Migration:
+    source = read_file(Path(name))
+    source.problems.raise_any()
+    if not isinstance(source.document, dict):
+        raise DataError(f"{name}: a migration is a mapping, not {kind_name(source.document)}")
+    for key in source.document:
+        if key not in _MIGRATION_KEYS:
+            source.problems.add((key,), f"unknown key {brief(key)}", choices(key, _MIGRATION_KEYS))
+    source.problems.raise_any()
+    with located(name):
+        return Migration(**{key: value for key, value in source.document.items() if value is not None})

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from functools import reduce
+from typing import Any, TypeVar, get_args
 
 import click
 
@@ -26,10 +27,10 @@ def bad_parameter(name: str | None = None) -> Iterator[None]:
         raise click.BadParameter(str(error), param_hint=name) from None
 
 
-def checked(read: Callable[[str], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+def checked(read: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     """A callback that reads a parameter, so that a bad value is a usage error."""
 
-    def callback(context: click.Context, parameter: click.Parameter, value: str | None) -> Any:
+    def callback(context: click.Context, parameter: click.Parameter, value: Any) -> Any:
         with bad_parameter():
             return None if value is None else read(value)
 
@@ -40,10 +41,17 @@ def json_option(flag: str, help: str, *name: str) -> Callable[[Function], Functi
     return click.option(flag, *name, metavar="JSON", callback=checked(parse_json), help=help)
 
 
-def duration_option(name: str, help: str, default: str | None = None) -> Callable[[Function], Function]:
-    return click.option(
-        name, metavar="DURATION", callback=checked(duration), default=default, show_default=True, help=help
-    )
+def duration_option(flag: str, help: str) -> Callable[[Function], Function]:
+    return click.option(flag, metavar="DURATION", callback=checked(duration), help=help)
+
+
+def choice_option(flag: str, literal: Any, help: str, default: str | None = None) -> Callable[[Function], Function]:
+    return click.option(flag, type=click.Choice(get_args(literal)), default=default, show_default=True, help=help)
+
+
+def together(*options: Callable[[Any], Any]) -> Callable[[Function], Function]:
+    """One decorator for several options, which the help lists in this order."""
+    return lambda function: reduce(lambda inner, option: option(inner), reversed(options), function)
 
 
 key_option = click.option(

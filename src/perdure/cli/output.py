@@ -67,6 +67,15 @@ def as_json(value: Any) -> None:
     click.echo(json.dumps(plain(value), indent=2))
 
 
+def listing(items: list[Item], header: Sequence[str], row: Callable[[Item], Sequence[Cell]], if_none: str) -> None:
+    if wants_json():
+        as_json(items)
+    elif items:
+        table(map(row, items), header)
+    else:
+        note(if_none)
+
+
 def page(
     found: list[Item],
     limit: int,
@@ -76,15 +85,9 @@ def page(
     cursor: Callable[[Item], str],
 ) -> None:
     """`found` has one item more than the `limit` if another page follows."""
-    shown = found[:limit]
-    if wants_json():
-        as_json(shown)
-    elif shown:
-        table(map(row, shown), header)
-    else:
-        note(f"No {noun}.")
+    listing(found[:limit], header, row, f"No {noun}.")
     if len(found) > limit:
-        note(f"There are more: add --after {shlex.quote(cursor(shown[-1]))}")
+        note(f"There are more: add --after {shlex.quote(cursor(found[limit - 1]))}")
 
 
 def result(value: Any, *cells: Cell) -> None:

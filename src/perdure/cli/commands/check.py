@@ -6,8 +6,7 @@ from perdure.analysis import Finding, check
 from perdure.analysis.findings import as_error
 from perdure.cli import output, reports
 from perdure.cli.application import Application, application
-from perdure.cli.charts import is_python, machines_named, with_functions
-from perdure.cli.migrations import migration_named, migration_option
+from perdure.cli.charts import is_python, machines_named, migration_named, migration_option, with_functions
 from perdure.cli.options import given, subcommand, wants_json
 from perdure.cli.target import foreign_engine, opened
 from perdure.cli.text import safe

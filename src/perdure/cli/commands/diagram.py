@@ -1,12 +1,11 @@
 from pathlib import Path
-from typing import get_args
 
 import click
 
 from perdure.analysis.diagram import Format, draw
 from perdure.cli.application import Application, application
 from perdure.cli.charts import machine_named
-from perdure.cli.options import subcommand
+from perdure.cli.options import choice_option, subcommand
 from perdure.cli.target import existing_engine
 from perdure.engine.backend import Backend
 from perdure.errors import UsageError
@@ -24,7 +23,7 @@ _ENDINGS: dict[str, Format] = {
 @subcommand(has_json=False)
 @click.argument("chart", required=False)
 @click.option("-o", "--output", "file", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.")
-@click.option("--format", type=click.Choice(get_args(Format)), help="By default that of the file's ending, or svg.")
+@choice_option("--format", Format, "By default that of the file's ending, or svg.")
 @click.option("--instance", metavar="ID", help="Mark its active states. Without CHART, draw the version that it runs.")
 def diagram_command(chart: str | None, file: Path | None, format: Format | None, instance: str | None) -> None:
     """Draw CHART as SVG (.svg), Mermaid (.mmd) or DOT (.dot), or write it as XState JSON (.json).

@@ -1,13 +1,13 @@
 """Incidents and dead letters."""
 
-from typing import Any, get_args
+from typing import Any
 
 import click
 
 from perdure.chart.durations import iso
 from perdure.cli import bulk, output, reports, text
 from perdure.cli.inputs import located, message_of
-from perdure.cli.options import given, json_option, limit_option, subcommand
+from perdure.cli.options import choice_option, given, json_option, limit_option, subcommand
 from perdure.cli.target import existing_engine
 from perdure.core.machine import load
 from perdure.core.snapshot import Status
@@ -30,7 +30,7 @@ _LONGEST_BODY = 200
     multiple=True,
     help="Only instances of this chart; or the file of one that the dead letter starts.",
 )
-@click.option("--status", type=click.Choice(get_args(Status)), help="Only those with this status.")
+@choice_option("--status", Status, "Only those with this status.")
 @bulk.filter_options
 @bulk.yes_flag
 def retry_command(

@@ -1,8 +1,8 @@
-"""Starting instances, listing them, and reading their journals."""
+"""Starting instances, listing them, reading their journals, and the limits that they wait under."""
 
 import time
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -11,10 +11,10 @@ from perdure.cli import bulk, output, text
 from perdure.cli.application import application
 from perdure.cli.charts import machine_named
 from perdure.cli.log import log_to_stderr
-from perdure.cli.options import MAX_COUNT, json_option, limit_option, subcommand, wants_json
+from perdure.cli.options import MAX_COUNT, choice_option, json_option, limit_option, subcommand, wants_json
 from perdure.cli.target import engine_of, existing_engine
 from perdure.core.snapshot import Status
-from perdure.engine.records import Instance
+from perdure.engine.records import Instance, LimitStatus
 
 
 @subcommand()
@@ -36,7 +36,7 @@ def start_command(chart: str, id: str | None, input: Any) -> None:
 
 @subcommand()
 @click.option("--chart", metavar="ID", help="Only instances of this chart.")
-@click.option("--status", type=click.Choice(get_args(Status)), help="Only those with this status.")
+@choice_option("--status", Status, "Only those with this status.")
 @bulk.filter_options
 @click.option("--order-by", metavar="FIELD", help="An indexed field or age, with - before it for the greatest first.")
 @click.option("--count", "only_counts", is_flag=True, help="Only say how many there are.")
@@ -72,3 +72,17 @@ def history_command(id: str, after: int, limit: int | None) -> None:
         return
     rows = ([str(it.version), iso(it.at), output.styled(it.outcome), it.state, text.event(it.event)] for it in entries)
     output.table(rows, ["VERSION", "TIME", "OUTCOME", "STATE", "EVENT"])
+
+
+@subcommand()
+def limits_command() -> None:
+    """Show the workers' limits, with how many attempts run under each and how many instances wait."""
+    with existing_engine() as engine:
+        found = engine.limits()
+    output.listing(
+        found, ["FUNCTION", "LIMITS", "RUNNING", "WAITING"], _limit_row, "No worker has started with a limit"
+    )
+
+
+def _limit_row(it: LimitStatus) -> list[output.Cell]:
+    return [it.function, "; ".join(map(str, it.limits)), str(it.running), f"{it.waiting}{'+' if it.is_capped else ''}"]

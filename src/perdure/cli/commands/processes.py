@@ -8,7 +8,7 @@ import click
 from perdure.cli.application import Application, application
 from perdure.cli.charts import machines_in
 from perdure.cli.log import log_service
-from perdure.cli.options import Function, checked, given, subcommand
+from perdure.cli.options import Function, checked, given, subcommand, together
 from perdure.cli.target import engine_of
 from perdure.service.assembly import chosen_parts, serve
 from perdure.service.config import READERS, Config, read_config
@@ -25,23 +25,18 @@ def setting(flag: str, metavar: str, help: str, name: str | None = None, **more:
     return click.option(flag, key, metavar=metavar, help=help, callback=checked(check), **more)
 
 
-def worker_settings(function: Function) -> Function:
-    for option in (
-        setting("--log-format", "FORMAT", "json or text."),
-        setting("--log-level", "LEVEL", "debug, info (the default), warning or error."),
-        setting("--metrics-port", "PORT", "Serve Prometheus metrics on a port of their own."),
-        setting("--publish-to", "URL", "The broker that emitted events are published to."),
-        setting("--lease", "DURATION", "How long after a worker's death its work is taken over. By default 30s."),
-        setting("--exclude-functions", "NAMES", "Leave these actions and actors to other workers."),
-        setting("--only-functions", "NAMES", "Run only these actions and actors, with commas between them."),
-        setting("--max-concurrent-jobs", "N", "How many functions run at once. By default 100."),
-        setting("--grace", "DURATION", "How long running functions get to finish after a signal. By default 30s."),
-        setting(
-            "--chart", "CHART", "Serve module:name, or a chart file that needs no functions.", "charts", multiple=True
-        ),
-    ):
-        function = option(function)
-    return function
+worker_settings = together(
+    setting("--chart", "CHART", "Serve module:name, or a chart file that needs no functions.", "charts", multiple=True),
+    setting("--grace", "DURATION", "How long running functions get to finish after a signal. By default 30s."),
+    setting("--max-concurrent-jobs", "N", "How many functions run at once. By default 100."),
+    setting("--only-functions", "NAMES", "Run only these actions and actors, with commas between them."),
+    setting("--exclude-functions", "NAMES", "Leave these actions and actors to other workers."),
+    setting("--lease", "DURATION", "How long after a worker's death its work is taken over. By default 30s."),
+    setting("--publish-to", "URL", "The broker that emitted events are published to."),
+    setting("--metrics-port", "PORT", "Serve Prometheus metrics on a port of their own."),
+    setting("--log-level", "LEVEL", "debug, info (the default), warning or error."),
+    setting("--log-format", "FORMAT", "json or text."),
+)
 
 
 def _run(app: Application, config: Config, parts: tuple[str, ...], log_format: str, until_idle: bool = False) -> None:

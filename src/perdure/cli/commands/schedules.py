@@ -1,6 +1,6 @@
 """Schedules and delayed events."""
 
-from typing import Any, get_args
+from typing import Any
 
 import click
 
@@ -9,7 +9,7 @@ from perdure.cli import output, text
 from perdure.cli.application import application
 from perdure.cli.charts import machine_named
 from perdure.cli.inputs import parse_event
-from perdure.cli.options import checked, json_option, limit_option, subcommand
+from perdure.cli.options import checked, choice_option, json_option, limit_option, subcommand
 from perdure.cli.target import engine_of, existing_engine
 from perdure.engine.records import Missed, Overlap, Schedule
 
@@ -22,19 +22,9 @@ from perdure.engine.records import Missed, Overlap, Schedule
 @json_option("--input", "The input for --start.")
 @click.option("--to", metavar="ID", help="Send --event to this instance.")
 @click.option("--event", metavar="EVENT", callback=checked(parse_event), help="A type or a JSON object.")
-@click.option(
-    "--missed",
-    type=click.Choice(get_args(Missed)),
-    default="once",
-    show_default=True,
-    help="What becomes of firings that fell due while no worker ran.",
-)
-@click.option(
-    "--overlap",
-    type=click.Choice(get_args(Overlap)),
-    default="allow",
-    show_default=True,
-    help="Whether --start starts an instance while its last one is still active.",
+@choice_option("--missed", Missed, "What becomes of firings that fell due while no worker ran.", default="once")
+@choice_option(
+    "--overlap", Overlap, "Whether --start starts an instance while its last one is still active.", default="allow"
 )
 def schedule_command(name: str, cron: str, timezone: str, start: str | None, **options: Any) -> None:
     """Start an instance or send an event whenever CRON, such as '0 9 * * mon', is due. It replaces one of that NAME."""

@@ -1,3 +1,5 @@
+"""Showing an instance, and why its work is not being done."""
+
 import time
 from collections.abc import Iterator
 
@@ -5,15 +7,17 @@ import click
 
 from perdure.chart.durations import MAX_INSTANT, instant, iso
 from perdure.cli import output, text
-from perdure.cli.options import MAX_COUNT, checked, instance_named, key_option, subcommand, wants_json
-from perdure.cli.overdue import overdue
+from perdure.cli.options import MAX_COUNT, checked, given, instance_named, key_option, subcommand, wants_json
 from perdure.cli.target import existing_engine
 from perdure.core.snapshot import Snapshot
 from perdure.engine.backend import Backend
+from perdure.engine.engine import Engine
 from perdure.engine.plain import waiting_in_words
 from perdure.engine.records import Incident, Instance, PendingEffect
 
 Facts = Iterator[tuple[str, list[output.Cell]]]
+# In milliseconds: how late work may be before it counts as overdue.
+_TOLERANCE = 30_000
 
 
 def _point(value: str) -> tuple[int | None, int | None]:
@@ -39,7 +43,7 @@ def show_command(id: str, at: tuple[int | None, int | None] | None, key: tuple[s
         if isinstance(found, Snapshot):
             facts = _past(id, found, now)
         else:
-            facts = _facts(found, Backend(engine).entered(id), overdue(engine, found), now)
+            facts = _facts(found, Backend(engine).entered(id), _overdue(engine, found), now)
     output.table(
         [("" if position else label, "dim"), cell] for label, cells in facts for position, cell in enumerate(cells)
     )
@@ -108,3 +112,29 @@ def _incident(incident: Incident, now: int) -> list[output.Cell]:
         *((line, "dim") for line in (incident.traceback or "").splitlines()),
         "End it with perdure retry, skip or cancel.",
     ]
+
+
+def _overdue(engine: Engine, instance: Instance) -> list[str]:
+    """Work that the application cannot do is reported as soon as it is due."""
+    backend, has_app = Backend(engine), given("app") is not None
+    if instance.due_at is None or (delay := backend.now() - instance.due_at) < 0:
+        return []
+    obstacles = _obstacles(backend, instance) if has_app else []
+    if not obstacles and (delay < _TOLERANCE or any(each.waits_for == "limit" for each in instance.effects)):
+        return []
+    version = f"version {instance.chart_version}" if instance.chart_version else "this version"
+    advice = "--app can serve it, so its workers are stopped or behind" if has_app else "add --app for the reason"
+    summary = f"by {text.span(delay)}: no worker seems to serve {version} of chart {instance.chart!r}"
+    return [summary, *(obstacles or [advice])]
+
+
+def _obstacles(backend: Backend, instance: Instance) -> list[str]:
+    if (found := backend.obstacles(instance)) is None:
+        return []
+    if instance.chart not in backend.charts:
+        return [f"--app has no chart {instance.chart!r}"]
+    if found.is_newer:
+        return ["it is newer than --app's chart; deploy the newer one"]
+    reasons = [f"--app no longer binds {name!r} among its {kind}" for kind, name in found.unbound]
+    reasons += [f"--app's functions do not fit it: {message}" for message in found.misfits]
+    return [*reasons, "bind the names again, migrate the instance, or give the engine the old machine too"]

@@ -112,7 +112,7 @@ class Committer(GroupCommit):
             note_conflict(visit, now, now - turn.began)
             again.append(visit)
         turn.again = [*again, *commit.visits]
-        if worker and worker is self.worker:  # A commit that ends after its worker leaves its claims to run out.
+        if worker:
             worker.take(commit)
         if commit.poll:
             commit.poll.progress = len(commit.changes)

@@ -7,6 +7,7 @@ import asyncio
 import threading
 import time
 
+from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Renew, Visit
 from perdure.engine.worker.event_loop import current_job
@@ -31,7 +32,7 @@ class Worker:
         """`polled` has the definitions whose due transitions this process has polled before, and is added to."""
         self.committer = committer
         self.slots = slots = Slots(committer, loop)
-        self.stop, self.fail, self.capacity, self.take = slots.stop, slots.fail, slots.capacity, slots.take
+        self.stop, self.fail, self.capacity = slots.stop, slots.fail, slots.capacity
         self.poller = Poller(slots, fire, polled)
         self.health = Health(slots)
         self.has_cut_off = False
@@ -77,6 +78,11 @@ class Worker:
     def _start_poller(self) -> None:
         if not start_thread("poller", self.poller.run):
             self.fail(UsageError("the worker cannot start a thread; this process has too many"))
+
+    def take(self, commit: Commit) -> None:
+        """A commit that ends after the worker has leaves its claims to run out."""
+        if self.committer.worker is self:
+            self.slots.take(commit)
 
     def replace_poller(self, thread: int) -> None:
         """If the poller's thread is the one that a user's function holds up, another takes its place."""

@@ -1,4 +1,5 @@
 import gc
+import inspect
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import perdure
 from perdure.testing import VirtualClock
 from tests.engine.charts import Gate
 from tests.postgres import Postgres
+from tests.recycling import Recycler
 
 
 def pytest_collection_finish():
@@ -31,7 +33,7 @@ def pytest_runtest_call():
 
 @pytest.fixture(scope="session")
 def postgres():
-    with Postgres("fsync=off") as server:  # no test cuts the power
+    with Postgres("fsync=off", "full_page_writes=off") as server:  # no test cuts the power
         yield server
 
 
@@ -39,13 +41,32 @@ def postgres():
 def postgres_url(postgres):
     url = postgres.new_database()
     yield url
-    postgres.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+    postgres.drop(url.rpartition("/")[2])
+
+
+@pytest.fixture(scope="session")
+def recycler(postgres):
+    return Recycler(postgres)
+
+
+@pytest.fixture
+def migrated_postgres_url(recycler):
+    """A database that has the engine's tables and no rows. It costs far less than a new one."""
+    with recycler.database() as url:
+        yield url
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
 def url(request, tmp_path):
-    """An empty database. A test that asks for one runs on every store."""
-    return f"sqlite:///{tmp_path}/perdure.db" if request.param == "sqlite" else request.getfixturevalue("postgres_url")
+    """An empty database. A test that asks for one runs on every store.
+
+    A test that takes `engines` and names no URL among its arguments may find the engine's tables already made.
+    """
+    if request.param == "sqlite":
+        return f"sqlite:///{tmp_path}/perdure.db"
+    names_url = "url" in inspect.signature(request.function).parameters or "postgres_url" in request.fixturenames
+    is_recycled = "engines" in request.fixturenames and not names_url
+    return request.getfixturevalue("migrated_postgres_url" if is_recycled else "postgres_url")
 
 
 @pytest.fixture

@@ -85,10 +85,16 @@ class Postgres:
             cursor = connection.execute(sql)
             return cursor.fetchall() if cursor.description else None
 
+    def new_name(self):
+        return f"test{next(self.names)}"
+
     def new_database(self):
-        name = f"test{next(self.names)}"
+        name = self.new_name()
         self.execute(f"CREATE DATABASE {name}")
         return self.url(name)
+
+    def drop(self, name):
+        self.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
 class Cluster:

@@ -10,6 +10,7 @@ from benchmarks.harness import Bench, BenchmarkError, Job
 from benchmarks.peers import floors
 from benchmarks.report import Row
 from benchmarks.workers import sender
+from perdure.core import configuration
 
 
 @pytest.fixture
@@ -93,8 +94,10 @@ def test_effects_that_are_not_recorded_fail_a_workload(sqlite_url):
         durable.check_finished(sqlite_url, "order", instances=1, events=5)
 
 
-@pytest.mark.parametrize(("novelty", "events"), [("configurations", 12_000), ("names", 150_000)])
-def test_caches_stay_bounded(novelty, events):
+@pytest.mark.parametrize(("novelty", "events"), [("configurations", 1200), ("names", 15_000)])
+def test_caches_stay_bounded(novelty, events, monkeypatch):
+    # The benchmark has ten times these events, for the whole cache.
+    monkeypatch.setattr(configuration, "MAX_CACHED", configuration.MAX_CACHED // 10)
     held = memory.caches(novelty, events)
     assert held["peak"] < 1.5 * held["early"]  # without a bound it would be three times
 

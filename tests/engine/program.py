@@ -23,6 +23,12 @@ def lines(log, kind):
     return [line.split()[1:] for line in text.split("\n")[:-1] if line.startswith(f"{kind} ")]
 
 
+def count_lines(log, kind):
+    """The length of `lines`, at a cost that suits a loop that waits."""
+    text = log.read_text() if log.exists() else ""
+    return f"\n{text}".rpartition("\n")[0].count(f"\n{kind} ")
+
+
 def record(part, event, effect, deps):
     note(deps, "ran", effect.instance_id, event["tag"], part, effect.idempotency_key)
     time.sleep(random.random() / 200)

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from perdure import Message
-from tests.engine.program import lines, machines
+from tests.engine.program import count_lines, lines, machines, main
+from tests.forking import Forked
 from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -22,9 +23,13 @@ def log(tmp_path):
 def launch(url, log):
     started = []
 
-    def launch(role, *more):
-        command = [sys.executable, "-m", "tests.engine.program", str(role), url, log, *more]
-        started.append(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL))
+    def launch(role, *more, is_forked=True):
+        arguments = [str(role), url, str(log), *more]
+        if is_forked:
+            started.append(Forked(main, *arguments))
+        else:
+            command = [sys.executable, "-m", "tests.engine.program", *arguments]
+            started.append(subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL))
         return started[-1]
 
     yield launch
@@ -36,13 +41,15 @@ def launch(url, log):
 def test_fifty_kills_lose_nothing_double_nothing_and_change_no_key(launch, log, engines):
     chance, acked = random.Random(1), 0
     engine = engines(*machines(), deps=log)
-    for _ in range(50):
+    for number in range(50):
         # Each process sends and works, and is killed at some point after it has done a little of both.
-        process, sent, ran = launch(acked), acked + chance.randint(1, 25), len(lines(log, "ran")) + chance.randint(1, 9)
-        until(lambda: len(lines(log, "acked")) >= sent and len(lines(log, "ran")) >= ran)  # noqa: B023
+        sent, ran = acked + chance.randint(1, 25), count_lines(log, "ran") + chance.randint(1, 9)
+        # Forks share a hash seed, so some are new interpreters, in which a key that depended on it would change.
+        process = launch(acked, is_forked=number % 10 != 0)
+        until(lambda: count_lines(log, "acked") >= sent and count_lines(log, "ran") >= ran)  # noqa: B023
         process.kill()
         process.wait()
-        acked = len(lines(log, "acked"))
+        acked = count_lines(log, "acked")
     # Work that was in hand at five kills is taken for their cause, and needs an operator.
     while engine.work(until_idle=True) or (held := engine.list(incident=True)):
         assert {each.incident.error["type"] for each in held} == {"LeaseLostError"}

@@ -9,12 +9,12 @@ from tests.engine.charts import Gate, counter, job
 from tests.waiting import until, working
 
 
-def test_many_may_start_at_once_on_an_empty_database(engines):
+def test_many_may_start_at_once_on_an_empty_database(url, engines):
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda n: engines(counter()).start("counter", n).created, range(8)))
 
 
-def test_a_newer_schema_is_refused_and_an_older_one_on_request(engines):
+def test_a_newer_schema_is_refused_and_an_older_one_on_request(url, engines):
     with pytest.raises(perdure.StoreError, match="migrate=True"):
         engines(migrate=False).list()
     assert engines().list() == engines(migrate=False).list() == []

@@ -34,10 +34,10 @@ class EngineHost:
 
 
 @pytest.fixture
-def open_host(url):
+def open_host(engines):
     @contextmanager
     def open_host(machines, deps=None):
-        host = EngineHost(lambda: perdure.Engine(url, machines, deps=deps))
+        host = EngineHost(lambda: engines(*machines, deps=deps, retry=perdure.Retry()))
         with host.stack:
             yield host
 

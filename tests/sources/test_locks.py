@@ -19,8 +19,8 @@ FULL = "No more is received"
 
 
 @pytest.fixture
-def database(postgres_url):
-    return postgres_url
+def database(migrated_postgres_url):
+    return migrated_postgres_url
 
 
 @pytest.fixture

@@ -11,6 +11,13 @@ from tests.postgres import Postgres
 from tests.recycling import Recycler
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("long"):
+            item.add_marker(pytest.mark.timeout(600))
+    items.sort(key=lambda item: not item.get_closest_marker("long"))
+
+
 def pytest_collection_finish():
     # Collecting imports every library, and walking all their objects would make each full collection a long pause.
     gc.collect()

@@ -32,6 +32,7 @@ def test_a_projects_tests_run_in_parallel_and_leave_the_real_database_alone(mana
         engine.list()
 
 
+@pytest.mark.long
 def test_commands_and_workers_on_the_real_database(manage):
     printed = manage("shell", "-c", "from unittest import main; main('tests.django_app.desk.live', argv=['live'])")
     assert "\nOK" in printed and "Ran 0" not in printed

@@ -38,6 +38,7 @@ def launch(url, log):
         process.wait()
 
 
+@pytest.mark.long
 def test_fifty_kills_lose_nothing_double_nothing_and_change_no_key(launch, log, engines):
     chance, acked = random.Random(1), 0
     engine = engines(*machines(), deps=log)

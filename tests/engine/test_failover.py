@@ -14,6 +14,8 @@ from tests.postgres import Cluster, url_of
 from tests.proxy import Proxy
 from tests.waiting import until, working
 
+pytestmark = pytest.mark.xdist_group("failover")
+
 
 @pytest.fixture(scope="module")
 def servers():

@@ -146,6 +146,8 @@ def serve_first_requests(engine):
 
 def restart(url):
     """Restart a worker until one ends by itself, and print how many died. A fork is quicker than a new Python."""
+    # Making an engine connects to nothing, but imports what each fork would otherwise import again.
+    perdure.Engine(url, DEADLY).close()
     for deaths in range(30):
         worker = FORK.Process(target=lambda: perdure.Engine(url, DEADLY, lease="200ms").work(until_idle=True))
         worker.start()

@@ -11,7 +11,7 @@ from tests.faults.plan import Sizes
 SHORT = Sizes(events=2000, instances=200, kills=12, restarts=2, failovers=1, freezes=2, silences=1)
 BUSY = "a0"
 
-pytestmark = pytest.mark.xdist_group("faults")
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("faults")]
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from fastapi import FastAPI
 from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
@@ -9,6 +10,8 @@ from starlette.responses import HTMLResponse
 import perdure
 from perdure.web import create_app
 from tests.inspector.shop import charge, fail
+
+pytestmark = pytest.mark.xdist_group("browser")
 
 HOSTILE = "</script></title>\"'><img src=x onerror=alert(1)>{{7+7}}&amp;/../?a=%2F#é"
 

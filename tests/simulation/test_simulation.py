@@ -25,6 +25,9 @@ HARDSHIPS = {
     *("freeze at write", "freeze at import", "freeze at start", "freeze at message", "attempt outlived its instance"),
 }
 
+# On one worker, the tests share the runs of `intact`.
+pytestmark = pytest.mark.xdist_group("simulation")
+
 
 @pytest.fixture(scope="module")
 def on_sqlite(tmp_path_factory):

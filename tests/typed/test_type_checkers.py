@@ -86,6 +86,7 @@ def pyright(folder):
     return [(Path(each["file"]).stem, each["range"]["start"]["line"] + 1) for each in found]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("checker", [mypy, pyright])
 def test_every_mistake_is_reported_where_it_is_and_nothing_else(checker, folder):
     reported = defaultdict(set)

@@ -1,6 +1,6 @@
 import subprocess
 import sys
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -145,6 +145,7 @@ engine.migrate("order", MIGRATION, progress=lambda done, total: print(done, flus
 """
 
 
+@pytest.mark.long
 def test_ten_thousand_live_instances_are_checked_and_migrated_through_a_kill_under_traffic(url, engines):
     ids = [f"o{number}" for number in range(10_000)]
     opened, paying, review, packing = (ids[start::4] for start in range(4))
@@ -163,23 +164,19 @@ def test_ten_thousand_live_instances_are_checked_and_migrated_through_a_kill_und
     with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as migrator:
         assert any(int(line) >= 4000 for line in migrator.stdout)
         migrator.kill()
-    gate, done, noted = Gate(), threading.Event(), []
-    gate.patience = 150  # It stays shut while 6,000 instances are migrated and all are listed.
+    gate, in_order, batches = Gate(), sorted(ids), []
+    gate.patience = 300  # It stays shut while 6,000 instances are migrated and all are listed.
 
-    def traffic():
-        while not done.is_set():
-            some = ids[len(noted) % len(ids) :][:50]
-            noted.extend(
-                id
-                for id, receipt in zip(some, old.send_many((id, "NOTE") for id in some), strict=True)
-                if not receipt.error
-            )
+    def send_traffic(done, total):
+        """While a page is migrated, events go to instances in it, just before it and just after it."""
+        position = len(ids) - total + done
+        some = in_order[max(position - 200, 0) : position + 400 : 6]
+        batches.append((some, sender.submit(old.send_many, [(id, "NOTE") for id in some])))
 
-    sender = threading.Thread(target=traffic)
     with working(engines(second(charge=gate))) as new:
-        sender.start()
-        report = new.migrate("order", MIGRATION)
-        done.set(), sender.join()
+        with ThreadPoolExecutor(1) as sender:
+            report = new.migrate("order", MIGRATION, progress=send_traffic)
+        noted = [id for some, sent in batches for id, it in zip(some, sent.result(), strict=True) if not it.error]
         assert 0 < report.passed <= 6000 and not report.problems and noted
         found = new.list(limit=len(ids))
         assert {each.id: [timer.due for timer in each.timers] for each in found} == deadlines

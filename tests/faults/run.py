@@ -31,6 +31,8 @@ ROOT = Path(__file__).parents[2]
 # Seconds without progress after which what is left counts as stuck.
 PATIENCE = 90
 SHOWN_VIOLATIONS = 30
+OLD_TRANSACTIONS = """SELECT (now() - xact_start)::text, state, wait_event, left(query, 200) FROM pg_stat_activity
+    WHERE xact_start < now() - interval '30s'"""
 
 
 @dataclass
@@ -104,6 +106,8 @@ class Supervisor:
                 reached, since = state, time.monotonic()
             elif time.monotonic() > since + PATIENCE:
                 self.violations.append(f"stuck: nothing has moved for {PATIENCE} seconds, at {progress:.1%}")
+                self.violations += [f"stuck: one of the {kind} has not ended" for kind in self.spells]
+                self.violations += [f"stuck: {each} is open" for each in self.cluster.primary.execute(OLD_TRANSACTIONS)]
 
     def read_progress(self):
         """Sending and working count for half each."""

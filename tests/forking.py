@@ -7,7 +7,9 @@ import multiprocessing
 import os
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["perdure.engine.engine", "perdure.engine.store.postgres", "perdure.engine.store.sqlite"])
+_CONTEXT.set_forkserver_preload(
+    ["perdure.engine.engine", "perdure.engine.store.postgres", "perdure.engine.store.sqlite"]
+)
 
 
 def _run(function, arguments):

@@ -64,7 +64,7 @@ class Proxy:
         """Decide the fate of the next request that holds `marker`.
 
         The client is cut off `before` or `after` the request reaches the server, or while it is `delayed` until
-        `resume`. Or the connection falls silent, with a `silent request` or a `silent reply`.
+        `resume`. Or the connection falls silent, with a `silent request`, a `silent reply`, or after `half a request`.
         """
         self.traps[marker.encode()] = fate
 
@@ -96,7 +96,7 @@ class Proxy:
 
     def _pass_requests(self, link):
         with suppress(OSError):
-            while (data := link.client.recv(1 << 16)) and self._survives_traps(link, data):
+            while (data := link.client.recv(1 << 16)) and (data := self._after_traps(link, data)):
                 link.flowing.wait()
                 link.server.sendall(data)
         link.flowing.wait()
@@ -113,14 +113,18 @@ class Proxy:
         link.flowing.wait()
         link.cut()
 
-    def _survives_traps(self, link, data):
+    def _after_traps(self, link, data):
+        """What is still to be passed on."""
         with self.lock:
             fate = next((self.traps.pop(marker) for marker in list(self.traps) if marker in data), None)
             self.sprung += fate is not None
-            if fate in ("delayed", "silent request"):
+            if fate == "half a request":
+                link.server.sendall(data[: len(data) // 2])
+                data = data[len(data) // 2 :]
+            if fate in ("delayed", "silent request", "half a request"):
                 link.flowing.clear()
             if fate == "silent reply":
                 link.is_reply_silenced = True
             if fate in ("before", "after", "delayed"):
                 link.client.shutdown(socket.SHUT_RDWR)
-        return fate != "before"
+        return b"" if fate == "before" else data

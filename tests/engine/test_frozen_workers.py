@@ -11,7 +11,8 @@ import pytest
 
 import perdure
 from tests.engine.charts import counter, job
-from tests.engine.outages import SOON, soon
+from tests.engine.outages import SOON, begin, soon
+from tests.proxy import Proxy
 from tests.waiting import until, working
 
 LOCKS = """SELECT locktype FROM pg_locks JOIN pg_stat_activity USING (pid)
@@ -64,6 +65,24 @@ def test_a_frozen_worker_delays_no_instance_schedule_or_limit(url, step, lock):
                 assert (frozen.wait(30), engine.history("held")) == (0, before)
             finally:
                 frozen.kill()
+
+
+def test_a_connection_that_falls_silent_in_the_middle_of_a_statement_loses_its_locks(url, postgres):
+    """Once the server has parsed a statement, it no longer counts the wait for the rest as idle."""
+    with Proxy(postgres.port) as proxy, engine_on(url) as engine, engine_on(proxy.url(url)) as silent:
+        engine.start("counter", "c")
+
+        def lock_and_fall_silent():
+            with silent._runtime.store.session(timeout=60) as session:
+                session.lock(["c"])
+                proxy.trap("marker", "half a request")
+                session.query("SELECT ?::text", ("marker" * 500,))
+
+        holder = begin(lock_and_fall_silent)
+        until(lambda: proxy.sprung)
+        assert soon(engine.send, "c", "ADD").outcome == "applied"
+        proxy.resume()
+        assert isinstance(holder.exception(SOON), perdure.StoreError)
 
 
 if __name__ == "__main__":

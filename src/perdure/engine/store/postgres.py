@@ -156,7 +156,9 @@ class PostgresSession(_Reads):
         connection = self.connection = self.connection or self.pool.take(self.timeout)
         connection.timeout = self.timeout
         try:
-            cursor = connection.shared_cursor.execute(self.store.spelled(sql), parameters)
+            # The server's limit on silence ends with a statement's first message. Sent apart, that one starts it again.
+            prepare = True if self.is_begun and parameters and connection.is_direct else None
+            cursor = connection.shared_cursor.execute(self.store.spelled(sql), parameters, prepare=prepare)
             return cursor.fetchall() if cursor.rownumber is not None else []
         except psycopg.Error as error:
             if error.sqlstate == READ_ONLY:

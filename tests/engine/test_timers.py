@@ -1,8 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
 import perdure
+from perdure.engine.backend import Backend
+from perdure.engine.store.errors import ConnectionLostError
 from tests.engine.charts import expr
 from tests.waiting import working
 
@@ -115,3 +118,18 @@ def test_transitions_do_not_go_back_in_time_when_the_clock_does(engines, clock):
     behind.send("m", "GO")
     assert [each.at for each in behind.history("m")] == [began, began]
     assert (behind.get("m").entered_at, behind.get("m").timers[0].due) == (began, began + 60_000)
+
+
+def test_a_timer_whose_guard_has_lost_its_connection_is_retried_by_any_worker_and_then_held(engines, clock):
+    def step(is_locking):
+        raise ConnectionLostError("the ORM's connection was cut")
+
+    machine = perdure.load({"id": "timed", "initial": "a", "states": {"a": {"after": {"1s": "b"}}, "b": {}}})
+    engines(machine, clock=clock).start("timed", "t")
+    for _ in range(3):
+        engine = engines(machine, clock=clock, retry=perdure.Retry(max_retries=2, base_delay="1s"))
+        assert engine.get("t").incident is None
+        clock.advance("1 min")
+        backend = Backend(engine)
+        backend.derive([machine], replace(backend.settings, around_step=step)).work(until_idle=True)
+    assert engine.get("t").incident.kind == "transition"

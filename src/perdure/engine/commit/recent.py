@@ -27,9 +27,7 @@ class Recent:
         """Keep the parts of a row parsed. If the row is never committed, no later row will be equal to it."""
         refers_to_pages = REFERS in (row.context[:1], (row.agenda or "")[:1]) or "\n" + REFERS in row.frame
         if size < _MAX_ROW_SIZE and not refers_to_pages:
-            # A row with no agenda does not say how often a timer has failed.
-            agenda = instance.agenda if row.agenda or not instance.agenda.transition_failures else None
-            self.rows[row.id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), agenda)
+            self.rows[row.id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), instance.agenda)
 
     def take(self, row: Row) -> tuple[Stored | None, StoredAgenda | None]:
         """The parsed parts of the row, if it is as this process left it."""

@@ -105,4 +105,4 @@ class StoredAgenda(Agenda[StoredTask]):
             return False
         has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
         has_links = self.parent or self.inherited_rank or self.scopes.head or self.waits
-        return not (has_notes or has_links) and self.discarded_through is None
+        return not (has_notes or has_links or self.transition_failures) and self.discarded_through is None

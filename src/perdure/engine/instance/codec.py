@@ -86,6 +86,8 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
     if "inbox" in data:
         inbox.front, first = _decode_arrivals(data["inbox"]), data["inbox"][0]
         agenda.transition_failures, agenda.transition_due = first.get("failures", 0), first.get("due", 0)
+    if "retry" in data:
+        agenda.transition_failures, agenda.transition_due = data["retry"]
     for block, unended, has_attached, needs in data.get("parked", ()):
         agenda.actors.parked[block] = Summary(unended, has_attached, [Need(*need) for need in needs])
     if "scopes" in data:
@@ -144,6 +146,8 @@ def _text(agenda: StoredAgenda, encoder: TaskEncoder) -> str | None:
         data["inbox"] = _encode_arrivals(inbox.front)
         if agenda.transition_failures:
             data["inbox"][0].update(failures=agenda.transition_failures, due=agenda.transition_due)
+    elif agenda.transition_failures:
+        data["retry"] = [agenda.transition_failures, agenda.transition_due]
     if queue.first < queue.end or inbox.first < inbox.end:
         data["pages"] = [queue.first, queue.end, inbox.first, inbox.end]
     if actors.parked:

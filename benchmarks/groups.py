@@ -192,6 +192,7 @@ def flow(bench):
         backlogs = {"tenants": few, "jobs": short}, {"tenants": many, "jobs": long}
         with _filled(bench, store, "flow.populate", *backlogs) as sizes:
             large = sizes["many"]["url"]
+            bench.warm(large)
             results = bench.compare(**{key: Job("flow.choice", {**it, "jobs": jobs}) for key, it in sizes.items()})
             name, beside = f"{store}, {many:,} tenants and {long:,} jobs", f"with {few:,} and {short:,}"
             for key, label, most in (("choice", "choosing a job", 1.5), ("job", "a whole job", None)):
@@ -213,6 +214,7 @@ def finding(bench):
     for store in bench.stores:
         with _filled(bench, store, "finding.populate", {"instances": few}, {"instances": many}) as sizes:
             samples = bench.size(300, 10)
+            bench.warm(sizes["many"]["url"])
             results = bench.compare(
                 **{key: Job("finding.find", {**it, "samples": samples}) for key, it in sizes.items()}
             )

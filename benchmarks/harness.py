@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -89,6 +89,15 @@ class Bench(ExitStack):
             url = self.postgres().new_database()
             yield url
             self.server.execute(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")
+
+    def warm(self, url):
+        """Read a database's files, so that the system has them in memory and the disk's seeks are not measured."""
+        is_file = url.startswith("sqlite")
+        folder = Path(url.removeprefix("sqlite:///")).parent if is_file else self.server.folder / "base"
+        for path in filter(Path.is_file, folder.rglob("*")):
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                while file.read(1 << 20):
+                    pass
 
     def run(self, job):
         is_node = job.name == XSTATE

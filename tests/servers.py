@@ -1,6 +1,7 @@
 """Finding the servers that tests start. `.ci/servers` installs them."""
 
 import os
+import random
 import shutil
 import socket
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 SERVERS = Path(__file__).parents[1] / ".servers"
+_RESERVED = []
 
 
 def program(name, how, *folders):
@@ -17,9 +19,21 @@ def program(name, how, *folders):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A server may bind it much later, or again after a restart, so nothing else must take it meanwhile.
+
+    It is below the ports that systems give to clients, and other test processes see that its UDP twin is taken.
+    """
+    for port in random.SystemRandom().sample(range(20_000, 30_000), 100):
+        twin = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            twin.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            twin.close()
+        else:
+            _RESERVED.append(twin)
+            return port
+    raise OSError("no port is free")
 
 
 def is_listening(port):

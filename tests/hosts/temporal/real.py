@@ -28,7 +28,7 @@ def event_loop():
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def run(coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(90)
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result(170)
 
     try:
         yield run

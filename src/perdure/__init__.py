@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from perdure.chart.retry import Retry
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import EffectInfo
 from perdure.core.effects import Action, CancelTimer, Effect, Emit, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.machine import Machine, load
 from perdure.core.migration import Migration
@@ -27,6 +27,7 @@ from perdure.engine.records import (
     Receipt,
     Report,
     Schedule,
+    StreamItem,
     Timer,
 )
 from perdure.errors import (
@@ -117,6 +118,7 @@ __all__ = [
     "Status",
     "StopActor",
     "StoreError",
+    "StreamItem",
     "Timer",
     "Transition",
     "TransitionError",

@@ -202,3 +202,16 @@ class Settling:
     @pytest.mark.parametrize("ending", CHILD_ENDINGS)
     def test_however_a_settled_child_ends_the_refund_waits(self, open_host, ending):
         a_settled_child_outlasts_its_charge(open_host, ending)
+
+
+def steps_are_refused_and_progress_is_harmless(open_host):
+    def work(effect):
+        effect.progress("a token")
+        return effect.step("one", int)
+
+    invoke = {"src": "work", "retry": {"max_retries": 0}, "onDone": "end", "onError": "end"}
+    end = {"type": "final", "output": {"@expr": "event.error.type"}}
+    chart = {"id": "subject", "initial": "a", "states": {"a": {"invoke": invoke}, "end": end}}
+    with open_host([perdure.load(chart, actors={"work": work})]) as host:
+        host.start("subject", "a")
+        assert host.result("a") == "UnsupportedOperationError"

@@ -7,7 +7,7 @@ import aiormq
 import pytest
 
 import perdure
-from perdure.core.calling import EffectInfo
+from perdure import EffectInfo
 from perdure.sources import Consumer, Publisher
 from tests.rabbitmq import PASSWORD
 from tests.sources.support import consuming, note, seen

@@ -163,3 +163,17 @@ def test_pause_edit_past_snapshots_and_rollback(client):
     assert (rolled["version"], rolled["context"]) == (5, {})
     client.post("/instances/o/events", json="PAY")
     assert "unfinished" in problem(client.post("/instances/o/rollback", json={"to": 1}), 409)
+
+
+def test_an_instance_is_forked_and_erased(lite, serve):
+    client = serve(create_app(lite))
+    lite.send("o", "PAY")
+    assert "restart_actors" in problem(client.post("/instances/o/fork", json={}), 409)
+    forks = [client.post("/instances/o/fork", json={"at": 1}, headers={"Idempotency-Key": "f"}) for _ in range(2)]
+    assert [(each.status_code, each.json()["id"], each.json()["state"]) for each in forks] == [
+        (201, "f", "open"),
+        (200, "f", "open"),
+    ]
+    problem(serve(create_app(lite, read_only=True)).delete("/instances/o"), 403)
+    assert client.delete("/instances/o").json() == {"erased": 1} and [each.id for each in lite.list()] == ["f"]
+    problem(client.delete("/instances/o"), 404)

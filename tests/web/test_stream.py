@@ -1,6 +1,7 @@
 import json
 
 from perdure.web import create_app, waiting
+from tests.long_work.test_streams import SAID, talker, two_attempts
 from tests.waiting import working
 from tests.web.serving import problem
 
@@ -53,3 +54,17 @@ def test_an_idle_stream_is_kept_alive_until_the_server_closes(lite, serve, monke
         assert ":" in lines
         app.state.closing.set()
         assert list(messages(lines)) == []
+
+
+def test_a_stream_for_end_users_has_progress_and_no_payloads(engines, serve):
+    engine = engines(talker(two_attempts))
+    engine.start("job", "j", {"private": 1})
+    engine.work(until_idle=True)
+    client, path = serve(create_app(engine)), "/instances/j/stream?kind=progress&kind=emit"
+    seen = list(messages((response := client.get(path)).iter_lines()))
+    assert [data["data"] for name, _, data in seen if name == "progress"] == SAID and "private" not in response.text
+    assert seen[3][2] == {"data": {"after": "b"}, "effect_id": "0:0", "function": "work", "attempt": 2, "number": 1}
+    assert list(messages(client.get(path, headers={"Last-Event-ID": seen[4][1]}).iter_lines())) == seen[5:]
+    assert list(messages(client.get(f"{path}&after={seen[4][1]}").iter_lines())) == seen[5:]
+    assert client.get(path, headers={"Last-Event-ID": seen[-1][1]}).status_code == 204
+    problem(client.get("/instances/j/stream?kind=all"), 422)

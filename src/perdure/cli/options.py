@@ -66,6 +66,11 @@ def instance_named(id: str, key: tuple[str, str] | None) -> str | Key:
     return id if key is None else key_of(id, key)
 
 
+vacuum_option = click.option(
+    "--vacuum/--no-vacuum", default=True, help="On SQLite, whether to rewrite the file, so that old bytes leave it."
+)
+
+
 def limit_option(default: int | None) -> Callable[[Function], Function]:
     kind = click.IntRange(1, MAX_COUNT)
     return click.option("--limit", type=kind, metavar="N", default=default, show_default=True, help="Show at most N.")

@@ -22,10 +22,14 @@ def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
     own = app.machines if app.engine is None else Backend(app.engine).machines
     machines = [*own, *(chart for chart in charts if not any(chart in each.family() for each in own))]
     if app.engine is None:
-        config = read_config(given("config"), only=["database_url", "schema"])
+        config = read_config(given("config"), only=["database_url", "schema", "encryption_keys"])
         url = config.database_url or DEFAULT_URL if url is None else url
         schema = config.schema if schema is None else schema
-        return Engine(url, machines, schema="perdure" if schema is None else schema)
+        return Engine(
+            url, machines, schema="perdure" if schema is None else schema, encryption_keys=config.encryption_keys
+        )
+    if not Backend(app.engine).settings.encryption_keys and read_config("", only=["encryption_keys"]).encryption_keys:
+        raise UsageError("PERDURE_ENCRYPTION_KEYS is set, but --app's engine has no encryption_keys; give them to it")
     if url is None and schema is not None:
         raise UsageError("the application's engine has its own schema; to use another, give --db as well")
     if url is None and machines == own:
@@ -36,10 +40,12 @@ def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
 def foreign_engine(app: Application, url: str) -> Engine:
     """An engine on another database, which neither creates its tables nor upgrades them."""
     if app.engine is None:
-        schema, deps = read_config(given("config"), only=["schema"]).schema, None
+        config = read_config(given("config"), only=["schema", "encryption_keys"])
+        schema, deps, keys = config.schema, None, config.encryption_keys
     else:
-        schema, deps = Backend(app.engine).schema, Backend(app.engine).settings.deps
-    return Engine(url, schema=given("schema") or schema or "perdure", migrate=False, deps=deps)
+        own = Backend(app.engine)
+        schema, deps, keys = own.schema, own.settings.deps, own.settings.encryption_keys
+    return Engine(url, schema=given("schema") or schema or "perdure", migrate=False, deps=deps, encryption_keys=keys)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import inspect
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeGuard, get_origin, get_type_hints
@@ -21,31 +20,6 @@ _MAX_MESSAGE = 10_000
 _MAX_LAYERS = 100
 _CLASSES = "_perdure_classes"
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-
-
-@dataclass(slots=True)
-class EffectInfo:
-    """What an action or invoked function is given if it has a parameter named `effect`.
-
-    Attributes:
-        id: `i:j` for effect `j` of transition `i`. It is the same in every attempt.
-        idempotency_key: The same in every attempt, and unique to this effect of this instance.
-        attempt: The number of this attempt, from 1.
-        instance_id: The id of the instance.
-        cancelled: Turns true when the work is no longer wanted. A long plain function should check it and return.
-
-    Example:
-        ```python
-        def charge(input, effect):
-            return bank.charge(input["cents"], idempotency_key=effect.idempotency_key)
-        ```
-    """
-
-    id: str
-    idempotency_key: str
-    attempt: int = 1
-    instance_id: str | None = None
-    cancelled: bool = False
 
 
 class ContextError(DataError):

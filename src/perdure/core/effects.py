@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args
 
 from perdure.chart.data import Event, dumps, output_data
-from perdure.core.calling import Callee, EffectInfo, failure_data
+from perdure.core.calling import Callee, failure_data
+from perdure.core.effect_info import EffectInfo
 from perdure.errors import DataError, UsageError
 from perdure.logs import logger, one_line
 

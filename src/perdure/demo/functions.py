@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import EffectInfo
 from perdure.demo.provider import Provider
 
 

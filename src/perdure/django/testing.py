@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from typing import Any
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django import db
 from django.test import TestCase
 
@@ -26,7 +26,7 @@ def run_until_idle() -> None:
     Raises:
         StoreError: The database cannot be used.
     """
-    engines.current().work_inline(_call, _around_step)
+    engines.current().work_inline(_call, lambda call: sync_to_async(call)(), _around_step)
 
 
 @contextmanager

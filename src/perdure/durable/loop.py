@@ -8,7 +8,8 @@ from typing import Any, Protocol
 from perdure.chart.data import Event
 from perdure.chart.records import AnyEvent
 from perdure.core.arguments import checks_arguments
-from perdure.core.calling import EffectInfo, as_failure
+from perdure.core.calling import as_failure
+from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import Action, Effect, StartActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
@@ -232,7 +233,10 @@ class Durable:
         effect = tagged.effect
         meta = EffectMeta(tagged.id, tagged.transition_index, tagged.effect_index, tagged.idempotency_key)
         if isinstance(effect, Action | StartActor):
-            effect.deps, effect.effect = self._deps, EffectInfo(meta.id, meta.idempotency_key, 1, self.execution_id)
+            effect.deps, effect.effect = (
+                self._deps,
+                attempt_info(NoSteps(), meta.id, meta.idempotency_key, 1, self.execution_id),
+            )
         runtime = await awaited(self._runtime(meta, effect)) if self._runtime else None
         if isinstance(effect, Action):
             await awaited(self._execute_action(effect, meta, runtime))

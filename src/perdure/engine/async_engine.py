@@ -6,7 +6,7 @@ Those threads are the engine's own, because the application may fill the loop's 
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextvars import copy_context
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
@@ -18,12 +18,13 @@ from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
 from perdure.engine.engine import Engine
 from perdure.engine.queries import results
-from perdure.engine.records import Instance, Key, Receipt
+from perdure.engine.queries.streams import Follower
+from perdure.engine.records import Instance, Key, Receipt, StreamItem, StreamKind
 from perdure.engine.store.lent import with_async
 from perdure.engine.worker.event_loop import GuardedWait
 from perdure.engine.worker.jobs import awaiting_result
 from perdure.engine.worker.threads import Threads
-from perdure.errors import StoreError, UsageError
+from perdure.errors import UsageError
 from perdure.processes import PerProcess, fulfil, start_thread
 
 Arguments = ParamSpec("Arguments")
@@ -34,13 +35,6 @@ Result = TypeVar("Result")
 _MAX_READERS = 16
 
 
-async def _run_in(threads: PerProcess[Threads], call: Callable[[], Result]) -> Result:
-    outcome = Future[Result]()
-    if not threads.get().submit(functools.partial(fulfil, outcome, copy_context().run, call)) and outcome.cancel():
-        raise StoreError("the engine cannot start a thread for this call; this process has too many")
-    return await asyncio.wrap_future(outcome)
-
-
 def _in_thread(
     method: Callable[Concatenate[Engine, Arguments], Result], only_reads: bool = False
 ) -> Callable[Concatenate["AsyncEngine", Arguments], Coroutine[Any, Any, Result]]:
@@ -49,7 +43,7 @@ def _in_thread(
         run: Callable[..., Result] = functools.partial(method, self._engine, *args, **options)
         if (connection := options.get("connection")) is not None:
             return await with_async(connection, lambda lent: run(connection=lent))
-        return await _run_in(self._readers if only_reads else self._threads, run)
+        return await (self._readers if only_reads else self._threads).get().run(run)
 
     return call
 
@@ -111,7 +105,7 @@ class AsyncEngine:
         if connection is not None:
             return await with_async(connection, lambda lent: self._runtime.one(request, lent))
         if request.key is not None:
-            return await _run_in(self._threads, lambda: self._runtime.one(request))
+            return await self._threads.get().run(lambda: self._runtime.one(request))
         loop, waiters, committer = asyncio.get_running_loop(), self._waiters, self._runtime.committer
         if waiters is None or waiters.loop is not loop:
             waiters = self._waiters = _Waiters(loop)
@@ -164,9 +158,28 @@ class AsyncEngine:
         with awaiting_result():
             for pause, patience in results.pauses(key, timeout):
                 await asyncio.sleep(pause)
-                output = await _run_in(self._readers, functools.partial(results.look, self._runtime, key, patience))
+                output = await self._readers.get().run(functools.partial(results.look, self._runtime, key, patience))
                 if output is not results.UNSETTLED:
                     return output
+
+    def stream(
+        self,
+        id: str,
+        after: str | int | None = None,
+        *,
+        kinds: Iterable[StreamKind] | None = None,
+        timeout: Duration | None = None,
+    ) -> AsyncIterator[StreamItem]:
+        """As `Engine.stream`, for `async for`."""
+        follower = Follower(self._runtime, id, after, kinds, timeout)
+
+        async def items() -> AsyncIterator[StreamItem]:
+            for pause in follower.pauses():
+                await asyncio.sleep(pause)
+                for item in await self._readers.get().run(follower.read):
+                    yield item
+
+        return items()
 
     async def work(self, until_idle: bool = False) -> None:
         """As `Engine.work`. Cancelling it stops the worker with no grace; its own functions cannot, and call `stop`."""
@@ -191,12 +204,12 @@ class AsyncEngine:
         await asyncio.sleep(0)  # a task that was just made for `work` has not begun yet
         worker = self._runtime.stop_worker(grace)
         if worker is not None and not worker.is_own_job():
-            await _run_in(self._threads, worker.await_end)
+            await self._threads.get().run(worker.await_end)
 
     async def close(self) -> None:
         """As `Engine.close`."""
         await self.stop()
-        await _run_in(self._threads, self._runtime.store.close)
+        await self._threads.get().run(self._runtime.store.close)
 
     limits = _in_thread(Engine.limits, only_reads=True)
     can = _in_thread(Engine.can)
@@ -223,7 +236,11 @@ class AsyncEngine:
     migrate = _in_thread(Engine.migrate)
     verify = _in_thread(Engine.verify)
     rebuild = _in_thread(Engine.rebuild)
+    fork = _in_thread(Engine.fork)
     purge = _in_thread(Engine.purge)
+    trim = _in_thread(Engine.trim)
+    erase = _in_thread(Engine.erase)
+    reencrypt = _in_thread(Engine.reencrypt)
     export_to = _in_thread(Engine.export_to)
     import_from = _in_thread(Engine.import_from)
     count = _in_thread(Engine.count, only_reads=True)

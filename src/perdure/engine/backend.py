@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar, Unpack
+from typing import Any, Generic, TypeVar, Unpack
 
 from perdure.chart.data import output_data
 from perdure.chart.reader import ENTERED_AT
@@ -23,26 +23,30 @@ from perdure.engine.engine import Engine
 from perdure.engine.instance import edits, entries, incidents, journal, views
 from perdure.engine.instance.journal import Moment
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.instance.snapshots import not_found, row_of
+from perdure.engine.instance.snapshots import row_of
 from perdure.engine.queries import listing
 from perdure.engine.queries.selection import Selection, unknown_state
+from perdure.engine.queries.streams import CURSOR, Follower
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
-from perdure.engine.store import counts, open_store
+from perdure.engine.store import counts, letters, open_store
 from perdure.engine.store.base import Session
 from perdure.engine.store.counts import PlaceCount, Tally, total
+from perdure.engine.store.encryption import checked_keys
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
 from perdure.engine.worker.worker import Worker
 from perdure.errors import ConflictError
 
 __all__ = [
+    "CURSOR",
     "Backend",
     "Borrower",
     "BorrowingEngine",
     "ConnectionLostError",
     "DatabaseError",
+    "Follower",
     "LockedError",
     "Moment",
     "PlaceCount",
@@ -50,6 +54,7 @@ __all__ = [
     "Settings",
     "Tally",
     "Undeliverable",
+    "checked_keys",
     "is_attempt_given_up",
     "total",
 ]
@@ -68,14 +73,6 @@ class Scan(Generic[Item]):
     def into(self, consume: Callable[[Iterator[Item]], Result]) -> Result:
         """`consume` is called again if the connection is lost."""
         return self._runtime.read(lambda session: consume(self._query(session)))
-
-
-class JournalTail(NamedTuple):
-    execution_id: str
-    latest_version: int
-    entries: list[JournalEntry]
-    # The instance's status, if nothing will ever follow these entries.
-    ending: str | None
 
 
 class Backend:
@@ -192,7 +189,7 @@ class Backend:
         return self._outlines_of(lambda session: counts.latest_incidents(session, limit))
 
     def latest_dead_letters(self, limit: int) -> list[DeadLetter]:
-        return [views.dead_letter_of(*each) for each in self._runtime.read(counts.latest_dead_letters, limit)]
+        return [views.dead_letter_of(*each) for each in self._runtime.read(letters.latest, limit)]
 
     def some_children(self, parent: str, limit: int) -> list[Instance]:
         return self._outlines_of(lambda session: counts.some_children(session, parent, limit))
@@ -204,28 +201,22 @@ class Backend:
     def dead_letter(self, id: str) -> tuple[DeadLetter, str | None] | None:
         """A dead letter, and the instance that holds it, if one does."""
         key = identifier(id, "a dead letter's id")
-        found = self._runtime.read(lambda session: session.dead_letter(key))
-        return None if found is None else (views.dead_letter_of(*found), found[0] or None)
+        found = self._runtime.read(letters.find, key)
+        return None if found is None else (views.dead_letter_of(*found), found.instance or None)
+
+    def first_version(self, id: str) -> int:
+        """It is 1, unless the journal has been trimmed."""
+        return self._runtime.read(journal.first_version, id)
 
     def step(self, id: str, version: int) -> tuple[Moment | None, Moment]:
         """An instance before a version, and at it."""
-        catalog, first = self._runtime.catalog, max(version - 1, 1)
+        catalog = self._runtime.catalog
+        first = min(max(version - 1, self.first_version(id)), version)
         moments = self._runtime.read(lambda session: deque(journal.replay(session, catalog, id, first, version), 2))
         return moments[0] if len(moments) > 1 else None, moments[-1]
 
-    def tail(self, id: str, execution_id: str | None, after: int, limit: int, size: int) -> JournalTail:
-        """The entries that follow a version. Another life of the id than `execution_id` counts as not found."""
-
-        def query(session: Session) -> JournalTail:
-            row = row_of(session, id)
-            if execution_id not in (None, row.execution):
-                raise not_found(id)
-            count = min(row.version - after, limit)
-            page = session.journal(id, after, count, size) if count > 0 else []
-            ending = row.status if after + len(page) == row.version and views.is_settled(row) else None
-            return JournalTail(row.execution, row.version, [journal.entry_of(*each).entry for each in page], ending)
-
-        return self._runtime.read(query)
+    def follow(self, id: str, after: str, kinds: Iterable[str] | None) -> Follower:
+        return Follower(self._runtime, id, after, kinds)
 
     def skip_at(self, id: str, seen: int, output: Any) -> None:
         checked = output_data(output, "output")

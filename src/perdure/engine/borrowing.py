@@ -14,7 +14,7 @@ from perdure.engine.queries.selection import Selection
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.borrowed import BorrowedStore
 from perdure.engine.worker.event_loop import current_job
-from perdure.engine.worker.inline import Caller, InlineCommitter, InlineWorker
+from perdure.engine.worker.inline import Caller, InlineCommitter, InlineWorker, OffLoop
 from perdure.engine.worker.jobs import Job
 
 AroundStep = Callable[[bool], AbstractContextManager[Any]]
@@ -56,11 +56,11 @@ class Borrower:
         selection = Selection(self._runtime, chart=chart, state=state, status=status)
         return self._store.ids_in([each.place for each in self._runtime.read(selection.places)])
 
-    def work_inline(self, caller: Caller, around_step: AroundStep) -> None:
+    def work_inline(self, caller: Caller, off_loop: OffLoop, around_step: AroundStep) -> None:
         """As `work(until_idle=True)`, but on this thread alone. Each function is called through `caller`."""
         settings = replace(self._runtime.settings, around_step=around_step)
         runtime = Runtime(self._store, self._runtime.catalog.given, settings, InlineCommitter)
-        InlineWorker(cast(InlineCommitter, runtime.committer), caller).run(partial(firing.fire, runtime))
+        InlineWorker(cast(InlineCommitter, runtime.committer), caller, off_loop).run(partial(firing.fire, runtime))
 
 
 class BorrowingEngine(Engine):

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from datetime import datetime
 from functools import partial
@@ -18,20 +18,23 @@ from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
 from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
+from perdure.engine.admin.data_calls import DataCalls
 from perdure.engine.admin.schedules import ScheduleCalls
 from perdure.engine.arguments import SendOptions, instance_key, names
 from perdure.engine.limits import Limits
 from perdure.engine.queries import results, verdicts
 from perdure.engine.queries.calls import QueryCalls
-from perdure.engine.records import Instance, Key, Message, Receipt
+from perdure.engine.queries.streams import Follower
+from perdure.engine.records import Instance, Key, Message, Receipt, StreamItem, StreamKind
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Clock, Settings
 from perdure.engine.store import open_store
+from perdure.engine.store.encryption import checked_keys
 from perdure.engine.worker.jobs import awaiting_result
 from perdure.engine.worker.worker import Worker
 
 
-class Engine(QueryCalls, AdminCalls, ScheduleCalls):
+class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
     """Runs machines durably on a database. Making one does no I/O, and threads may share it.
 
     Every call raises `StoreError` if the database cannot be used within `store_timeout`.
@@ -59,6 +62,8 @@ class Engine(QueryCalls, AdminCalls, ScheduleCalls):
         adapters: By chart id, a migration whose `events` are applied to what comes in.
         only_functions: The names of the only actions and actors that this worker runs.
         exclude_functions: The names of those that it leaves to other workers.
+        encryption_keys: Keys of 32 bytes, or those in base64, with which stored data is encrypted. It writes with the
+            first, or plainly if that is `None`, and reads with any. It needs the extra `encryption`.
 
     Raises:
         UsageError: An option is unfit.
@@ -95,6 +100,7 @@ class Engine(QueryCalls, AdminCalls, ScheduleCalls):
         adapters: Mapping[str, Migration] | None = None,
         only_functions: Iterable[str] | None = None,
         exclude_functions: Iterable[str] = (),
+        encryption_keys: Iterable[bytes | str | None] | None = None,
     ) -> None:
         settings = Settings(
             deps,
@@ -113,6 +119,7 @@ class Engine(QueryCalls, AdminCalls, ScheduleCalls):
             dict(adapters or {}),
             None if only_functions is None else names(only_functions, "only_functions"),
             names(exclude_functions, "exclude_functions"),
+            () if encryption_keys is None else checked_keys(encryption_keys),
         )
         self._runtime = Runtime(open_store(url, migrate, schema, settings.store_timeout), machines, settings)
 
@@ -290,6 +297,44 @@ class Engine(QueryCalls, AdminCalls, ScheduleCalls):
                 output = results.look(self._runtime, key, patience)
                 if output is not results.UNSETTLED:
                     return output
+
+    def stream(
+        self,
+        id: str,
+        after: str | int | None = None,
+        *,
+        kinds: Iterable[StreamKind] | None = None,
+        timeout: Duration | None = None,
+    ) -> Iterator[StreamItem]:
+        """Follow an instance's changes, emitted events and progress, from any process, until it has finished.
+
+        Args:
+            id: The instance's id.
+            after: The `cursor` of the last item that is not wanted, or a version. The default is from the start.
+            kinds: Only these of `change`, `emit` and `progress`. Without `change`, no event's payload is given.
+            timeout: End once no item has come for this long, as a duration or a number of seconds. With 0 it gives
+                only what is stored.
+
+        Returns:
+            The items, in order. Each is read when it is asked for.
+
+        Raises:
+            UsageError: The cursor or a kind is malformed.
+            ConflictError: The cursor is past the instance's version, or what follows it has been trimmed.
+            InstanceNotFoundError: There is no such instance, or it was deleted meanwhile.
+
+        Example:
+            for item in engine.stream("chat-1", kinds=["progress"]):
+                print(item.data, end="")
+        """
+        follower = Follower(self._runtime, id, after, kinds, timeout)
+
+        def items() -> Iterator[StreamItem]:
+            for pause in follower.pauses():
+                time.sleep(pause)
+                yield from follower.read()
+
+        return items()
 
     def _create_worker(self, loop: asyncio.AbstractEventLoop | None) -> Worker:
         return self._runtime.create_worker(loop, partial(firing.fire, self._runtime))

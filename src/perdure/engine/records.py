@@ -21,6 +21,7 @@ Outcome = Literal["applied", "ignored", "deferred", "duplicate", "waiting", "sta
 EntryOutcome = Literal["applied", "ignored", "deferred", "late", "operator"]
 IncidentKind = Literal["action", "actor", "message", "transition", "gap"]
 WaitsFor = Literal["turn", "retry", "limit", "worker", "operator"]
+StreamKind = Literal["change", "emit", "progress"]
 Overlap = Literal["allow", "skip"]
 Missed = Literal["once", "skip", "all"]
 EffectStatus = Literal["waiting", "running", "retrying", "ended", "held"]
@@ -146,6 +147,8 @@ class PendingEffect:
         waits_for: Only from `get`, for one that is waiting: its `turn` after an earlier effect, its `retry`, a `limit`,
             a `worker` with a free slot, or an `operator`.
         limits: The limits that hold it up.
+        steps: Only from `get`: the names of the steps that it has stored, in order.
+        progress: Only from `get`: the last progress that it has stored.
     """
 
     id: str
@@ -157,6 +160,8 @@ class PendingEffect:
     error: dict[str, Any] | None
     waits_for: WaitsFor | None = field(default=None, compare=False)
     limits: list[Limit] = field(default_factory=list, compare=False)
+    steps: list[str] = field(default_factory=list, compare=False)
+    progress: Any = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -262,6 +267,29 @@ class JournalEntry:
     state: str
     event_id: str | None
     emitted: list[Event]
+
+
+@dataclass(frozen=True, slots=True)
+class StreamItem:
+    """One thing that `Engine.stream` gives.
+
+    Attributes:
+        kind: `change`, `emit` or `progress`.
+        cursor: Pass it as `after` for what follows this item.
+        data: A change's `JournalEntry`, the emitted event, or what was given to `effect.progress`.
+        effect_id: Of progress, the effect that it is from.
+        function: The name of that effect's action or actor.
+        attempt: The number of its attempt.
+        number: Its number within that attempt, from 1. So 1 means that an attempt has begun, or begun again.
+    """
+
+    kind: StreamKind
+    cursor: str
+    data: Any
+    effect_id: str | None = None
+    function: str | None = None
+    attempt: int | None = None
+    number: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

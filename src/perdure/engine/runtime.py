@@ -17,13 +17,14 @@ from perdure.engine.commit.batch import Commit
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.messages import RequestFactory
 from perdure.engine.commit.requests import Refused, Request
-from perdure.engine.instance import views
+from perdure.engine.instance import codec, views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import Instance, Key, Message, Receipt
 from perdure.engine.scheduling import status
 from perdure.engine.settings import Settings
 from perdure.engine.store.base import Session, Store
+from perdure.engine.store.encryption import Cipher
 from perdure.engine.store.lent import lent
 from perdure.engine.worker.poller import Fire
 from perdure.engine.worker.worker import Worker
@@ -59,6 +60,7 @@ class Runtime:
         self, store: Store, machines: Iterable[Machine], settings: Settings, committer: type[Committer] = Committer
     ) -> None:
         self.store = store
+        store.use(Cipher(settings.encryption_keys, codec.delivery_leases))
         self.catalog = catalog = Catalog([machines] if isinstance(machines, Machine) else machines)
         self.settings = settings
         self.requests = RequestFactory(self.catalog, settings)

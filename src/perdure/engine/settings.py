@@ -44,6 +44,7 @@ class Settings:
     adapters: Mapping[str, Migration] = field(default_factory=dict)
     only_functions: frozenset[str] | None = None
     exclude_functions: frozenset[str] = frozenset()
+    encryption_keys: tuple[bytes | None, ...] = field(default=(), repr=False)
     chance: Callable[[], float] = random.random
     # Makes a context manager for each commit and each read, since guards, assignments and delays run in those.
     around_session: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -4,7 +4,8 @@ import asyncio
 import inspect
 from collections.abc import Callable
 
-from perdure.core.calling import EffectInfo, is_retryable
+from perdure.core.calling import is_retryable
+from perdure.core.effect_info import EffectInfo
 from perdure.core.effects import Action, StartActor
 from perdure.durable.attempts import AttemptOutcome, Supervision
 from perdure.errors import DataError, Failure

@@ -32,6 +32,7 @@ class Config:
 
     database_url: str | None = _setting(text)
     schema: str | None = _setting(text)
+    encryption_keys: tuple[bytes | None, ...] | None = _setting(values.encryption_keys)
     charts: tuple[str, ...] = _setting(several(text, ","), ())
     parts: tuple[str, ...] | None = _setting(several(one_of(*PARTS), ","))
     grace: int = _setting(values.duration, 30_000)
@@ -124,7 +125,8 @@ def read_config(
     entries += [(name, value, name) for name, value in (flags or {}).items()]
     found, problems = {}, []
     for name, value, place in entries:
-        if only is not None and name not in only:
+        # A misspelt name for the keys would leave data unencrypted, so no command passes over that.
+        if only is not None and name not in only and not str(name).startswith("encryption"):
             continue
         try:
             if name not in READERS:

@@ -10,8 +10,9 @@ from perdure.chart.data import brief, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.retry import Retry
+from perdure.engine.backend import checked_keys
 from perdure.engine.limits import Limit, Limits
-from perdure.errors import DataError
+from perdure.errors import DataError, UsageError
 
 Reader = Callable[[Any], Any]
 
@@ -32,6 +33,13 @@ def token(value: Any) -> str:
     if not all("!" <= each <= "~" for each in found):
         raise DataError("a token goes in a header, so it must be ASCII with no spaces")
     return found
+
+
+def encryption_keys(value: Any) -> tuple[bytes | None, ...]:
+    try:
+        return checked_keys(several(text, ",")(value))
+    except UsageError as error:
+        raise DataError(str(error)) from None
 
 
 def truth(value: Any) -> bool:

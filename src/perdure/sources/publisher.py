@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from perdure.chart.data import Event, dumps
 from perdure.core.arguments import checks_arguments
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import EffectInfo
 from perdure.errors import Failure
 from perdure.sources.address import Address
 from perdure.sources.broker import Broker, broker_at

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar, Literal, Protocol
 
 from perdure.chart.data import Event
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import EffectInfo
 from perdure.core.machine import Machine, load
 from perdure.core.snapshot import Snapshot
 from perdure.errors import Failure, InstanceCancelledError, Refusal, UnsupportedOperationError

@@ -10,14 +10,15 @@ from datetime import datetime
 from itertools import count
 from typing import Any
 
-from perdure.chart.data import Event
+from perdure.chart.data import Event, loads
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
 from perdure.core.arguments import checks_arguments
-from perdure.core.calling import EffectInfo, failure_data, is_retryable
+from perdure.core.calling import failure_data, is_retryable
 from perdure.core.definitions import expect_machine
+from perdure.core.effect_info import StepStore, attempt_info
 from perdure.core.effects import LOG, Action, Emit, ScheduleTimer, Send, StartActor, StopActor
 from perdure.core.events import outside_event, strict_event
 from perdure.core.machine import Machine
@@ -64,6 +65,8 @@ class _Instance:
     runs_children: bool
     agenda: Agenda[Task] = field(default_factory=Agenda)
     transitions: int = 0
+    # By effect, what the attempts that failed have stored.
+    steps: dict[str, StepStore] = field(default_factory=dict)
     new_task = staticmethod(Task)
 
     def is_child(self, src: str) -> bool:
@@ -89,6 +92,7 @@ class Simulator:
         now: The time in epoch milliseconds.
         actions: Every custom action so far, children's too.
         emitted: Every emitted event so far.
+        progress: All that functions have given to `effect.progress`.
         sent: The messages whose receiver is outside the simulation.
 
     Raises:
@@ -119,6 +123,7 @@ class Simulator:
         self.now = 0 if now is None else instant(now)
         self.actions: list[Action] = []
         self.emitted: list[Event] = []
+        self.progress: list[Any] = []
         self.sent: list[Send] = []
         self._deps, self._run_actors = deps, run_actors
         self._policy = rules.Policy(retry or _DEFAULT_RETRY, runs_ahead=True, keeps_late_results=True)
@@ -384,10 +389,12 @@ class Simulator:
     def _run_function(self, instance: _Instance, task: Task, work: Action | StartActor) -> None:
         is_cancelled = isinstance(work, StartActor) and not rules.is_wanted(instance, task)
         work.deps = self._deps
-        work.effect = EffectInfo(task.id, f"{instance.id}:{task.id}", task.attempts, instance.id, is_cancelled)
+        steps = instance.steps.pop(task.id, None) or StepStore(lambda text: self.progress.append(loads(text)))
+        work.effect = attempt_info(steps, task.id, f"{instance.id}:{task.id}", task.attempts, instance.id, is_cancelled)
         try:
             output = _call(work) if work.callee else None
         except Exception as error:
+            instance.steps[task.id] = steps
             return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable(error)), error)
         try:
             outcome = AttemptOutcome("succeeded", work.output(output)) if isinstance(work, StartActor) else SUCCEEDED

@@ -7,7 +7,8 @@ from typing import Any, Literal, NotRequired, TypedDict, get_args
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, is_same, output_data
 from perdure.chart.records import allows_extra, as_event, from_data, is_model, readable, to_data, types_in
-from perdure.core.calling import FILLED, Callee, ContextError, EffectInfo, argument, as_failure, note_classes
+from perdure.core.calling import FILLED, Callee, ContextError, argument, as_failure, note_classes
+from perdure.core.effect_info import EffectInfo
 from perdure.errors import DataError, Failure
 
 # What a function is for. An `item` is an actor of a fan-out, and an `entry` is a state's entry or exit action.

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, TypeVarTuple
 
 from perdure.chart.durations import Duration
 from perdure.chart.retry import Backoff, Retry
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import EffectInfo
 
 Context = TypeVar("Context")
 Event = TypeVar("Event")

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from fastapi import Query, Request, Response
 
 from perdure.engine.backend import Backend
-from perdure.engine.records import JournalEntry, Key
+from perdure.engine.records import Instance, JournalEntry, Key
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
 from perdure.web.paths import Segment
@@ -16,17 +16,16 @@ from perdure.web.responses import Json, page
 from perdure.web.routing import IdempotencyKey, Limit, Served, api_router, number_or_text
 
 router = api_router("instances")
+_TAKEN: Any = {200: {"model": models.Instance, "description": "The id was taken; this is the instance that has it"}}
 
 
-@router.post(
-    "/instances",
-    status_code=201,
-    response_model=models.Instance,
-    responses={200: {"model": models.Instance, "description": "The id was taken; this is the instance that has it"}},
-)
+@router.post("/instances", status_code=201, response_model=models.Instance, responses=_TAKEN)
 def start_instance(request: Request, engine: Served, body: models.Start, key: IdempotencyKey = None) -> Response:
     id: Any = key if body.id is None else body.id
-    instance = engine.start(body.machine, id, body.input)
+    return _started(request, engine.start(body.machine, id, body.input))
+
+
+def _started(request: Request, instance: Instance) -> Response:
     location = f"{quote(request.scope.get('root_path', ''))}/instances/{quote(instance.id, safe='')}"
     return Json(instance, 201 if instance.created else 200, {"Location": location})
 
@@ -104,6 +103,24 @@ def roll_back_instance(engine: Served, id: Segment, body: models.Rollback) -> Re
     """Make an earlier snapshot the next version. No effect is undone."""
     with _as_conflict():
         return Json(engine.rollback(id, **dict(body)))
+
+
+@router.post("/instances/{id}/fork", status_code=201, response_model=models.Instance, responses=_TAKEN)
+def fork_instance(
+    request: Request, engine: Served, id: Segment, body: models.Fork, key: IdempotencyKey = None
+) -> Response:
+    """Start a new instance from a snapshot of this one. No past effect runs again."""
+    with _as_conflict():
+        return _started(request, engine.fork(id, **{**dict(body), "id": key if body.id is None else body.id}))
+
+
+@router.delete("/instances/{id}", response_model=models.Erased)
+def erase_instance(
+    engine: Served, id: Segment, vacuum: Annotated[bool, Query(description="On SQLite, rewrite the file")] = True
+) -> Response:
+    """Delete an instance and its children for good, even if they are running."""
+    with _as_conflict():
+        return Json({"erased": engine.erase(id, vacuum=vacuum)})
 
 
 @router.post("/instances/{id}/edit", response_model=models.Instance)

@@ -49,6 +49,17 @@ class Rollback(_Strict):
     restart_actors: bool = Field(False, description="Start the actors again that ran then and have ended")
 
 
+class Fork(_Strict):
+    at: int | None = Field(None, description="The version to copy. By default the latest")
+    id: Id | None = Field(None, description="That of the new instance. By default Idempotency-Key, or a random one")
+    fields: dict[str, Any] = Field({}, description="New values for fields of the context")
+    restart_actors: bool = Field(False, description="Start the actors again that ran then")
+
+
+class Erased(BaseModel):
+    erased: int = Field(description="How many instances were deleted")
+
+
 class Edit(_Strict):
     fields: dict[str, Any] = {}
     drop: list[str] = []

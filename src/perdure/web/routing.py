@@ -37,7 +37,7 @@ IdempotencyKey = Annotated[
 ]
 
 
-_REPEATABLE = ("where",)
+_REPEATABLE = ("where", "kind")
 
 
 class _StrictRoute(APIRoute):

@@ -33,6 +33,13 @@ class Cases:
         self.clock = self.enterContext(virtual_clock("2030-01-01"))
         self.addCleanup(hooks.clear)
 
+    def test_steps_progress_forks_and_erasure_use_the_tests_database(self):
+        engine.start("stepped", "s")
+        run_until_idle()
+        self.assertEqual((texts(), engine.fork("s").status), (["x step of attempt 1"], "done"))
+        self.assertEqual([each.data for each in engine.stream("s", kinds=["progress"])], [1, 2])
+        self.assertEqual(engine.erase("s"), 1)
+
     def test_an_update_may_open_a_transaction(self):
         hooks["update"] = lambda it: Note.objects.get_or_create(text=f"at {it.notes}")
         engine.send("h", "COUNT", start="hooked")

@@ -163,3 +163,16 @@ async def await_work(it: Named):
 @work.done(to=hooked.final("done"))
 def finish(it: Named):
     hook("finish", it)
+
+
+stepped = perdure.Chart("stepped", Named)
+
+
+@stepped.state("working").invoke(retry={"max_retries": 1, "base_delay": 0})
+async def take_steps(it: Named, effect: perdure.EffectInfo):
+    effect.progress(effect.attempt)
+    await effect.astep("note", sync_to_async(note), it, f"step of attempt {effect.attempt}")
+    assert effect.attempt > 1
+
+
+take_steps.done(to=stepped.final("done"))

@@ -13,7 +13,9 @@ DATABASES = {"default": {**database, "CONN_MAX_AGE": None}}
 
 FLOWS = "tests.django_app.desk.flows"
 PERDURE = {
-    "CHARTS": [f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "keyed", "parent", "hooked")],
+    "CHARTS": [
+        f"{FLOWS}.{name}" for name in ("door", "every", "crowd", "clumsy", "keyed", "parent", "hooked", "stepped")
+    ],
     "MAX_CONNECTIONS": 3,
     "OPTIONS": {"on_emit": f"{FLOWS}.emitted", "schema": "flows"},
 }

@@ -18,6 +18,9 @@ class TestInngest(HostContract):
     def _host(self, server):
         self.host = partial(hosting, server)
 
+    def test_steps_are_refused_and_progress_is_harmless(self):
+        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
+
 
 def traces(kind):
     chosen = [trace for trace in scenarios.UNTIMED if trace.kind == kind]

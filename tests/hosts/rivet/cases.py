@@ -21,6 +21,9 @@ def chart(id="subject", /, **states):
 
 
 class RivetCases(HostContract):
+    def test_steps_are_refused_and_progress_is_harmless(self):
+        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
+
     @pytest.mark.parametrize("story", scenarios.ORDERS)
     def test_the_order_goes_as_on_the_simulator(self, story, tmp_path):
         scenarios.order_agrees_with_the_simulator(self.host, story, tmp_path)

@@ -1,12 +1,17 @@
 import asyncio
+import copy
+import os
 import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from temporalio import activity
-from temporalio.client import WorkflowExecutionStatus
+from temporalio.api.common.v1 import Payload
+from temporalio.client import Client, WorkflowExecutionStatus
+from temporalio.converter import DataConverter, DefaultFailureConverterWithEncodedAttributes, PayloadCodec
 from temporalio.worker import Replayer
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
@@ -205,3 +210,53 @@ def test_priority_and_tenant_become_temporals_own_and_children_inherit_them(open
         host.start("own", "a", {"customer": 7, "urgency": 9})
         host.start("parent", "b", {"customer": "acme", "urgency": -1})
         assert [host.result("a"), host.result("b")] == [[1, "7"], [4, "acme"]]
+
+
+class Encrypting(PayloadCodec):
+    cipher = AESGCM(b"k" * 32)
+
+    async def encode(self, payloads):
+        sealed = ((os.urandom(12), each.SerializeToString()) for each in payloads)
+        texts = (nonce + self.cipher.encrypt(nonce, text, None) for nonce, text in sealed)
+        return [Payload(metadata={"encoding": b"binary/encrypted"}, data=text) for text in texts]
+
+    async def decode(self, payloads):
+        return [Payload.FromString(self.cipher.decrypt(each.data[:12], each.data[12:], None)) for each in payloads]
+
+
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_a_payload_codec_keeps_data_out_of_the_history(server, is_encrypted):
+    secret = "hunter2"
+
+    def fail(input):
+        raise RuntimeError(input)
+
+    def leave(event):
+        raise perdure.Failure(event["text"], data=event["text"])
+
+    text = {"@expr": "context.text"}
+    child = machine({"a": {"invoke": {"src": "fail", "input": text, "onError": "end"}}}, "child", actors={"fail": fail})
+    states = {
+        "a": {"invoke": {"src": "child", "input": {"text": text}, "onDone": "b"}},
+        "b": {"on": {"GO": {"guard": "fits", "actions": "leave"}}},
+    }
+    subject = machine(states, actors={"child": child}, guards={"fits": lambda: True}, actions={"leave": leave})
+    failures = DefaultFailureConverterWithEncodedAttributes
+    converter = (
+        DataConverter(payload_codec=Encrypting(), failure_converter_class=failures) if is_encrypted else DataConverter()
+    )
+    own = copy.copy(server)
+    own.client = server.run(Client.connect(server.address, data_converter=converter))
+    host = RealHost(own, [subject], retry=cases.QUICKLY)
+    host.restart()
+    try:
+        host.start("subject", "a", {"text": secret})
+        until(lambda: host.snapshot("a").state == "b")
+        host.send("a", {"type": "GO", "text": secret})
+        with pytest.raises(perdure.Failure, match=secret):
+            host.result("a")
+    finally:
+        host.stop()
+    for id in ("a", "a:0.subject.a:1"):
+        events = server.run(server.client.get_workflow_handle(host.id(id)).fetch_history()).events
+        assert any(secret.encode() in each.SerializeToString() for each in events) != is_encrypted

@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from perdure.cli import bulk, output, reports
-from perdure.cli.options import MAX_COUNT, json_option, subcommand
+from perdure.cli import bulk, output, reports, text
+from perdure.cli.options import MAX_COUNT, json_option, subcommand, vacuum_option
 from perdure.cli.target import existing_engine
 
 
@@ -71,3 +71,29 @@ def rollback_command(id: str, to: int, restart_actors: bool) -> None:
     """Make an earlier snapshot the next version. Nothing is undone, and its timers keep their deadlines."""
     with existing_engine() as engine:
         output.changed("Rolled back", engine.rollback(id, to, restart_actors=restart_actors))
+
+
+@subcommand()
+@click.argument("source")
+@click.option("--at", type=click.IntRange(1, MAX_COUNT), metavar="VERSION", help="By default the latest.")
+@click.option("--id", metavar="ID", help="That of the new instance. By default a random one.")
+@json_option("--set", 'Fields of the context to set in the copy: {"ref": "R-2"}.')
+@click.option("--restart-actors", is_flag=True, help="Allow actors that ran then to run again, under new keys.")
+def fork_command(source: str, at: int | None, id: str | None, set: Any, restart_actors: bool) -> None:
+    """Start a new instance from a version of SOURCE. No past effect runs again, and its timers keep their deadlines."""
+    with existing_engine() as engine:
+        instance = engine.fork(source, at=at, id=id, fields=set, restart_actors=restart_actors)
+    output.changed("Forked" if instance.created else "Already there:", instance)
+
+
+@subcommand()
+@click.argument("id")
+@vacuum_option
+@bulk.yes_flag
+def erase_command(id: str, vacuum: bool, yes: bool) -> None:
+    """Delete an instance and its children, even while they run, with their journals, schedules and dead letters."""
+    with existing_engine() as engine:
+        if not yes:
+            click.confirm(text.safe(f"Delete {id!r} and its children for good?"), abort=True, err=True)
+        count = engine.erase(id, vacuum=vacuum)
+    output.result({"erased": count}, f"Erased {reports.counted(count)}")

@@ -1,8 +1,9 @@
 """Starting instances, listing them, reading their journals, and the limits that they wait under."""
 
+import json
 import time
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import click
 
@@ -11,10 +12,19 @@ from perdure.cli import bulk, output, text
 from perdure.cli.application import application
 from perdure.cli.charts import machine_named
 from perdure.cli.log import log_to_stderr
-from perdure.cli.options import MAX_COUNT, choice_option, json_option, limit_option, subcommand, wants_json
+from perdure.cli.options import (
+    MAX_COUNT,
+    choice_option,
+    duration_option,
+    json_option,
+    limit_option,
+    subcommand,
+    wants_json,
+)
 from perdure.cli.target import engine_of, existing_engine
 from perdure.core.snapshot import Status
-from perdure.engine.records import Instance, LimitStatus
+from perdure.engine.plain import plain
+from perdure.engine.records import Instance, LimitStatus, StreamItem, StreamKind
 
 
 @subcommand()
@@ -86,3 +96,24 @@ def limits_command() -> None:
 
 def _limit_row(it: LimitStatus) -> list[output.Cell]:
     return [it.function, "; ".join(map(str, it.limits)), str(it.running), f"{it.waiting}{'+' if it.is_capped else ''}"]
+
+
+@subcommand()
+@click.argument("id")
+@click.option("--after", metavar="CURSOR", help="Only what follows this version or cursor.")
+@click.option("--kind", "kinds", type=click.Choice(get_args(StreamKind)), multiple=True, help="Only these.")
+@duration_option("--timeout", "End once nothing has come for this long. With 0, print only what is stored.")
+def stream_command(id: str, after: str | None, kinds: tuple[StreamKind, ...], timeout: int | None) -> None:
+    """Print an instance's changes, emitted events and progress until it has finished. With --json, one to a line."""
+    with existing_engine() as engine:
+        for item in engine.stream(id, after, kinds=kinds or None, timeout=timeout and timeout / 1000):
+            if wants_json():
+                click.echo(json.dumps(plain(item)))
+            else:
+                output.line((f"{item.cursor}  ", "dim"), f"{item.kind}  {_in_words(item)}")
+
+
+def _in_words(item: StreamItem) -> str:
+    if item.kind == "progress":
+        return f"{item.function}, attempt {item.attempt}: {text.data(item.data)}"
+    return text.event(item.data) if item.kind == "emit" else f"{text.event(item.data.event)} -> {item.data.state}"

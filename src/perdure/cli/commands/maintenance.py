@@ -11,7 +11,7 @@ from perdure.cli.application import application
 from perdure.cli.bulk import yes_flag
 from perdure.cli.charts import migration_named, migration_option, with_functions
 from perdure.cli.inputs import located, name_of
-from perdure.cli.options import duration_option, subcommand
+from perdure.cli.options import MAX_COUNT, duration_option, subcommand, vacuum_option
 from perdure.cli.reports import counted
 from perdure.cli.target import engine_of, existing_engine, opened
 from perdure.errors import DataError, UsageError
@@ -66,6 +66,36 @@ def purge_command(older_than: Duration | None, chart: str | None, yes: bool) -> 
             click.confirm(text.safe(question), abort=True, err=True)
         count = engine.purge(older_than, chart=chart)
     output.result({"purged": count}, f"Purged {reports.counted(count)}")
+
+
+@subcommand()
+@click.argument("id", required=False)
+@click.option("--chart", metavar="ID", help="Only instances of this chart.")
+@duration_option("--older-than", "Keep what is needed to see an instance as it was this long ago.")
+@click.option("--keep", type=click.IntRange(1, MAX_COUNT), metavar="N", help="Keep the latest N entries.")
+@click.option("--forget-event-ids", is_flag=True, help="Let a repeat of a dropped event be applied again.")
+@yes_flag
+def trim_command(
+    id: str | None, chart: str | None, older_than: Duration | None, keep: int | None, forget_event_ids: bool, yes: bool
+) -> None:
+    """Drop the beginning of the journal of the instance ID, or of all. Those versions can then no longer be seen."""
+    if older_than is None and keep is None:
+        raise click.UsageError("give --older-than, --keep or both")
+    with existing_engine() as engine:
+        if not yes:
+            which = repr(id) if id else "every instance" + ("" if chart is None else f" of {chart!r}")
+            click.confirm(text.safe(f"Delete for good the old journal entries of {which}?"), abort=True, err=True)
+        count = engine.trim(id, chart=chart, older_than=older_than, keep=keep, forget_event_ids=forget_event_ids)
+    output.result({"trimmed": count}, f"Journal entries dropped: {count:,}")
+
+
+@subcommand()
+@vacuum_option
+def reencrypt_command(vacuum: bool) -> None:
+    """Write all stored data again under the first encryption key. It is safe beside workers, and can be run again."""
+    with existing_engine() as engine:
+        count = engine.reencrypt(vacuum=vacuum)
+    output.result({"reencrypted": count}, f"Rows rewritten: {count:,}")
 
 
 @subcommand(has_json=False)

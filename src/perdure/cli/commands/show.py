@@ -18,6 +18,7 @@ from perdure.engine.records import Incident, Instance, PendingEffect
 Facts = Iterator[tuple[str, list[output.Cell]]]
 # In milliseconds: how late work may be before it counts as overdue.
 _TOLERANCE = 30_000
+_STEPS_SHOWN = 10
 
 
 def _point(value: str) -> tuple[int | None, int | None]:
@@ -100,6 +101,11 @@ def _effect(effect: PendingEffect, now: int) -> str:
         parts.append(f"attempts: {effect.attempts}")
     if effect.status == "retrying" and effect.due:
         parts.append(f"next at {_moment(effect.due, now)}")
+    if effect.steps:
+        earlier = f"{len(effect.steps) - _STEPS_SHOWN:,} and then " if len(effect.steps) > _STEPS_SHOWN else ""
+        parts.append(f"steps done: {earlier}{text.data(effect.steps[-_STEPS_SHOWN:])}")
+    if effect.progress is not None:
+        parts.append(f"progress: {text.data(effect.progress)}")
     if effect.error:
         parts.append(f"last error {text.failure(effect.error)}")
     return ", ".join(parts)

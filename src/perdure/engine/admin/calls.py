@@ -1,18 +1,18 @@
-"""The public calls with which an operator repairs, changes, checks and moves instances."""
+"""The public calls with which an operator repairs, changes and checks instances."""
 
-import os
+import secrets
+import uuid
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TextIO, Unpack
+from typing import Any, Unpack
 
 from perdure.chart.data import check, output_data
-from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.records import Record, as_text
 from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
-from perdure.engine.admin import dead_letters, migrate, sweeps, transfer, verify
+from perdure.engine.admin import dead_letters, migrate, sweeps, verify
 from perdure.engine.arguments import Filters, instance_key, whole
-from perdure.engine.commit.requests import Operation
+from perdure.engine.commit.requests import NewInstance, Operation, Start
 from perdure.engine.instance import edits, incidents
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.records import DeadLetter, Instance, LimitStatus, Message, Report
@@ -185,6 +185,45 @@ class AdminCalls:
         return self._operate(id, lambda it: edits.roll_back(it, catalog, version, restart_actors), connection)
 
     @checks_arguments
+    def fork(
+        self,
+        source: str,
+        /,
+        *,
+        at: int | None = None,
+        id: str | None = None,
+        fields: Mapping[str, Any] | Record | None = None,
+        restart_actors: bool = False,
+        connection: Any = None,
+    ) -> Instance:
+        """Start a new instance from a snapshot of another. No past effect runs again, and its keys are its own.
+
+        Args:
+            source: The id of the instance to copy, which is left as it is.
+            at: The version to copy. The default is the latest.
+            id: The new instance's id. The default is a random one.
+            fields: New values for fields of the context, such as the one that a correlation key comes from.
+            restart_actors: Start again the actors that were running at that version.
+            connection: Your own connection to the same database, to join your transaction.
+
+        Returns:
+            The new instance. If the id is taken, it is the instance that has it, with `created` false.
+
+        Raises:
+            UsageError: There is no such version, or it needs `restart_actors`.
+            DataError: The context would be unfit.
+            KeyTakenError: A live instance, such as the source, has a correlation key that the copy would have.
+            InstanceNotFoundError: There is no such source.
+        """
+        runtime, values = self._runtime.on(connection), {} if fields is None else output_data(fields, "fields")
+        new_id, version = instance_key(uuid.uuid4() if id is None else id), None if at is None else whole(at, "at")
+        fork = runtime.read(edits.forking, runtime.catalog, instance_key(source), version, values, restart_actors)
+        instance: Instance = runtime.one(
+            Start(new_id, NewInstance(fork[0].machine, None, secrets.token_hex(16), fork=fork))
+        )
+        return instance
+
+    @checks_arguments
     def migrate(
         self,
         chart: str | Machine,
@@ -250,50 +289,6 @@ class AdminCalls:
             A report that names the instances that were `repaired`, and the problems of those that could not be.
         """
         return verify.rebuild(self._runtime.on(connection), id, progress)
-
-    def purge(self, older_than: Duration, *, chart: str | Machine | None = None, connection: Any = None) -> int:
-        """Delete finished instances that have nothing pending, with their journals and children.
-
-        Args:
-            older_than: The least time since they finished.
-            chart: Only this chart's instances.
-            connection: Your own connection to the same database, to join your transaction.
-
-        Returns:
-            How many were deleted.
-        """
-        return sweeps.purge(self._runtime.on(connection), milliseconds(older_than), chart)
-
-    @checks_arguments
-    def export_to(self, file: TextIO | str | os.PathLike[str]) -> None:
-        """Write the whole database, as of one moment, as JSON Lines.
-
-        Args:
-            file: A file that is open for writing text, or a path, which only a whole export replaces.
-
-        Raises:
-            UsageError: The path cannot be written, or is the database's own.
-        """
-        with transfer.writing(file, self._runtime.store.path) as stream:
-            stream.writelines(transfer.dump(self._runtime))
-
-    @checks_arguments
-    def import_from(self, file: Iterable[str] | os.PathLike[str], *, connection: Any = None) -> int:
-        """Add all of an export, or none of it.
-
-        Args:
-            file: The lines that `export_to` wrote, or the path of their file.
-            connection: Your own connection to the same database, to join your transaction.
-
-        Returns:
-            The number of instances.
-
-        Raises:
-            DataError: The file is damaged or cut short, or one of its ids is taken.
-            UsageError: The path cannot be read.
-        """
-        with transfer.reading(file) as lines:
-            return transfer.restore(self._runtime.on(connection), lines)
 
     def limits(self, *, connection: Any = None) -> list[LimitStatus]:
         """Say, for each function that has a limit, how much of its work is running and how much is waiting.

@@ -18,6 +18,7 @@ from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, st
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.records import DeadLetter, Key, Message
 from perdure.engine.runtime import Runtime
+from perdure.engine.store import letters
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, DeadLetterNotFoundError, UsageError
 from perdure.logs import logger
@@ -63,15 +64,15 @@ def _data(message: Message | None) -> dict[str, Any] | None:
 
 def add(runtime: Runtime, given: Sequence[Undeliverable]) -> None:
     """Keep messages as dead letters, unless they are there already."""
-    now, letters = runtime.now() if given else 0, dict[str, tuple[Undeliverable, StoredLetter]]()
+    now, new = runtime.now() if given else 0, dict[str, tuple[Undeliverable, StoredLetter]]()
     for it in given:
         message = _data(it.message)
         body = it.body if it.body is not None or message else repr(it.message)
         letter = StoredLetter(message, fault_of(it.error), body and storable(body), storable(it.queue), it.event_id)
-        letters[letter_id(now)] = (it, letter)
-    rows = [(id, now, letter.text(), digest(storable(it.origin))) for id, (it, letter) in letters.items()]
-    for id in runtime.read(lambda session: session.add_dead_letters(rows)) if rows else ():
-        report(runtime, id, str(letters[id][0].error))
+        new[letter_id(now)] = (it, letter)
+    rows = [(id, now, letter.text(), digest(storable(it.origin))) for id, (it, letter) in new.items()]
+    for id in runtime.read(letters.add, rows) if rows else ():
+        report(runtime, id, str(new[id][0].error))
 
 
 def report(runtime: Runtime, id: str, reason: str) -> None:
@@ -85,7 +86,7 @@ def report(runtime: Runtime, id: str, reason: str) -> None:
 def select(instance_id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[DeadLetter]]:
     """Check a caller's arguments, and give the query."""
     key, (start, count) = None if instance_id is None else instance_key(instance_id), page_bounds(after, limit)
-    return lambda session: starmap(views.dead_letter_of, session.dead_letters(key, start, count))
+    return lambda session: starmap(views.dead_letter_of, letters.following(session, key, start, count))
 
 
 def _missing(id: str) -> DeadLetterNotFoundError:
@@ -94,10 +95,10 @@ def _missing(id: str) -> DeadLetterNotFoundError:
 
 def _find(session: Session, id: str) -> tuple[str, StoredLetter]:
     """The instance that holds it, or "", and what it says."""
-    found = session.dead_letter(id)
+    found = letters.find(session, id)
     if found is None:
         raise _missing(id)
-    return found[0], StoredLetter.parse(found[3])
+    return found.instance, StoredLetter.parse(found.body)
 
 
 def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = None) -> None:
@@ -112,7 +113,7 @@ def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = 
         # With an id, a retry that is cut short can be repeated. An instance's own letter has used its id up.
         event_id = (None if instance else message.event_id or letter.event_id) or f"dead letter {key}"
         runtime.one(runtime.requests.post_message(True, replace(message, event_id=event_id)))
-    runtime.read(lambda session: session.remove_dead_letter(key))
+    runtime.read(letters.remove, key)
 
 
 def _message(runtime: Runtime, id: str, letter: StoredLetter) -> Message:

@@ -24,8 +24,10 @@ from perdure.engine.instance.transition_leases import may_kill
 from perdure.engine.records import Message
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
+from perdure.engine.store import progress, timetable
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Precondition, ScheduleMove
+from perdure.engine.store.rows import Precondition
+from perdure.engine.store.timetable import Found, Move
 from perdure.engine.worker.slots import Slots
 from perdure.errors import KeyTakenError, PerdureError, StoreError, TransitionError
 from perdure.logs import logger
@@ -33,9 +35,6 @@ from perdure.logs import logger
 # A firing that is later than this counts as missed.
 GRACE = 60_000
 _AT_ONCE = 100
-
-# A schedule's name, when it is due, and its body.
-Found = tuple[str, int, str]
 
 
 def _due_times(rule: Rule, due: int, now: int) -> tuple[list[int], int | None]:
@@ -57,7 +56,7 @@ def _without_overlap(runtime: Runtime, name: str, rule: Rule, moments: list[int]
 
     Of several firings that were missed only the first is made, since its instance would be active at the others.
     """
-    last = runtime.read(Session.last_started, rule.start or "", _instance_id(name, 0), _instance_id(name, moments[0]))
+    last = runtime.read(timetable.last_started, rule.start or "", _instance_id(name, 0), _instance_id(name, moments[0]))
     if last is None or last[1] != "active":
         return moments[:1]
     logger.warning("Schedule %r skips %s, since instance %r is still active", name, iso(moments[0]), last[0])
@@ -79,7 +78,7 @@ class _Due:
     """The firings that one schedule has due, and where it moves after them."""
 
     firings: list[_Firing]
-    move: ScheduleMove
+    move: Move
 
     @staticmethod
     def of(runtime: Runtime, found: Found, now: int) -> "_Due":
@@ -93,7 +92,7 @@ class _Due:
         firings = [_firing(runtime, name, rule, at) for at in moments]
         for _, _, request in firings:
             request.waits_for_locks, request.precondition = False, Precondition("schedule", name, str(first))
-        return _Due(firings, ScheduleMove(name, first, body, following, replace(rule, leased_until=None).text()))
+        return _Due(firings, Move(name, first, body, following, replace(rule, leased_until=None).text()))
 
     @property
     def is_leased(self) -> bool:
@@ -109,11 +108,13 @@ def fire(runtime: Runtime, charts: list[str], slots: Slots) -> bool:
     now, is_complete = runtime.now(), True
     if "" in charts:
         is_complete = held_events.check(runtime, slots, partial(_commit, runtime.committer), now)
+        while not slots.is_stopping and runtime.read(progress.expire_some, now):
+            pass
     for chart in charts:
         after, is_safe = (-MAX_NUMBER, ""), not (chart and may_kill(runtime.catalog.named(chart)))
-        while not slots.is_stopping and (found := runtime.read(Session.due_schedules, chart, now, after, _AT_ONCE)):
+        while not slots.is_stopping and (found := runtime.read(timetable.due, chart, now, after, _AT_ONCE)):
             is_complete &= (_fire_page if is_safe else _fire_leased)(runtime, slots, found, now)
-            after = (found[-1][1], found[-1][0])
+            after = (found[-1].due, found[-1].name)
     return is_complete
 
 
@@ -124,7 +125,7 @@ def _fire_leased(runtime: Runtime, slots: Slots, found: list[Found], now: int) -
         leased = runtime.read(_lease, runtime.settings, group)
         return len(leased) if _fire_page(runtime, slots, leased, now) else 0
 
-    rules = {each: Rule.parse(each[2]) for each in found}
+    rules = {each: Rule.parse(each.body) for each in found}
     fresh = [each for each, rule in rules.items() if rule.leased_until is None]
     fired = fire_all(fresh) if fresh else 0
     for each, rule in rules.items():
@@ -139,9 +140,9 @@ def _lease(session: Session, settings: Settings, group: list[Found]) -> list[Fou
     for name, due, body in group:
         rule = Rule.parse(body)
         leased = replace(rule, leased_until=until, losses=0 if rule.leased_until is None else rule.losses + 1)
-        moves.append(ScheduleMove(name, due, body, due, leased.text()))
-    taken = session.move_schedules(moves)
-    return [(each.name, each.due, each.next_body) for each in moves if each.name in taken]
+        moves.append(Move(name, due, body, due, leased.text()))
+    taken = timetable.move(session, moves)
+    return [Found(each.name, each.due, each.next_body) for each in moves if each.name in taken]
 
 
 def _fire_page(runtime: Runtime, slots: Slots, found: list[Found], now: int) -> bool:
@@ -178,7 +179,7 @@ def _settle(runtime: Runtime, dues: list[_Due]) -> bool:
             moves.append(due.move._replace(next_due=due.move.due))
     dead_letters.add(runtime, undeliverable)
     if moves:
-        runtime.read(lambda session: session.move_schedules(moves))
+        runtime.read(timetable.move, moves)
     return is_complete
 
 

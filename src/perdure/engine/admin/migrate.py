@@ -47,7 +47,7 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
     def examine(session: Session, report: Report, row: Row) -> list[str]:
         definition = runtime.catalog.get(session, row.definition)
         migrating.fitted(LoadedInstance(Pages(session, row), definition, runtime.settings, now), machine, migration)
-        moments = journal.replay(session, runtime.catalog, row.id, 1, row.version) if replay else ()
+        moments = journal.replay_all(session, runtime.catalog, row) if replay else ()
         if difference := _divergence(iter(moments), row.definition, machine, migration):
             report.divergences[row.id] = difference
         return []

@@ -20,6 +20,7 @@ from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, instance_key, page_bounds
 from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
+from perdure.engine.store import timetable
 from perdure.engine.store.base import Session
 from perdure.errors import DataError, UsageError
 
@@ -106,13 +107,13 @@ def _record_of(name: str, due: int, body: str) -> Schedule:
 def select(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
     """Check a caller's arguments, and give the query."""
     start, count = page_bounds(after, limit)
-    return lambda session: starmap(_record_of, session.schedules(start, count))
+    return lambda session: starmap(_record_of, timetable.following(session, start, count))
 
 
 def _set(runtime: Runtime, name: str, rule: Rule, find_due: Callable[[Session, int], int]) -> Schedule:
     def put(session: Session) -> Schedule:
         due = find_due(session, runtime.settings.now(session))
-        session.put_schedule(name, rule.start or "", due, rule.text())
+        timetable.put(session, name, rule.start or "", due, rule.text())
         return _record_of(name, due, rule.text())
 
     if len(name) > MAX_NAME_LENGTH:
@@ -222,11 +223,11 @@ class ScheduleCalls:
             )
 
         def find_due(session: Session, now: int) -> int:
-            due, stored = next(firings(rule.cron, rule.timezone, now), None), session.schedule(key)
+            due, stored = next(firings(rule.cron, rule.timezone, now), None), timetable.find(session, key)
             if due is None:
                 raise DataError(f"the cron expression {rule.cron!r} never fires")
-            if stored and (old := Rule.parse(stored[2])).cron == rule.cron and old.timezone == rule.timezone:
-                due, rule.leased_until, rule.losses = stored[1], old.leased_until, old.losses
+            if stored and (old := Rule.parse(stored.body)).cron == rule.cron and old.timezone == rule.timezone:
+                due, rule.leased_until, rule.losses = stored.due, old.leased_until, old.losses
             return due
 
         return _set(runtime, key, rule, find_due)
@@ -252,4 +253,4 @@ class ScheduleCalls:
             Whether there was one.
         """
         key = identifier(name, "a schedule's name")
-        return self._runtime.on(connection).read(lambda session: session.remove_schedule(key))
+        return self._runtime.on(connection).read(timetable.remove, key)

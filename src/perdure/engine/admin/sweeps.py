@@ -1,14 +1,10 @@
-"""Going through many instances a page at a time, to examine, change or purge them."""
+"""Going through many instances a page at a time, to examine or change them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from perdure.core.machine import Machine
-from perdure.engine.arguments import chart_id, identifier
 from perdure.engine.commit.requests import Operation
-from perdure.engine.instance import codec
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import consistently
 from perdure.engine.queries import listing
@@ -100,34 +96,3 @@ def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[Loa
         tally(report, {each.instance: [str(each.error)] if each.error else [] for each in tried})
         after = found[-1].cursor
     return report
-
-
-def _is_busy(row: Row) -> bool:
-    agenda = codec.decode(row)
-    return bool(agenda.has_effects or agenda.actors or agenda.inbox or agenda.incidents) or row.wake_at is not None
-
-
-def _idle(session: Session, rows: list[Row]) -> list[Row]:
-    # A parent that repeats its start of a child has to find that child.
-    parents = session.load_all({row.parent for row in rows if row.parent})
-    starting = {row.id for row in parents if codec.decode(row).has_effects}
-    return [row for row in rows if row.parent not in starting and not _is_busy(row)]
-
-
-def purge(runtime: Runtime, age: int, chart: str | Machine | None) -> int:
-    """A parent goes only after its children. If its id were started again, it would take them for its own."""
-    id = None if chart is None else identifier(chart_id(chart), "chart")
-    finished = Scan(finished_by=runtime.now() - age)
-
-    def sweep(scan: Scan) -> int:
-        return sum(remove(runtime.read(_idle, rows)) for rows in pages_of(runtime, scan))
-
-    def remove(rows: list[Row]) -> int:
-        if not rows:
-            return 0
-        ids = tuple(row.id for row in rows)
-        children = sweep(replace(finished, parents=ids)) if runtime.read(scans.having_children, ids) else 0
-        kept = runtime.read(scans.having_children, ids)
-        return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
-
-    return sweep(replace(finished, chart=id))

@@ -16,8 +16,8 @@ from perdure.engine.runtime import Runtime
 from perdure.engine.store import tables
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import PAGE_BYTES, Row, first_revision
-from perdure.engine.store.schema import MIGRATIONS, NUMBERS, OPTIONAL
-from perdure.engine.store.tables import ALL_TABLES, JSON_COLUMNS, ROWS_A_STATEMENT
+from perdure.engine.store.schema import ALL_TABLES, CONTEXT_PAGES, JSON_COLUMNS, MIGRATIONS, NUMBERS, OPTIONAL
+from perdure.engine.store.tables import ROWS_A_STATEMENT
 from perdure.errors import DataError, UsageError
 
 
@@ -48,7 +48,8 @@ def _records(lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
             yield number, record if isinstance(record, dict) else {}
 
 
-def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
+def _row(session: Session, number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
+    """It is encrypted as this engine would write it, whatever it was before."""
     table = record.get("table")
     columns = ALL_TABLES[table][0] if isinstance(table, str) and table in ALL_TABLES else ()
     if not columns or record.keys() != {"table", *columns}:
@@ -59,12 +60,15 @@ def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         is_text = isinstance(value, str) and "\0" not in value and is_unicode(value)
         if not ((is_number if name in NUMBERS else is_text) or (value is None and name in OPTIONAL)):
             raise DataError(f"line {number} has an unfit value for {name!r}")
-        if name in JSON_COLUMNS and value:
-            try:
-                for part in value.split("\n"):
-                    loads(part.removeprefix(REFERS))
-            except (ValueError, RecursionError):
-                raise DataError(f"line {number} is damaged: its {name} is not JSON") from None
+    table = str(table)
+    record = dict(zip(columns, session.store.cipher.decrypt(table, tuple(map(record.get, columns))), strict=True))
+    # The pages of a large context are JSON only together, and its row has their digest.
+    for name in () if record.get("spool") == CONTEXT_PAGES else JSON_COLUMNS.intersection(columns):
+        try:
+            for part in record[name].split("\n") if record[name] else ():
+                loads(part.removeprefix(REFERS))
+        except (ValueError, RecursionError):
+            raise DataError(f"line {number} is damaged: its {name} is not JSON") from None
     if table == "definitions" and hash_of(record["body"]) != record["hash"]:
         raise DataError(f"line {number} is damaged: the chart does not match its hash")
     if table == "instances":
@@ -72,7 +76,7 @@ def _row(number: int, record: dict[str, Any]) -> tuple[str, tuple[Any, ...]]:
         record["agenda"] = _with_void_leases(number, Row._make(record[name] for name in columns))
     elif table == "permits":
         record["lease"] = _void(record["lease"])
-    return str(table), tuple(record[name] for name in columns)
+    return table, session.encrypted(table, tuple(record.values()))
 
 
 def _void(lease: str) -> str:
@@ -109,7 +113,7 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
         session.lock_name("import")
         table, rows, size, count, instances = "", list[tuple[Any, ...]](), 0, 0, 0
         for number, record in records:
-            following, row = ("", ()) if record.keys() == {"rows"} else _row(number, record)
+            following, row = ("", ()) if record.keys() == {"rows"} else _row(session, number, record)
             if rows and (following != table or len(rows) >= ROWS_A_STATEMENT or size >= PAGE_BYTES):
                 _insert(session, table, rows)
                 rows, size = [], 0

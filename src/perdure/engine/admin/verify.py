@@ -6,8 +6,8 @@ from perdure.chart.data import dumps
 from perdure.core.snapshot import Snapshot, frame
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of
 from perdure.engine.arguments import instance_key
-from perdure.engine.instance import correlation, entries, journal, snapshots, views
-from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
+from perdure.engine.instance import contexts, correlation, entries, journal, snapshots, views
+from perdure.engine.instance.pages import OvertakenError, Pages
 from perdure.engine.instance.rows import place_of
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import Report
@@ -17,6 +17,7 @@ from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError
 from perdure.engine.store.rows import Change, Race, Row
 from perdure.engine.store.scans import Scan
+from perdure.engine.store.schema import CONTEXT_PAGES
 from perdure.errors import ConflictError
 
 _MAX_CONFLICTS = 20
@@ -47,7 +48,7 @@ def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Repor
     def examine(session: Session, report: Report, row: Row) -> list[str]:
         # The pages are read first, since a commit may remove them at any time.
         stored = _text(views.snapshot_of(session, runtime.catalog, row))
-        for moment in journal.replay(session, runtime.catalog, row.id, 1, row.version):
+        for moment in journal.replay_all(session, runtime.catalog, row):
             checkpoint = moment.detail.checkpoint
             fits_checkpoint = not checkpoint or dumps(checkpoint[1:]) == _text(moment.snapshot)
             if moment.snapshot.state != moment.entry.state or not fits_checkpoint:
@@ -76,10 +77,10 @@ def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
     """Store a snapshot afresh, trusting nothing that the row says about its pages."""
     pages = Pages(session, row._replace(frame="", context=""))
     for group, number in session.page_keys(row.id):
-        if group == snapshots.LEDGER or group.startswith(REFERS):
+        if group in (snapshots.LEDGER, CONTEXT_PAGES):
             pages.remove(group, number)
     frame = snapshots.write_frame(pages, snapshot, None, 0)
-    context = snapshots.write_context(pages, snapshot, dumps(snapshot.context))
+    context = contexts.write(pages, snapshot.context, dumps(snapshot.context))
     change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1))
     change.added += entries.added(row.id, entries.field_values(snapshot))
     if missing := _missing_keys(session, row.id, snapshot):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from perdure.core.configuration import Configuration
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
 from perdure.engine.commit import held
@@ -38,6 +39,10 @@ from perdure.processes import exit_if_forked
 _SET_ASIDE = 60_000
 _MAX_WAITS_FOR_KEY = 5
 _BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
+
+
+def _blank(configuration: Configuration) -> Stored:
+    return Stored(Snapshot(configuration, {}, Ledger()), 0, 0)
 
 
 def _apply_held_events(instance: LoadedInstance, requests: Sequence[Request]) -> None:
@@ -256,9 +261,6 @@ class Commit:
     def _create(self, id: str, creation: NewInstance | None, trace: str | None) -> LoadedInstance:
         assert creation
         machine, now = creation.machine, self.now
-        input = creation.input if creation.is_checked else machine.accept_input(creation.input)
-        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps)
-        self.catalog.store(self.session, machine)
         row = _BLANK_ROW._replace(
             id=id,
             chart=machine.id,
@@ -270,7 +272,15 @@ class Commit:
             updated_at=now,
             revision=first_revision(),
         )
-        instance = self._load(row, Definition(machine), Stored(Snapshot(step.configuration, {}, Ledger()), 0, 0))
+        if creation.fork:
+            past, begin = creation.fork
+            definition = self.catalog.get(self.session, past.definition)
+            begin(instance := self._load(row, definition, _blank(past.snapshot.configuration)))
+            return instance
+        input = creation.input if creation.is_checked else machine.accept_input(creation.input)
+        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps)
+        self.catalog.store(self.session, machine)
+        instance = self._load(row, Definition(machine), _blank(step.configuration))
         instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
         instance.agenda.inherited_rank = creation.rank
         instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))

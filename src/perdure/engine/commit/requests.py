@@ -17,7 +17,7 @@ from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
 from perdure.durable.attempts import AttemptOutcome
 from perdure.engine.instance import correlation, family, leases, ordering, transitions
-from perdure.engine.instance.journal import Detail
+from perdure.engine.instance.journal import Detail, Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.rows import add_key
 from perdure.engine.records import Key, Outcome, Receipt
@@ -50,6 +50,8 @@ class NewInstance:
     is_checked: bool = True
     # What a child inherits.
     rank: Rank | None = None
+    # For a fork: the moment that it begins at, and what makes that its first version.
+    fork: tuple[Moment, Callable[[LoadedInstance], None]] | None = None
 
 
 class Request:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from perdure.chart.data import dumps, loads
 from perdure.core.effects import StartActor
+from perdure.engine.instance import steps
 from perdure.engine.instance.pages import Pages
 from perdure.engine.instance.tasks import StoredTask, TaskEncoder, decode_tasks
 from perdure.engine.store.base import Session
@@ -65,7 +66,7 @@ class Actors:
 
     def __delitem__(self, token: int) -> None:
         if self.get(token):
-            del self.loaded[token]
+            steps.drop(self.pages, self.loaded.pop(token))
 
     def get(self, token: int) -> StoredTask | None:
         if token not in self.loaded and token // BLOCK_SIZE in self.parked:

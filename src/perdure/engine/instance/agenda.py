@@ -7,6 +7,7 @@ from perdure.chart.data import Event
 from perdure.chart.rank import Rank
 from perdure.durable.agenda import Agenda, Arrival
 from perdure.durable.attempts import Fault
+from perdure.engine.instance import steps
 from perdure.engine.instance.actors import Actors
 from perdure.engine.instance.paged_queue import PagedQueue
 from perdure.engine.instance.series import Series
@@ -56,9 +57,19 @@ class TransitionLease(NamedTuple):
     version: int
 
 
+class TaskQueue(PagedQueue[StoredTask]):
+    __slots__ = ()
+
+    def popleft(self) -> StoredTask:
+        task = super().popleft()
+        if task.steps or task.reported:
+            steps.drop(self.pages, task)
+        return task
+
+
 @dataclass(slots=True, kw_only=True)
 class StoredAgenda(Agenda[StoredTask]):
-    queue: PagedQueue[StoredTask]
+    queue: TaskQueue
     actors: Actors
     inbox: PagedQueue[Arrival]
     # The large contexts and events of the pending effects.
@@ -76,6 +87,8 @@ class StoredAgenda(Agenda[StoredTask]):
     inherited_rank: Rank | None = None
     # Its rows in the table `waits`: when each flow is due.
     waits: dict[str, int] | None = None
+    # How many items of progress it has had. It is kept while there are tasks, since new ones come with a new version.
+    progress_count: int = 0
 
     @property
     def incident(self) -> OpenIncident | None:

@@ -8,11 +8,12 @@ from perdure.durable.agenda import Arrival, Parent
 from perdure.durable.attempts import Fault
 from perdure.engine.instance import paged_queue, tasks
 from perdure.engine.instance.actors import Actors, Need, Summary, token_of
-from perdure.engine.instance.agenda import OpenIncident, Sequence, StoredAgenda, TransitionLease
+from perdure.engine.instance.agenda import OpenIncident, Sequence, StoredAgenda, TaskQueue, TransitionLease
 from perdure.engine.instance.paged_queue import PagedQueue
 from perdure.engine.instance.pages import REFERS, Pages
 from perdure.engine.instance.series import Series
 from perdure.engine.instance.tasks import TaskEncoder, decode_tasks
+from perdure.engine.store.encryption import ENCRYPTED, unreadable
 from perdure.engine.store.rows import Row
 
 Data = dict[str, Any]
@@ -71,10 +72,12 @@ def _decode_sequence(data: Data) -> Sequence:
 
 def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
     """Nothing is read from pages until a loaded instance says where they are. `context` is the instance's own."""
-    queue, inbox = PagedQueue("line", decode_tasks), PagedQueue("inbox", _decode_arrivals)
+    queue, inbox = TaskQueue("line", decode_tasks), PagedQueue("inbox", _decode_arrivals)
     agenda = StoredAgenda(queue=queue, actors=Actors(), inbox=inbox, scopes=Series("scopes"))
     if not row.agenda:
         return agenda
+    if row.agenda[0] == ENCRYPTED:
+        raise unreadable(f"instance {row.id!r}")
     data = loads(row.agenda.removeprefix(REFERS))
     queue.first, queue.end, inbox.first, inbox.end = data.get("pages", (0, 0, 0, 0))
     if "line" in data:
@@ -100,9 +103,16 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
     agenda.sequences = {source: _decode_sequence(each) for source, each in data.get("sequences", {}).items()}
     agenda.timestamps, agenda.is_paused = data.get("timestamps", {}), "paused" in data
     agenda.discarded_through, agenda.waits = data.get("discarded"), data.get("waits")
+    agenda.progress_count = data.get("progress", 0)
     if "rank" in data:
         agenda.inherited_rank = Rank._make(data["rank"])
     return agenda
+
+
+def delivery_leases(text: str) -> list[str]:
+    """The name of the lease on the queue of an agenda, if it has one. Messages are delivered under that lease."""
+    queue = decode_tasks(loads(text.removeprefix(REFERS)).get("line", [[]]))
+    return [task.lease.name for task in queue if task.lease]
 
 
 def encode(agenda: StoredAgenda, pages: Pages, context: dict[str, Any], context_size: int) -> str | None:
@@ -164,6 +174,8 @@ def _text(agenda: StoredAgenda, encoder: TaskEncoder) -> str | None:
     if agenda.timestamps or agenda.is_paused or agenda.transition_lease or agenda.discarded_through is not None:
         data |= present(timestamps=agenda.timestamps or None, paused=agenda.is_paused or None)
         data |= present(transition_lease=agenda.transition_lease, discarded=agenda.discarded_through)
+    if agenda.progress_count and (queue.front or actors):
+        data["progress"] = agenda.progress_count
     if agenda.waits or agenda.inherited_rank:
         data |= present(waits=agenda.waits, rank=agenda.inherited_rank)
     return (REFERS if actors.parked or agenda.scopes.head else "") + dumps(data) if data else None

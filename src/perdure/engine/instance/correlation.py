@@ -18,10 +18,10 @@ def digest_of(key: Key, event_id: str | None = None) -> str:
     return digest(dumps([key.chart, key.name, key.value, event_id]))
 
 
-def keys_of(snapshot: Snapshot) -> dict[str, Key]:
+def keys_of(snapshot: Snapshot, even_if_finished: bool = False) -> dict[str, Key]:
     """By digest. Null and empty text are no key, and an instance that has finished has none."""
     chart = snapshot.configuration.chart
-    declared = chart.correlation_keys.items() if snapshot.status == "active" else ()
+    declared = chart.correlation_keys.items() if snapshot.status == "active" or even_if_finished else ()
     values = ((name, expression.read(snapshot.context)) for name, expression in declared)
     found = (Key(chart.id, name, key_text(value)) for name, value in values if value not in (None, ""))
     return {digest_of(key): key for key in found}

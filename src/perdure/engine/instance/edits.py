@@ -1,5 +1,7 @@
 """An operator's changes to a snapshot. Each is a journal entry with a checkpoint, so a replay needs no code."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, check, dumps
@@ -10,10 +12,16 @@ from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.engine.instance import journal
 from perdure.engine.instance.catalog import Catalog
-from perdure.engine.instance.journal import Detail
+from perdure.engine.instance.journal import Detail, Moment
 from perdure.engine.instance.loaded import LoadedInstance
+from perdure.engine.instance.snapshots import row_of
 from perdure.engine.instance.tasks import StoredTask
+from perdure.engine.store.base import Session
 from perdure.errors import UsageError
+
+# By id, as a ledger has them.
+Actors = dict[str, dict[str, Any]]
+Starts = dict[int, StartActor]
 
 
 def draft(instance: LoadedInstance, snapshot: Snapshot, type: str) -> Step:
@@ -48,19 +56,25 @@ def pause(instance: LoadedInstance, is_paused: bool) -> None:
         instance.add_entry("operator", dumps({"type": "perdure.pause" if is_paused else "perdure.resume"}), Detail())
 
 
-def edit(
-    instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str, expected_version: int | None
-) -> None:
-    instance.expect_version(expected_version)
-    old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
+def _change_context(instance: LoadedInstance, step: Step, fields: dict[str, Any], drop: list[str]) -> dict[str, Any]:
+    """The result shares with the old context the fields that have not changed."""
+    old, model = step.context, instance.machine.context_model
     context = {key: value for key, value in (old | fields).items() if key not in drop}
-    model = instance.machine.context_model
     if instance.machine.is_typed and model:
         context = typed_edit(model, context, old, fields, drop)
     else:
         validate_context(model, context, old)
     step.context = check(context, "context", MAX_SNAPSHOT_SIZE - instance.frame_size)
     instance.machine.program.conclude(step, old)
+    return context
+
+
+def edit(
+    instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str, expected_version: int | None
+) -> None:
+    instance.expect_version(expected_version)
+    old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
+    context = _change_context(instance, step, fields, drop)
     before = {key: old[key] for key in old if key in fields or key in drop or old[key] is not context.get(key)}
     adopt(instance, step, {"type": "perdure.edit", "reason": reason, "before": before, "after": fields}, [])
 
@@ -83,9 +97,59 @@ def _would_be_orphan(instance: LoadedInstance, catalog: Catalog) -> bool:
     return not starts[token].effect.detached
 
 
-def _was_migrated(instance: LoadedInstance, after: int, last: int) -> bool:
-    entries = journal.entries(instance.session, instance.id, after, last - after)
-    return any(entry.outcome == "operator" and entry.event["type"] == "perdure.migrate" for entry, *_ in entries)
+def _starts(session: Session, catalog: Catalog, id: str, past: Moment, actors: Actors, may_restart: bool) -> Starts:
+    """By token, the effects that started actors which ran at a past moment and are to run again."""
+    version = past.entry.version
+    if actors and not may_restart:
+        names = ", ".join(map(repr, list(actors)[:5]))
+        raise UsageError(
+            f"at version {version} it ran {names}, which would be done again; pass restart_actors to allow that"
+        )
+    starts = journal.starts_of(session, catalog, id, version, {actor["token"] for actor in actors.values()})
+    first = min((each.version for each in starts.values()), default=version)
+    since = journal.entries(session, id, first, version - first) if past.machine.chart.context_model == TYPED else ()
+    if any(entry.outcome == "operator" and entry.event["type"] == "perdure.migrate" for entry, *_ in since):
+        raise UsageError(
+            f"at version {version} it ran an actor that has the context from before a migration; "
+            "go back to a version before that migration, and migrate again"
+        )
+    return {token: each.effect for token, each in starts.items()}
+
+
+def _restart(step: Step, actors: Actors, starts: Starts) -> list[StartActor]:
+    started = []
+    for id, actor in actors.items():
+        token = step.token()
+        step.ledger.actors[id] = {**{key: value for key, value in actor.items() if key != "was"}, "token": token}
+        started.append(replace(starts[actor["token"]], id=id, token=token))
+    step.effects += started
+    return started
+
+
+def forking(
+    session: Session, catalog: Catalog, id: str, version: int | None, fields: dict[str, Any], restart_actors: bool
+) -> tuple[Moment, Callable[[LoadedInstance], None]]:
+    """A past moment of an instance, and what gives that moment to a new one as its first version."""
+    latest = row_of(session, id).version
+    if (version := version or latest) > latest:
+        raise UsageError(f"instance {id!r} has the versions 1 to {latest}, not {version}")
+    past = journal.moment_at(session, catalog, id, version)
+    actors = past.snapshot.ledger.actors
+    starts = _starts(session, catalog, id, past, actors, restart_actors)
+
+    def begin(instance: LoadedInstance) -> None:
+        step = draft(instance, past.snapshot, "perdure.fork")
+        ledger = step.own()
+        # The original sends these, or has sent them.
+        for key in [key for key, timer in ledger.timers.items() if timer.get("to") in ("parent", "instance")]:
+            del ledger.timers[key]
+        started = _restart(step, actors, starts)
+        if fields:
+            _change_context(instance, step, fields, [])
+        step.ledger.seal()
+        adopt(instance, step, {"type": "perdure.fork", "from": id, "at": version, "fields": fields}, started)
+
+    return past, begin
 
 
 def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_actors: bool) -> None:
@@ -111,30 +175,12 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     ledger = step.ledger
     live = {actor["token"]: (id, actor) for id, actor in current.actors.items()}
     ended = {id: actor for id, actor in ledger.actors.items() if actor["token"] not in live}
-    if ended and not restart_actors:
-        names = ", ".join(map(repr, list(ended)[:5]))
-        raise UsageError(
-            f"at version {version} it ran {names}, which would be done again; pass restart_actors to allow that"
-        )
+    starts = _starts(instance.session, catalog, instance.id, past, ended, restart_actors)
     kept = {actor["token"] for actor in ledger.actors.values()}
     for token, (id, actor) in live.items():
         if token not in kept and "detached" not in actor:
             step.effects.append(StopActor(actor.get("was", id), token, actor["src"], "settle" in actor))
-    tokens = {actor["token"] for actor in ended.values()}
-    starts = journal.starts_of(instance.session, catalog, instance.id, version, tokens)
-    first_start = min((each.version for each in starts.values()), default=version)
-    if past.snapshot.configuration.chart.context_model == TYPED and _was_migrated(instance, first_start, version):
-        raise UsageError(
-            f"at version {version} it ran an actor that has the context from before a migration; "
-            "roll back to a version before that migration, and migrate again"
-        )
-    started = []
-    for id, actor in ended.items():
-        start, token = starts[actor["token"]].effect, step.token()
-        ledger.actors[id] = {**{key: value for key, value in actor.items() if key != "was"}, "token": token}
-        start.id, start.token = id, token
-        started.append(start)
-    step.effects += started
+    started = _restart(step, ended, starts)
     for key in _sent_since(instance, version, ledger.timers):
         del ledger.timers[key]
     ledger.seal()

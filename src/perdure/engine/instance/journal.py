@@ -14,11 +14,13 @@ from perdure.core.machine import Machine
 from perdure.core.restore import thaw
 from perdure.core.snapshot import Snapshot
 from perdure.engine.arguments import instance_key, whole
+from perdure.engine.instance import answers
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import EntryOutcome, JournalEntry
 from perdure.engine.store.base import Session
-from perdure.errors import StoreError
+from perdure.engine.store.rows import Row
+from perdure.errors import StoreError, UsageError
 
 CHECKPOINT_INTERVAL = 100
 # A snapshot has a checkpoint half as often each time that its size doubles from here, so that they cost no more.
@@ -46,6 +48,8 @@ class Detail:
     definition: str | None = None
     started: Sequence[dict[str, Any]] = ()
     checkpoint: Checkpoint | None = None
+    # In place of `answers`, the same in the form of `answers.py`. Release 0.1.0 then finds none, and fails.
+    differences: Sequence[Any] = ()
 
     def text(self) -> str:
         values = _VALUES(self)
@@ -53,12 +57,15 @@ class Detail:
 
     @staticmethod
     def parse(text: str) -> "Detail":
-        event_id, answers, offered, emitted, definition, started, checkpoint = map(loads(text or "{}").get, _KEYS)
-        checkpoint = checkpoint and Checkpoint._make(checkpoint)
-        return Detail(event_id, answers or (), offered, emitted or (), definition, started or (), checkpoint)
+        stored = loads(text or "{}")
+        detail = Detail(
+            **{field.name: stored[key] for field, key in zip(fields(Detail), _KEYS, strict=True) if key in stored}
+        )
+        detail.checkpoint = detail.checkpoint and Checkpoint._make(detail.checkpoint)
+        return detail
 
 
-_KEYS = ("id", "answers", "offered", "emitted", "definition", "started", "checkpoint")
+_KEYS = ("id", "answers", "offered", "emitted", "definition", "started", "checkpoint", "differences")
 _VALUES = attrgetter(*(each.name for each in fields(Detail)))
 
 
@@ -112,34 +119,46 @@ def history(id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[Jou
     return query
 
 
-def _recalling(answers: Sequence[Any], asked: list[tuple[str, Any]]) -> Callable[[str], Any]:
+def _recalling(given: Sequence[Any], asked: list[tuple[str, Any]]) -> Callable[[str], Any]:
     def recall(name: str) -> Any:
-        asked.append((name, answers[len(asked)]))
+        asked.append((name, given[len(asked)]))
         return asked[-1][1]
 
     return recall
+
+
+def first_version(session: Session, id: str) -> int:
+    """Where the journal begins. One that was trimmed begins with a checkpoint."""
+    return next((each.entry.version for each in entries(session, id, 0, 1) if each.detail.checkpoint), 1)
 
 
 def _checkpoint_before(session: Session, id: str, version: int) -> int:
     """A large snapshot has checkpoints only at multiples of twice the interval, or of four times, and so on."""
     interval = CHECKPOINT_INTERVAL
     while candidate := version - version % interval:
-        if any(each.detail.checkpoint for each in entries(session, id, candidate - 1, 1)):
+        if any(it.entry.version == candidate and it.detail.checkpoint for it in entries(session, id, candidate - 1, 1)):
             return candidate
         while candidate % interval == 0:
             interval *= 2
-    return 1
+    if (first := first_version(session, id)) > version:
+        raise UsageError(f"the journal of instance {id!r} was trimmed to version {first}, and {version} is needed")
+    return first
+
+
+def replay_all(session: Session, catalog: Catalog, row: Row) -> Iterator[Moment]:
+    return replay(session, catalog, row.id, first_version(session, row.id), row.version)
 
 
 def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -> Iterator[Moment]:
     """Each version up to `last`, from the last checkpoint that is not after `first`."""
     after = _checkpoint_before(session, id, first) - 1
-    moment = None
+    moment: Moment | None = None
     for expected, (entry, event, detail) in enumerate(entries(session, id, after, last - after), after + 1):
         if entry.version != expected:
             break
         asked: list[tuple[str, Any]] = []
-        recall, effects = _recalling(detail.answers, asked), list[Effect]()
+        given = answers.restored(detail.differences, moment.snapshot.context) if moment else ()
+        recall, effects = _recalling(given or detail.answers, asked), list[Effect]()
         if detail.checkpoint and (moment is None or entry.outcome == "operator"):
             definition, frame, context = detail.checkpoint
             machine = catalog.get(session, definition).machine

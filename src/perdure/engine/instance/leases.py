@@ -21,6 +21,15 @@ def leased_tasks(instance: LoadedInstance) -> list[StoredTask]:
     return leased + [task for task in actors.values() if task.lease] if actors else leased
 
 
+def task_under(instance: LoadedInstance, lease: str, task_id: str) -> StoredTask | None:
+    """The task, if that lease still covers it. The end of an earlier task under the lease may be yet to come."""
+    for first in leased_tasks(instance):
+        if first.lease and first.lease.name == lease:
+            covered = instance.agenda.queue.front[: first.lease.span] if first.lease.span > 1 else [first]
+            return next((task for task in covered if task.id == task_id), None)
+    return None
+
+
 def begin(task: StoredTask, lease: Lease) -> None:
     task.lease = lease
     rules.attempt_began(task)

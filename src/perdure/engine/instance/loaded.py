@@ -13,7 +13,7 @@ from perdure.core.step import Scratch, Step
 from perdure.durable import rules
 from perdure.durable.agenda import Command, Verb, Work
 from perdure.durable.attempts import Fault
-from perdure.engine.instance import codec, correlation, entries, journal, snapshots
+from perdure.engine.instance import answers, codec, correlation, entries, journal, snapshots
 from perdure.engine.instance.agenda import OpenIncident, StoredAgenda
 from perdure.engine.instance.catalog import Definition
 from perdure.engine.instance.faults import StoredLetter, letter_id
@@ -188,6 +188,7 @@ class LoadedInstance:
         before, snapshot, text = self.snapshot, step.snapshot, dumps(event)
         may_take = self.machine.chart.correlation_keys and (snapshot.context is not before.context or not self.version)
         new_keys = self.keys_taken_by(snapshot) if may_take else None
+        is_large = self.context_size >= answers.MIN_CONTEXT_SIZE
         self._measure(step, snapshot, len(text))
         self.snapshot = snapshot
         if new_keys:
@@ -197,6 +198,9 @@ class LoadedInstance:
         rules.record(self, step, self.version)
         detail.emitted = [effect.event for effect in step.effects if effect.__class__ is Emit]
         detail.answers, detail.offered = step.answers or [], step.offered
+        if is_large and detail.answers:
+            detail.differences = answers.as_differences(detail.answers, before.context, snapshot.context)
+            detail.answers = () if detail.differences else detail.answers
         if snapshot.configuration is not before.configuration or snapshot.ledger.status != before.ledger.status:
             self.entered_at = self.time
             if snapshot.configuration.lasting or before.configuration.lasting:

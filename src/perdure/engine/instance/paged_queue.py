@@ -59,7 +59,8 @@ class PagedQueue(Generic[Item]):
         return item
 
     def take_all(self) -> list[Item]:
-        return [self.popleft() for _ in range(len(self))]
+        """For a caller that is to put them back."""
+        return [PagedQueue.popleft(self) for _ in range(len(self))]
 
     def _refill(self) -> None:
         if self.first < self.end:

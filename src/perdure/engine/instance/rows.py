@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from perdure.durable.ids import digest
-from perdure.engine.instance import codec, correlation, entries, snapshots
+from perdure.engine.instance import codec, contexts, correlation, entries, snapshots
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, Change, Race, Row
 
@@ -74,10 +74,10 @@ def change_of(instance: LoadedInstance, plan: Plan) -> Change | None:
         change = Change(_new(Row, row[:FIRST_PLAN] + pending), instance.added, instance.removed, is_light=True)
     else:
         status, state, text = snapshot.ledger.status, snapshot.configuration.text, instance.context_text
-        if text is None and len(row.context) > snapshots.MAX_IN_ROW:
+        if text is None and len(row.context) > contexts.MAX_IN_ROW:
             text = row.context  # format 1 kept a context of any size in its row
         frame = snapshots.write_frame(pages, snapshot, instance.loaded.ledger, instance.frame_size)
-        context = row.context if text is None else snapshots.write_context(pages, snapshot, text)
+        context = row.context if text is None else contexts.write(pages, snapshot.context, text)
         place, chart = place_of(instance.hash, status, state), instance.machine.chart
         if (snapshot.configuration.lasting or instance.state_times is not None) and _write_state_times(instance):
             place = -place

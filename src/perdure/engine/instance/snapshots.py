@@ -1,23 +1,24 @@
 """A snapshot as the two texts of a row, with its large parts in pages so that they are written only when they change.
 
 `frame` is a line of JSON for the state's value and, unless the ledger is blank, a line for that. A large ledger is a
-series, and its line says where. A large context is one page, kept whole for the SQL view, and `context` names it.
+series, and its line says where. A large context is in the pages that `contexts.py` describes.
 """
 
-import secrets
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 from perdure.chart.data import dumps, loads
 from perdure.core.machine import Machine
 from perdure.core.snapshot import LEDGER_DEFAULTS, Ledger, Snapshot, ledger_data
-from perdure.engine.instance.pages import REFERS, Cached, OvertakenError, Pages
+from perdure.engine.instance import contexts
+from perdure.engine.instance.contexts import MAX_IN_ROW
+from perdure.engine.instance.pages import REFERS, OvertakenError, Pages
 from perdure.engine.instance.series import Series
 from perdure.engine.store.base import Session
+from perdure.engine.store.encryption import ENCRYPTED, unreadable
 from perdure.engine.store.rows import Row
 from perdure.errors import ConflictError, InstanceNotFoundError
 
-MAX_IN_ROW = 32_000
 LEDGER = "ledger"
 # It can be shared, since a step changes only a draft of its own.
 _BLANK = Ledger()
@@ -38,6 +39,8 @@ def read(pages: Pages, machine: Machine) -> Stored:
     row, ledger = pages.row, _BLANK
     value, _, line = row.frame.partition("\n")
     frame_size = len(row.frame)
+    if row.context[:1] == ENCRYPTED or line[:1] == ENCRYPTED:
+        raise unreadable(f"instance {row.id!r}")
     if line:
         if line[0] == REFERS:
             series, frame_size = _series(line)
@@ -46,36 +49,17 @@ def read(pages: Pages, machine: Machine) -> Stored:
         else:
             ledger = Ledger(**loads(line))
         ledger.seal()
-    context = _context(pages) if row.context[:1] == REFERS else Cached(None, loads(row.context), len(row.context))
+    if row.context[:1] == REFERS:
+        context, size, _ = contexts.read(pages)
+    else:
+        context, size = loads(row.context), len(row.context)
     configuration = machine.program.configurations.of_json(value)
-    return Stored(Snapshot(configuration, context.value, ledger), context.size, frame_size)
+    return Stored(Snapshot(configuration, context, ledger), size, frame_size)
 
 
 def _series(line: str) -> tuple[Series, int]:
     data, frame_size = loads(line[1:])
     return Series.from_json(LEDGER, data), frame_size
-
-
-def _context(pages: Pages) -> Cached:
-    id, group = pages.row.id, pages.row.context
-    found = pages.cache.get(id, "context")
-    if found is None or found.name != group:
-        [(_, text)] = pages.read(group, 0, 1)
-        found = Cached(group, loads(text), len(text))
-    pages.cache.put(id, "context", found)
-    return found
-
-
-def write_context(pages: Pages, snapshot: Snapshot, text: str) -> str:
-    """The row's `context` for a context that has this text."""
-    if pages.row.context[:1] == REFERS:
-        pages.remove(pages.row.context, 0)
-    if len(text) <= MAX_IN_ROW:
-        return text
-    group = f'{REFERS}"{secrets.token_hex(8)}"'
-    pages.write(group, 0, text)
-    pages.cache.put(pages.row.id, "context", Cached(group, snapshot.context, len(text)))
-    return group
 
 
 def write_frame(pages: Pages, snapshot: Snapshot, before: Ledger | None, frame_size: int) -> str:

@@ -41,6 +41,9 @@ class StoredTask(Task):
     scope: Version | None = None
     # What the `per` of each of its function's limits gave for it. See `engine/limits.py`.
     limit_keys: str = ""
+    # How many steps it has stored. The sender of its last progress, and how many items that has sent.
+    steps: int = 0
+    reported: tuple[int, int] | None = None
 
 
 class TaskEncoder:
@@ -81,7 +84,7 @@ class TaskEncoder:
                 body = [it.to, it.target, it.event, it.token]
             else:
                 body = [it.event] if isinstance(it, Emit) else [it.target, it.verb, it.event]
-            encoded.append((task.id, it.kind, body, _encode_progress(task)))
+            encoded.append((task.id, it.kind, body, _encode_attempts(task)))
         return encoded
 
     def _scope(
@@ -115,28 +118,32 @@ class TaskEncoder:
         return known[key]
 
 
-def _encode_progress(task: StoredTask) -> tuple[Any, ...]:
-    if not (task.attempts or task.is_stopped or task.trace or task.due or task.limit_keys):
+def _encode_attempts(task: StoredTask) -> tuple[Any, ...]:
+    if not (
+        task.attempts or task.is_stopped or task.trace or task.due or task.limit_keys or task.steps or task.reported
+    ):
         return ()
     lease = task.lease
     leased = (lease.name, lease.until, lease.span, lease.has_permit) if lease else (None, 0, 0, False)
     flags = (task.stage in ("failed", "unhandled"), task.has_ended, task.is_stopped)
-    # Format 1 has neither of these, and its readers refuse a task that does.
-    more = (task.postponements, task.limit_keys) if task.postponements or task.limit_keys else ()
-    return task.trace, task.attempts, task.failures, task.losses, task.due, task.error, *leased, *flags, *more
+    # Format 1 has none of these, and its readers refuse a task that does.
+    more = (task.postponements, task.limit_keys, task.steps, task.reported)
+    counts = (task.attempts, task.failures, task.losses)
+    return task.trace, *counts, task.due, task.error, *leased, *flags, *(more if any(more) else ())
 
 
 def decode_tasks(data: list[Any], context: dict[str, Any] | None = None) -> list[StoredTask]:
     """`context` is the instance's own, for tasks from its row."""
     values, tasks = [*data[0], context], []
-    for id, kind, body, progress in data[1:]:
+    for id, kind, body, attempts in data[1:]:
         effect, scope = _decode_effect(kind, body, values)
         task = StoredTask(id, effect, scope=scope)
-        if progress:
-            task.trace, task.attempts, task.failures, task.losses, task.due, task.error = progress[:6]
-            lease, until, span, has_permit, is_held, has_ended, task.is_stopped = progress[6:13]
-            if len(progress) > 13:
-                task.postponements, task.limit_keys = progress[13:]
+        if attempts:
+            task.trace, task.attempts, task.failures, task.losses, task.due, task.error = attempts[:6]
+            lease, until, span, has_permit, is_held, has_ended, task.is_stopped = attempts[6:13]
+            if len(attempts) > 13:
+                task.postponements, task.limit_keys, task.steps, reported = attempts[13:]
+                task.reported = reported and tuple(reported)
             task.lease = Lease(lease, until, span, has_permit) if lease else None
             task.stage = "running" if lease else _STAGES[is_held, has_ended]
             task.was_tried = task.failures + task.postponements > 0

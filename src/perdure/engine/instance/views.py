@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple, cast
 
+from perdure.chart.data import loads
 from perdure.core.configuration import Configuration
 from perdure.core.definitions import from_definition
 from perdure.core.effects import StopActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Ledger, Snapshot, Status
-from perdure.engine.instance import codec, snapshots
+from perdure.engine.instance import codec, snapshots, steps
 from perdure.engine.instance.actors import Actors, token_of
 from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.catalog import Catalog
@@ -56,6 +56,13 @@ def _explained(task: StoredTask, agenda: StoredAgenda, scene: Scene) -> PendingE
     return replace(effect, waits_for="limit" if limits else "worker", limits=limits)
 
 
+def _with_steps(session: Session, id: str, task: StoredTask, effect: PendingEffect) -> PendingEffect:
+    if task.steps:
+        effect = replace(effect, steps=list(dict(steps.names(session, id, task.id))))
+    last = steps.last_progress(session, id, task.id) if task.reported else None
+    return effect if last is None else replace(effect, progress=loads(last))
+
+
 def instance_of(
     row: Row,
     machine: Machine,
@@ -99,8 +106,10 @@ def snapshot_of(session: Session, catalog: Catalog, row: Row) -> Snapshot:
 
 
 def described(session: Session, catalog: Catalog, row: Row, scene: Scene | None = None) -> Instance:
-    """With a `scene`, each effect says what it waits for."""
-    explain = scene and partial(_explained, scene=scene)
+    """With a `scene`, each effect says what it waits for, and has its steps and progress."""
+
+    def explain(task: StoredTask, agenda: StoredAgenda) -> PendingEffect:
+        return _with_steps(session, row.id, task, _explained(task, agenda, scene)) if scene else _pending(task)
 
     def describe(row: Row) -> Instance:
         machine, snapshot = catalog.get(session, row.definition).machine, snapshot_of(session, catalog, row)

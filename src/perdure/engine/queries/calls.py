@@ -154,7 +154,8 @@ class QueryCalls:
             wanted = version if time is None else journal.version_at(session, key, instant(time), latest)
             if type(wanted) is not int or not 1 <= wanted <= latest:
                 known = f"has the versions 1 to {latest}, not {version!r:.40}"
-                raise UsageError(f"instance {key!r} {known if time is None else 'had not started by then'}")
+                too_early = "had not started by then, or its journal has been trimmed since"
+                raise UsageError(f"instance {key!r} {known if time is None else too_early}")
             return journal.moment_at(session, self._runtime.catalog, key, wanted).snapshot
 
         return self._runtime.on(connection, writes=False).read(query)

@@ -1,4 +1,4 @@
-"""What a store does, and the queries on instances, dead letters and schedules that are the same on every database."""
+"""What a store does, and the queries on instances that are the same on every database."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from perdure.chart.data import dumps
+from perdure.engine.store.encryption import Cipher, Values
 from perdure.engine.store.errors import UnavailableError
 from perdure.engine.store.rows import (
     COLUMNS,
@@ -17,7 +18,6 @@ from perdure.engine.store.rows import (
     Place,
     Precondition,
     Row,
-    ScheduleMove,
     Survey,
 )
 from perdure.engine.store.schema import TABLES
@@ -45,6 +45,7 @@ _SURVEY = f"""WITH RECURSIVE {_distinct("waking", "definition", "wake_at IS NOT 
         SELECT min(due) FROM {{p}}schedules WHERE chart = value
     ) FROM charts WHERE value IS NOT NULL
     UNION ALL SELECT 'schedule', '', min(check_at) FROM {{p}}held
+    UNION ALL SELECT 'schedule', '', min(until) FROM {{p}}progress
     UNION ALL SELECT 'schedule', '', min(check_at) FROM {{p}}keys WHERE check_at IS NOT NULL
     UNION ALL SELECT 'lane', value, (
         SELECT min(due) FROM {{p}}waits WHERE lane = value
@@ -62,12 +63,14 @@ class Session(AbstractContextManager["Session", None]):
     It holds a connection only during a statement or a transaction.
     """
 
+    store: "Store"
     # The seconds for which it may keep instances locked while it is silent, where the database can enforce that.
     lock_limit = 2.0
     # A session in the caller's transaction has this, which opens one outside it.
     outside: "Callable[[], Session] | None" = None
     # For each migration, the statements of this database alone.
     extra_migrations: Sequence[Sequence[str]]
+    _has_listed_key = False
 
     @property
     def may_block_writers(self) -> bool:
@@ -127,6 +130,41 @@ class Session(AbstractContextManager["Session", None]):
     def expect_writes(self) -> None:
         """Prepare the caller's transaction for a call that may read before it writes."""
 
+    def decrypted(self, table: str, rows: Iterable[Values], *key: Any) -> list[Any]:
+        """The rows have the table's first columns, but for those of the `key` that they share."""
+        return [self.store.cipher.decrypt(table, (*key, *row))[len(key) :] for row in rows]
+
+    def instances(self, rows: Iterable[Values]) -> list[Row]:
+        """Whole rows of instances as they were read, decrypted."""
+        found, cipher = list(map(Row._make, rows)), self.store.cipher
+        return list(map(cipher.decrypt_instance, found)) if cipher.keys else found
+
+    def encrypted(self, table: str, row: Values) -> Values:
+        return self._writing_cipher().encrypt(table, row)
+
+    def reencrypted(self, table: str, row: Values) -> Values:
+        return self._writing_cipher().reencrypt(table, row)
+
+    def encrypted_changes(self, changes: Sequence[Change]) -> Sequence[Change]:
+        return list(map(self._writing_cipher().encrypt_change, changes)) if self.store.cipher.writing_id else changes
+
+    def _writing_cipher(self) -> Cipher:
+        """A key is listed when it writes and no sooner, so that a reader with a wrong one locks nobody out.
+
+        Each session looks, since a rollback or a change of key may have taken it off the list.
+        """
+        cipher = self.store.cipher
+        if cipher.writing_id and not self._has_listed_key:
+            if not self.query("SELECT 1 FROM {p}encryption_keys WHERE id = ? AND is_used", (cipher.writing_id,)):
+                sql = "INSERT INTO {p}encryption_keys VALUES (?, TRUE) ON CONFLICT (id) DO UPDATE SET is_used = TRUE"
+                self.query(sql, (cipher.writing_id,))
+            self._has_listed_key = True
+        return cipher
+
+    def remove_traces(self) -> bool:
+        """Rewrite a database that is a file, without what has been deleted. It is false inside a transaction."""
+        return True
+
     def load_all(self, ids: Iterable[str]) -> Iterator[Row]:
         """Those that exist, in the order given, and with no more than a page of them in memory."""
         wanted = list(ids)
@@ -138,12 +176,6 @@ class Session(AbstractContextManager["Session", None]):
             end = next((place for place, id in enumerate(wanted) if id in unknown), len(wanted))
             yield from (found[id] for id in wanted[:end] if id in found)
             wanted = wanted[end:]
-
-    def keyed(self, sql: str, parameters: Sequence[Any], key: int, after: str, limit: int) -> Iterator[Any]:
-        """The rows of a query whose last parameters are the key to go on from and a limit. `key` is its column."""
-        while limit > 0 and (page := self.page(sql, (*parameters, after, limit), ["body"])):
-            yield from page
-            after, limit = page[-1][key], limit - len(page)
 
     def survey(self) -> Survey:
         found = self.query(_SURVEY)
@@ -157,25 +189,28 @@ class Session(AbstractContextManager["Session", None]):
 
     def due(self, definition: str, now: int, limit: int, size: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE definition = ? AND wake_at <= ? ORDER BY wake_at LIMIT ?"
-        return list(map(Row._make, self.page(sql, (definition, now, limit), ROW_TEXTS, size, lock=True)))
+        return self.instances(self.page(sql, (definition, now, limit), ROW_TEXTS, size, lock=True))
 
     def ready(self, lane: Lane, limit: int, size: int) -> list[Row]:
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE lane = ? ORDER BY ready_at LIMIT ?"
-        return list(map(Row._make, self.page(sql, (lane.text, limit), ROW_TEXTS, size, lock=True)))
+        return self.instances(self.page(sql, (lane.text, limit), ROW_TEXTS, size, lock=True))
 
     def leases(self, definition: str, before: int) -> set[tuple[str, int]]:
         """The instances with a lease that ends before the given time, and when it does."""
         sql = "SELECT id, leased_until FROM {p}instances WHERE definition = ? AND wake_at <= ? AND leased_until <= ?"
         return set(self.query(sql, (definition, before, before)))
 
-    def by_name(self, select: str, names: Collection[str]) -> dict[str, int]:
+    def by_name(self, select: str, names: Collection[str], *values: Any) -> dict[str, int]:
         """An aggregate for each of the names that has rows."""
         sql = select + " WHERE name {in_texts} GROUP BY name"
-        return dict(self.query(sql, (dumps(list(names)),))) if names else {}
+        return dict(self.query(sql, (*values, dumps(list(names))))) if names else {}
 
-    def permits(self, names: Collection[str]) -> dict[str, int]:
-        """How many attempts are running under each name."""
-        return self.by_name("SELECT name, count(*) FROM {p}permits", names)
+    def permits(self, names: Collection[str], leased_at: int | None = None) -> dict[str, int]:
+        """How many attempts are running under each name. With `leased_at`, not those whose leases had ended by then."""
+        if leased_at is None:
+            return self.by_name("SELECT name, count(*) FROM {p}permits", names)
+        is_leased = "(SELECT leased_until FROM {p}instances WHERE id = instance) > ?"
+        return self.by_name(f"SELECT name, count(*) FILTER (WHERE {is_leased}) FROM {{p}}permits", names, leased_at)
 
     def release_permits(self, instance: str, lease: str) -> None:
         """A permit for a limit's key has that key after the name of its lease."""
@@ -184,7 +219,8 @@ class Session(AbstractContextManager["Session", None]):
 
     def pages(self, instance: str, group: str, first: int, end: int, size: int = PAGE_BYTES) -> list[tuple[int, str]]:
         sql = "SELECT number, body FROM {p}pages WHERE instance = ? AND spool = ? AND number >= ? AND number < ?"
-        return self.page(sql + " ORDER BY number", (instance, group, first, end), ["body"], size)
+        rows = self.page(sql + " ORDER BY number", (instance, group, first, end), ["body"], size)
+        return self.decrypted("pages", rows, instance, group)
 
     def page_keys(self, instance: str) -> list[tuple[str, int]]:
         return self.query("SELECT spool, number FROM {p}pages WHERE instance = ?", (instance,))
@@ -194,7 +230,7 @@ class Session(AbstractContextManager["Session", None]):
     ) -> list[tuple[int, int, str, str, str, str]]:
         sql = """SELECT version, at, outcome, state, event, detail FROM {p}journal
             WHERE instance = ? AND version > ? ORDER BY version LIMIT ?"""
-        return self.page(sql, (instance, after, limit), ["event", "detail"], size)
+        return self.decrypted("journal", self.page(sql, (instance, after, limit), ["event", "detail"], size), instance)
 
     def states_backwards(self, instance: str, version: int) -> Iterator[tuple[int, str]]:
         """The time and state of a version, and of each before it."""
@@ -231,6 +267,9 @@ class Session(AbstractContextManager["Session", None]):
     def places(self) -> list[Place]:
         return list(map(Place._make, self.query(_PLACES)))
 
+    def revision(self, instance: str) -> int | None:
+        return next((it for (it,) in self.query("SELECT revision FROM {p}instances WHERE id = ?", (instance,))), None)
+
     def last_version(self, instance: str) -> int:
         return int(self.query("SELECT coalesce(max(version), 1) FROM {p}journal WHERE instance = ?", (instance,))[0][0])
 
@@ -240,73 +279,17 @@ class Session(AbstractContextManager["Session", None]):
         sql = """DELETE FROM {p}instances WHERE id = (SELECT id FROM {p}instances WHERE id = ? {unless_locked})
             AND revision = ? AND NOT EXISTS (SELECT 1 FROM {p}dead_letters WHERE instance = ?) RETURNING id"""
         ids = [id for row in rows for (id,) in self.query(sql, (row.id, row.revision, row.id))]
-        for table in TABLES if ids else ():
-            self.query(f"DELETE FROM {{p}}{table} WHERE instance IN ({', '.join('?' * len(ids))})", ids)
+        self.remove_parts(ids)
         self.commit()
         return len(ids)
+
+    def remove_parts(self, ids: Sequence[str]) -> None:
+        for table in TABLES if ids else ():
+            self.query(f"DELETE FROM {{p}}{table} WHERE instance {{in_texts}}", (dumps(ids),))
 
     def freeze(self) -> None:
         """From here on, see the database as it is now."""
         self.query("BEGIN")
-
-    def dead_letters(self, instance: str | None, after: str, limit: int) -> Iterator[tuple[str, str, int, str]]:
-        condition, values = ("TRUE", ()) if instance is None else ("instance = ?", (instance,))
-        sql = f"SELECT instance, id, at, body FROM {{p}}dead_letters WHERE {condition} AND id > ? ORDER BY id LIMIT ?"
-        return self.keyed(sql, values, 1, after, limit)
-
-    def dead_letter(self, id: str) -> tuple[str, str, int, str] | None:
-        return next(iter(self.query("SELECT instance, id, at, body FROM {p}dead_letters WHERE id = ?", (id,))), None)
-
-    def add_dead_letters(self, letters: Iterable[tuple[str, int, str, str]]) -> list[str]:
-        """Those of no instance, each with its id, time, body and origin. Returns the ids of the new origins."""
-        self.lock(())
-        sql = "INSERT INTO {p}dead_letters VALUES ('', ?, ?, ?, ?) ON CONFLICT (origin) DO NOTHING RETURNING id"
-        added = [id for letter in sorted(letters, key=lambda each: each[3]) for (id,) in self.query(sql, letter)]
-        self.commit()
-        return added
-
-    def remove_dead_letter(self, id: str) -> None:
-        self.query("DELETE FROM {p}dead_letters WHERE id = ?", (id,))
-
-    def schedule(self, name: str) -> tuple[str, int, str] | None:
-        return next(iter(self.query("SELECT name, due, body FROM {p}schedules WHERE name = ?", (name,))), None)
-
-    def schedules(self, after: str, limit: int) -> Iterator[tuple[str, int, str]]:
-        sql = "SELECT name, due, body FROM {p}schedules WHERE name > ? ORDER BY name LIMIT ?"
-        return self.keyed(sql, (), 0, after, limit)
-
-    def due_schedules(self, chart: str, now: int, after: tuple[int, str], limit: int) -> list[tuple[str, int, str]]:
-        """In the order of their times and names, from the one that follows `after`."""
-        sql = """SELECT name, due, body FROM {p}schedules WHERE chart = ? AND due <= ? AND due >= ?
-            AND (due, name) > (?, ?) ORDER BY due, name LIMIT ?"""
-        return self.page(sql, (chart, now, after[0], *after, limit), ["body"])
-
-    def last_started(self, chart: str, first: str, end: str) -> tuple[str, str] | None:
-        """The id and status of the chart's last instance that has no parent, among the ids from `first` to `end`."""
-        sql = """SELECT id, status FROM {p}instances WHERE id >= ? AND id < ? AND chart = ? AND parent IS NULL
-            ORDER BY id DESC LIMIT 1"""
-        return next(iter(self.query(sql, (first, end, chart))), None)
-
-    def put_schedule(self, name: str, chart: str, due: int, body: str) -> None:
-        self.lock(())
-        sql = """INSERT INTO {p}schedules VALUES (?, ?, ?, ?)
-            ON CONFLICT (name) DO UPDATE SET chart = excluded.chart, due = excluded.due, body = excluded.body"""
-        self.query(sql, (name, chart, due, body))
-        self.commit()
-
-    def remove_schedule(self, name: str) -> bool:
-        return bool(self.query("DELETE FROM {p}schedules WHERE name = ? RETURNING name", (name,)))
-
-    def move_schedules(self, moves: Iterable[ScheduleMove]) -> set[str]:
-        """Make each move, unless its schedule has been moved or changed meanwhile. Returns the names of those made."""
-        self.lock(())
-        moved, condition = set[str](), " WHERE name = ? AND due = ? AND body = ? RETURNING name"
-        for name, due, body, next_due, next_body in sorted(moves, key=lambda each: each.name):
-            change = "DELETE FROM {p}schedules" if next_due is None else "UPDATE {p}schedules SET due = ?, body = ?"
-            values = () if next_due is None else (next_due, next_body)
-            moved.update(row[0] for row in self.query(change + condition, (*values, name, due, body)))
-        self.commit()
-        return moved
 
     def create_schema(self) -> None:
         self.query("CREATE TABLE {p}migrations (version BIGINT PRIMARY KEY, applied_at BIGINT NOT NULL)")
@@ -323,6 +306,10 @@ class Store(ABC):
     schema = "perdure"
     # The file, if the database is one.
     path: str | None = None
+    cipher = Cipher()
+
+    def use(self, cipher: Cipher) -> None:
+        self.cipher = cipher
 
     @abstractmethod
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:

@@ -7,6 +7,7 @@ from typing import Any
 
 from perdure.engine.store import sqlite_sql
 from perdure.engine.store.base import Session, Store
+from perdure.engine.store.encryption import Cipher
 from perdure.engine.store.lent import Lent, lent
 from perdure.engine.store.schema import MIGRATIONS
 from perdure.engine.store.sqlite import JoinedSqliteSession, SqliteStore
@@ -23,7 +24,7 @@ class BorrowedStore(Store):
 
     def __init__(self, like: Store, connection: Callable[[], Any], name: str) -> None:
         """`like` gives the dialect and the schema, and is never connected. `name` is for errors."""
-        self.connection = connection
+        self.connection, self.like = connection, like
         self.schema, self.poll_interval = like.schema, like.poll_interval
         self.is_checked = False
         self.join: Callable[[Lent], Session]
@@ -35,6 +36,9 @@ class BorrowedStore(Store):
 
             assert isinstance(like, postgres.PostgresStore)
             self.join, self.spelled = partial(postgres.JoinedPostgresSession, like), like.spelled
+
+    def use(self, cipher: Cipher) -> None:
+        self.like.use(cipher)  # Its sessions are made as if they were that store's.
 
     def session(self, connection: Any = None, timeout: float | None = None) -> Session:
         given = lent(self.connection() if connection is None else connection)

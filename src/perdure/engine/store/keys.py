@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from perdure.chart.data import dumps
+from perdure.engine.store import letters
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Held
 
@@ -30,12 +31,16 @@ def having_held(session: Session, digests: Collection[str]) -> set[str]:
     return {digest for (digest,) in session.query(sql, (dumps(list(digests)),))}
 
 
+def _held(session: Session, sql: str, *values: object) -> list[Held]:
+    return list(map(Held._make, session.decrypted("held", session.page(sql, values, ["body"]))))
+
+
 def held_for(session: Session, digest: str, since: int) -> Iterator[Held]:
     """The events whose time had not run out by `since`, in the order in which they came."""
     sql = f"""SELECT {_HELD} FROM {{p}}held WHERE digest = ? AND until > ? AND (number, id) > (?, ?)
         ORDER BY number, id LIMIT {_AT_ONCE}"""
     after = (0, "")
-    while page := list(map(Held._make, session.page(sql, (digest, since, *after), ["body"]))):
+    while page := _held(session, sql, digest, since, *after):
         yield from page
         after = (page[-1].number, page[-1].id)
 
@@ -62,7 +67,7 @@ def hold(session: Session, held: Held, now: int) -> bool:
     sql = """INSERT INTO {p}held AS old VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
         SET number = excluded.number, until = excluded.until, check_at = excluded.check_at, body = excluded.body
         WHERE old.until <= ? RETURNING 1"""
-    return bool(session.query(sql, (*held, now)))
+    return bool(session.query(sql, (*session.encrypted("held", held), now)))
 
 
 def awaited_by(session: Session, instances: Collection[str]) -> dict[str, dict[str, int]]:
@@ -85,7 +90,7 @@ def keys_to_check(session: Session, now: int, after: tuple[int, str]) -> list[tu
 def held_to_check(session: Session, now: int, after: tuple[int, str]) -> list[Held]:
     sql = f"""SELECT {_HELD} FROM {{p}}held WHERE check_at <= ? AND (check_at, id) > (?, ?)
         ORDER BY check_at, id LIMIT {_AT_ONCE}"""
-    return list(map(Held._make, session.page(sql, (now, *after), ["body"])))
+    return _held(session, sql, now, *after)
 
 
 def note_keys_checked(session: Session, keys: Collection[tuple[str, str]]) -> int:
@@ -102,11 +107,11 @@ def note_held_checked(session: Session, ids: Collection[str]) -> int:
     return len(session.query(sql, (dumps(list(ids)),)))
 
 
-def expire(session: Session, letters: Collection[tuple[Held, str, str]], now: int) -> list[str]:
+def expire(session: Session, late: Collection[tuple[Held, str, str]], now: int) -> list[str]:
     """Replace held events with dead letters, each with its id and body. Returns the ids of the new letters."""
     session.lock(())
-    gone = drop(session, [held.id for held, *_ in letters], now)
-    return session.add_dead_letters((id, now, body, id) for held, id, body in letters if held.id in gone)
+    gone = drop(session, [held.id for held, *_ in late], now)
+    return letters.add(session, ((id, now, body, id) for held, id, body in late if held.id in gone))
 
 
 def drop(session: Session, ids: Collection[str], ended_by: int) -> set[str]:

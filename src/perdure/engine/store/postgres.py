@@ -55,7 +55,7 @@ class _Reads(Session):
         rows = [tuple.__new__(Row, each[1:]) for each in found if each[1] is not None]
         if left_out := [row.id for row in rows if row.frame is None]:
             rows = [row for row in rows if row.frame is not None]
-        return Loaded(self.now, rows, left_out)
+        return Loaded(self.now, self.instances(rows) if self.store.cipher.keys else rows, left_out)
 
     def page(
         self, sql: str, parameters: Sequence[Any], texts: Sequence[str], size: int = PAGE_BYTES, lock: bool = False
@@ -93,7 +93,7 @@ class _Reads(Session):
         removed: dict[str, list[Any]] = {}
         rows: dict[str, list[Any]] = {}
         soonest = _NOTIFY_WITHIN
-        for change in changes:
+        for change in self.encrypted_changes(changes):
             row = change.row
             if change.is_new:
                 rows.setdefault("new", []).append(row + (change.precondition or ()))

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
-from perdure.engine.store.schema import CONTEXT, NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES
+from perdure.engine.store.schema import NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES, context_sql
 
 
 def words(schema: str) -> dict[str, str]:
@@ -37,6 +37,7 @@ def _queryable(json: str) -> str:
     return rf"replace(replace({text}, chr(2), '\u'), chr(1), '\\')"
 
 
+_CONTEXT = _queryable(context_sql("string_agg(chunk, '' ORDER BY number)"))
 EXTRA_MIGRATIONS = [
     [
         "ALTER TABLE {p}instances SET (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02)",
@@ -44,8 +45,8 @@ EXTRA_MIGRATIONS = [
         "CREATE TABLE {p}writers (name {key} PRIMARY KEY, serial BIGINT NOT NULL, lost TEXT[], at BIGINT NOT NULL)",
     ],
     [
-        f"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state, {_queryable(CONTEXT)}::json AS data, version,
-            to_timestamp(updated_at / 1000.0) AS updated_at, chart, status, {_queryable(CONTEXT)}::jsonb AS context
+        f"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state, {_CONTEXT}::json AS data, version,
+            to_timestamp(updated_at / 1000.0) AS updated_at, chart, status, {_CONTEXT}::jsonb AS context
             FROM {{p}}instances it""",
         "ALTER TABLE {p}waits SET (autovacuum_vacuum_scale_factor = 0.02)",
         *(
@@ -106,6 +107,8 @@ HEADS = """SELECT found.* FROM json_array_elements(?::text::json) wanted, LATERA
 
 _HOLDS = """CASE kind WHEN 'lease' THEN (SELECT strpos(agenda, mark) > 0 FROM {p}instances WHERE id = key)
     ELSE (SELECT due::text = mark FROM {p}schedules WHERE name = key) END"""
+# A parent cannot be erased until the start of its child is committed, so the erasure finds that child.
+_HOLDS_AND_STAYS = _HOLDS.replace("id = key", "id = key FOR KEY SHARE SKIP LOCKED")
 
 # It waits for a write that is still under way, and makes one that has yet to arrive fail.
 FENCE = """INSERT INTO {p}writers AS old SELECT ?, ?, NULL, {now} WHERE set_config('lock_timeout', '1s', true) <> ''
@@ -156,7 +159,8 @@ def write(
         parts.append(f"{kind}_rows AS MATERIALIZED ({_rows(columns)})")
         if kind == "new":
             parts.append(f"""new_done AS (INSERT INTO {{p}}instances SELECT {COLUMNS} FROM new_rows
-                WHERE (kind IS NULL OR {_HOLDS}) {impatient} ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
+                WHERE (kind IS NULL OR {_HOLDS_AND_STAYS}) {impatient}
+                ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
         else:
             assignments = ", ".join(f"{name} = new.{name}" for name in columns[1:])
             parts.append(f"""{kind}_done AS (UPDATE {{p}}instances old SET {assignments} FROM {kind}_rows new, LATERAL (

@@ -153,15 +153,5 @@ class Survey(NamedTuple):
     now: int
     wakes: dict[str, int]
     lanes: dict[Lane, int]
-    # By the chart that they start, or "" for those that send. Keys and held events to check count as those.
+    # By the chart that they start, or "" for those that send. Keys, held events and old progress count as those.
     schedules: dict[str, int]
-
-
-class ScheduleMove(NamedTuple):
-    """A schedule as it was read, and what it is to become. With no `next_due` it ends."""
-
-    name: str
-    due: int
-    body: str
-    next_due: int | None
-    next_body: str

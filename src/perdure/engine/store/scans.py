@@ -41,7 +41,7 @@ def rows(session: Session, scan: Scan, after: str, last: str, limit: int) -> lis
     """One page, from the id that follows `after` up to the id `last`."""
     condition, values = scan.where(after, last)
     sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE {condition} ORDER BY id LIMIT ?"
-    return list(map(Row._make, session.page(sql, (*values, limit), ROW_TEXTS)))
+    return session.instances(session.page(sql, (*values, limit), ROW_TEXTS))
 
 
 def count(session: Session, scan: Scan, after: str, last: str) -> int:

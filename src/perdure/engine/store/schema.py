@@ -3,6 +3,8 @@
 An instance's row is the unit of change: rows elsewhere that belong to it are only written together with it.
 """
 
+from perdure.engine.store.rows import Held, Row
+
 MIGRATIONS = [
     [
         """CREATE TABLE {p}definitions (
@@ -63,17 +65,32 @@ MIGRATIONS = [
             check_at BIGINT NOT NULL, body TEXT NOT NULL)""",
         "CREATE INDEX perdure_held_by_key ON {p}held (digest, number, id)",
         "CREATE INDEX perdure_held_to_check ON {p}held (check_at, id)",
+        """CREATE TABLE {p}progress (
+            instance {key} NOT NULL, version BIGINT NOT NULL, number BIGINT NOT NULL, until BIGINT NOT NULL,
+            body TEXT NOT NULL, PRIMARY KEY (instance, version, number))""",
+        "CREATE INDEX perdure_progress_by_end ON {p}progress (until)",
+        # The keys under which data may be encrypted, and whether each has written since a change of key began.
+        "CREATE TABLE {p}encryption_keys (id {key} PRIMARY KEY, is_used BOOLEAN NOT NULL)",
     ],
 ]
 
-# The context of the instance `it`, which is in a page if it is large.
-CONTEXT = """CASE WHEN substr(it.context, 1, 1) = '@'
-    THEN (SELECT body FROM {p}pages WHERE instance = it.id AND spool = it.context) ELSE it.context END"""
-# A page, a wait or an entry may be written again. A row of any other table that is there already is an error.
+CONTEXT_PAGES = "context"
+
+
+def context_sql(joined: str) -> str:
+    """The context of the instance `it`, or NULL if it is encrypted. `joined` concatenates the ordered `chunk`s."""
+    chunks = f"""SELECT number, CASE WHEN substr(body, 1, 1) = ' ' THEN substr(body, 2) END AS chunk
+        FROM {{p}}pages WHERE instance = it.id AND spool = '{CONTEXT_PAGES}' ORDER BY number"""
+    whole = f"SELECT CASE WHEN count(chunk) = count(*) THEN {joined} END FROM ({chunks}) chunks"
+    return f"CASE substr(it.context, 1, 1) WHEN '!' THEN NULL WHEN '@' THEN ({whole}) ELSE it.context END"
+
+
+# A row of any other table that is there already is an error.
 ON_CONFLICT = {
     "pages": "ON CONFLICT (instance, spool, number) DO UPDATE SET body = excluded.body",
     "waits": "ON CONFLICT (instance, flow) DO UPDATE SET due = excluded.due",
     "entries": "ON CONFLICT (instance, name) DO UPDATE SET entry = excluded.entry",
+    "progress": "ON CONFLICT DO NOTHING",
 }
 
 # The tables that a `Change` adds to and takes from: their columns, and how many of the first make the key.
@@ -86,9 +103,20 @@ TABLES = {
     "dead_letters": (("instance", "id", "at", "body", "origin"), 2),
     "entries": (("instance", "name", "entry"), 2),
     "keys": (("instance", "digest", "at", "check_at"), 2),
+    "progress": (("instance", "version", "number", "until", "body"), 3),
 }
+# A row's parts come after it, and definitions before both.
+ALL_TABLES = {
+    "definitions": (("hash", "chart", "body", "stored_at"), 1),
+    "instances": (Row._fields, 1),
+    **TABLES,
+    "schedules": (("name", "chart", "due", "body"), 1),
+    "held": (Held._fields, 1),
+}
+# The columns that have JSON text, and so users' data. In `definitions` it is a chart.
+JSON_COLUMNS = {"frame", "context", "agenda", "event", "detail", "body"}
 # A purge by release 0.1.0 knows nothing of these, so the database itself deletes their rows with the instance.
-NEWER_TABLES = ("waits", "entries", "keys")
+NEWER_TABLES = ("waits", "entries", "keys", "progress")
 
 _TIMES = {"at", "due", "stored_at", "created_at", "entered_at", "updated_at", "wake_at", "ready_at", "incident_at"}
 NUMBERS = _TIMES | {"place", "version", "revision", "leased_until", "number", "until", "check_at"}

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -23,6 +24,8 @@ from perdure.engine.store.urls import MEMORY, SqliteUrl
 from perdure.errors import StoreError
 
 _IDS_A_QUERY = 50
+# In seconds.
+_WAIT_FOR_READERS = 10.0
 _ENTRIES_A_STATEMENT = 25
 
 
@@ -43,6 +46,7 @@ _fetch_all = methodcaller("fetchall")
 
 
 class SqliteSession(Session):
+    store: "SqliteStore"
     extra_migrations = sqlite_sql.EXTRA_MIGRATIONS
 
     def __init__(self, store: "SqliteStore", connection: Any = None) -> None:
@@ -106,8 +110,10 @@ class SqliteSession(Session):
             self.run(sqlite_sql.load(len(some)), some, read)
             if size >= PAGE_BYTES:
                 found = {row.id for row in rows}
-                return Loaded(now, rows, [id for id in wanted if id not in found])
-        return Loaded(now or self.run(sqlite_sql.NOW)[0][0], rows, [])
+                return Loaded(now, self.instances(rows), [id for id in wanted if id not in found])
+        return Loaded(
+            now or self.run(sqlite_sql.NOW)[0][0], self.instances(rows) if self.store.cipher.keys else rows, []
+        )
 
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
         return {each for each in preconditions if not self.run(sqlite_sql.HOLDS[each.kind], (each.key, each.mark))}
@@ -132,7 +138,7 @@ class SqliteSession(Session):
     def write(self, changes: Sequence[Change]) -> set[str]:
         self.lock(())
         try:
-            lost = self.apply(changes)
+            lost = self.apply(self.encrypted_changes(changes))
         except sqlite3.Error as error:
             raise self.fault(error) from error
         self.commit()
@@ -146,6 +152,18 @@ class SqliteSession(Session):
             raise
         except DatabaseError as error:
             raise UnknownOutcomeError(f"the outcome of the commit is unknown: {error}") from error
+
+    def remove_traces(self) -> bool:
+        """Free pages, and the unused parts of the others, keep old bytes, so only a new copy of the file has none."""
+        if self.may_block_writers:
+            return False
+        self.run("VACUUM")
+        deadline = time.monotonic() + _WAIT_FOR_READERS
+        while self.run("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]:
+            if time.monotonic() > deadline:
+                raise StoreError(f"an open transaction keeps deleted data in {self.store.path}-wal; try this again")
+            time.sleep(0.01)
+        return True
 
     def has_lost_race(self, change: Change) -> bool:
         assert change.race

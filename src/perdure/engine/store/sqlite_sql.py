@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from perdure.engine.store.rows import COLUMNS, FIRST_PLAN, Row
-from perdure.engine.store.schema import CONTEXT, NEWER_TABLES, ON_CONFLICT, TABLES
+from perdure.engine.store.schema import NEWER_TABLES, ON_CONFLICT, TABLES, context_sql
 
 _WORDS = {
     "p": "perdure_",
@@ -21,11 +21,12 @@ _WORDS = {
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
     "find_migrations": "SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'",
 }
+_CONTEXT = context_sql("group_concat(chunk, '')")
 EXTRA_MIGRATIONS = [
     [],
     [
         "DROP VIEW IF EXISTS {p}state",
-        f"""CREATE VIEW {{p}}state AS SELECT id, state, {CONTEXT} AS data, version,
+        f"""CREATE VIEW {{p}}state AS SELECT id, state, {_CONTEXT} AS data, version,
             strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status
             FROM {{p}}instances it""",
         f"""CREATE TRIGGER perdure_parts_go AFTER DELETE ON {{p}}instances BEGIN

@@ -12,7 +12,7 @@ def _version(session: Session) -> int:
 
 
 def upgrade(session: Session, migrate: bool) -> None:
-    """Bring the schema up to date."""
+    """Bring the schema up to date, and refuse a database whose data this store could not decrypt."""
     version = _version(session)
     if version < len(MIGRATIONS) and migrate:
         session.lock_name("schema")
@@ -33,3 +33,4 @@ def upgrade(session: Session, migrate: bool) -> None:
         raise StoreError(
             f"the database has schema version {version}, but this perdure knows only {len(MIGRATIONS)}; upgrade it"
         )
+    session.store.cipher.admit(id for (id,) in session.query("SELECT id FROM {p}encryption_keys"))

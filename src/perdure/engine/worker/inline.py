@@ -4,15 +4,15 @@ It makes the same polls, claims and commits as any worker. But functions run in 
 """
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import Any
 
 from perdure.core.calling import Callee
-from perdure.durable.agenda import Task
 from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.group import Turn
 from perdure.engine.commit.requests import Request
+from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.worker.jobs import Job
 from perdure.engine.worker.poller import Fire, Poller
 from perdure.engine.worker.slots import Slots
@@ -21,6 +21,8 @@ from perdure.processes import may_be_signal
 
 # Makes the call that it is given, and waits for the result if that is awaitable.
 Caller = Callable[[Callable[[], Any]], Any]
+# For an async function: makes the call on the worker's thread.
+OffLoop = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 
 class InlineCommitter(Committer):
@@ -62,7 +64,7 @@ class _InlineJob(Job):
     owner: "InlineWorker"
     uses_loop = False
 
-    def call(self, task: Task, callee: Callee | None) -> Any:
+    def call(self, task: StoredTask, callee: Callee | None) -> Any:
         return self.owner.caller(partial(super().call, task, callee))
 
     def failed(self, position: int, error: BaseException) -> None:
@@ -74,9 +76,13 @@ class _InlineJob(Job):
 class InlineWorker(Slots):
     job_class = _InlineJob
 
-    def __init__(self, committer: InlineCommitter, caller: Caller) -> None:
+    def __init__(self, committer: InlineCommitter, caller: Caller, off_loop: OffLoop) -> None:
         super().__init__(committer, None)
         self.caller, self.threads, self.until_idle = caller, _Backlog(), True
+        self.on_own_thread = off_loop
+
+    def off_loop(self, call: Callable[[], Any]) -> Awaitable[Any]:
+        return self.on_own_thread(call)
 
     def replace_poller(self, thread: int) -> None:
         pass

@@ -10,18 +10,18 @@ from contextvars import Context
 from functools import partial
 from typing import Any, Protocol
 
-from perdure.core.calling import Callee, EffectInfo, is_retryable
+from perdure.core.calling import Callee, is_retryable
+from perdure.core.effect_info import EffectInfo, attempt_info
 from perdure.core.effects import Action, Emit, StartActor, StopActor
-from perdure.durable.agenda import Task
 from perdure.durable.attempts import AttemptOutcome, Supervision, time_limit
-from perdure.engine.commit.committer import Committer
 from perdure.engine.commit.requests import Finish, ObsoleteError, Request
 from perdure.engine.instance.faults import fault_of
+from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.scheduling.records import Claim
 from perdure.engine.settings import Settings
 from perdure.engine.worker import deliveries
-from perdure.engine.worker.alarm import Alarm
 from perdure.engine.worker.event_loop import EventLoop, OwnedTask, current_job
+from perdure.engine.worker.job_steps import JobSteps, StepsOwner
 from perdure.engine.worker.threads import Threads
 from perdure.errors import UsageError
 from perdure.processes import exit_if_forked
@@ -32,15 +32,13 @@ _BARE = nullcontext()
 _SHORTEST_WINDOW = 0.02
 
 
-class JobOwner(Protocol):
+class JobOwner(StepsOwner, Protocol):
     """The worker's slots, as a job sees them."""
 
-    committer: Committer
     settings: Settings
     on_emit: Callee | None
     threads: Threads
     loop: EventLoop
-    alarm: Alarm
     abandoned: set["Job"]
     is_stopping: bool
 
@@ -70,6 +68,7 @@ class Job:
         self.awaited_results = 0
         self.began = time.monotonic()
         self.info: EffectInfo | None = None
+        self.steps: JobSteps | None = None
         self.future: OwnedTask | None = None
         self.deadline: float | None = None
         # Under a rate, when its call may start.
@@ -79,7 +78,7 @@ class Job:
         self.token: int | None = function.token if function else None
         self.supervision = Supervision(settles=function is not None and function.settle, is_stopped=claim.is_unwanted)
 
-    def callee(self, task: Task) -> Callee | None:
+    def callee(self, task: StoredTask) -> Callee | None:
         effect, compiled = task.effect, self.claim.machine.program.compiled
         if isinstance(effect, Action):
             return compiled.actions.get(effect.type)
@@ -189,13 +188,13 @@ class Job:
         elif not self.is_over:
             self.owner.threads.submit(self.in_thread)
 
-    async def await_within(self, task: Task, started: Awaitable[Any] | None) -> Any:
+    async def await_within(self, task: StoredTask, started: Awaitable[Any] | None) -> Any:
         with self.surroundings(task) if self.is_wrapped else _BARE:
             return await (started or self.call(task, self.callee(task)))
         raise UsageError("around_attempt swallowed the attempt's failure")
 
     @contextmanager
-    def surroundings(self, task: Task) -> Iterator[None]:
+    def surroundings(self, task: StoredTask) -> Iterator[None]:
         with ExitStack() as stack:
             if self.settings.telemetry:
                 from perdure.engine import telemetry
@@ -206,15 +205,17 @@ class Job:
                 stack.enter_context(self.settings.around_attempt())
             yield
 
-    def call_within(self, task: Task, callee: Callee | None) -> Any:
+    def call_within(self, task: StoredTask, callee: Callee | None) -> Any:
         with self.surroundings(task):
             return self.call(task, callee)
         raise UsageError("around_attempt swallowed the attempt's failure")
 
-    def call(self, task: Task, callee: Callee | None) -> Any:
+    def call(self, task: StoredTask, callee: Callee | None) -> Any:
         claim, effect = self.claim, task.effect
         if callee is not None and "effect" in callee.filled:
-            self.info = EffectInfo(task.id, f"{claim.execution}:{task.id}", task.attempts or 1, claim.instance)
+            self.steps = steps = JobSteps(claim, task, self.owner)
+            steps.is_over = self.is_over
+            self.info = attempt_info(steps, task.id, f"{claim.execution}:{task.id}", steps.attempt, claim.instance)
             self.info.cancelled = self.supervision.is_stopped
         if isinstance(effect, Emit):
             effect = Action("emit", [effect.event], {}, {}, effect.event)
@@ -248,6 +249,8 @@ class Job:
             if self.is_over or position != self.position or (unless_started and self.has_started):
                 return
             outcome, task = self.supervision.outcome(outcome), claim.tasks[position]
+            if self.steps:
+                self.steps.close()
             self.position, self.deadline, self.has_started = position + 1, None, False
             reports = [Finish(claim.instance, claim.lease, task.id, self.token, outcome)]
             self.is_over = outcome.kind != "succeeded" or self.position == len(claim.tasks)
@@ -286,6 +289,8 @@ class Job:
             if self.is_over:
                 return
             self.is_over = True
+            if self.steps:
+                self.steps.close()
             self.owner.report(self, [])
         self.interrupt()
 

@@ -5,10 +5,11 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from perdure.core.calling import Callee
 from perdure.durable import rules
@@ -24,6 +25,8 @@ from perdure.engine.worker.threads import Threads
 
 # In seconds.
 _WAIT_FOR_STARTS = 0.01
+
+Result = TypeVar("Result")
 
 
 class Slots:
@@ -129,6 +132,9 @@ class Slots:
             yield self.committer.flush(self.settings.time_slice) and len(self._unended_trials()) <= 1
         finally:
             is_over.set()
+
+    def off_loop(self, call: Callable[[], Result]) -> Awaitable[Result]:
+        return self.threads.run(call)
 
     def new_lease(self) -> str:
         # The last character keeps one lease's name from being the beginning of another's.

@@ -1,11 +1,19 @@
 """Threads for plain functions."""
 
+import asyncio
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from typing import TypeVar
 
-from perdure.processes import start_thread
+from perdure.errors import StoreError
+from perdure.processes import fulfil, start_thread
+
+Result = TypeVar("Result")
 
 _IDLE_SECONDS = 30.0
 
@@ -29,6 +37,13 @@ class Threads:
         with self.lock:
             self.jobs += jobs
             return self._wake()
+
+    async def run(self, call: Callable[[], Result]) -> Result:
+        """Make a call in one of the threads, with the caller's context variables."""
+        outcome = Future[Result]()
+        if not self.submit(partial(fulfil, outcome, copy_context().run, call)) and outcome.cancel():
+            raise StoreError("the engine cannot start a thread for this call; this process has too many")
+        return await asyncio.wrap_future(outcome)
 
     def await_starts(self, seconds: float) -> None:
         """Wait until every job has been taken up by a thread."""

@@ -15,7 +15,7 @@ from perdure.engine.worker.health import Health
 from perdure.engine.worker.jobs import Job
 from perdure.engine.worker.poller import Fire, Poller
 from perdure.engine.worker.slots import Slots
-from perdure.errors import UsageError
+from perdure.errors import InstanceNotFoundError, UsageError
 from perdure.processes import start_thread
 
 # In seconds: how soon a running actor hears that another process stopped it, at the latest.
@@ -130,14 +130,15 @@ class Worker:
             self.slots.poll_alarm.wake_by(now + seconds)
 
     def supervise(self) -> float:
-        """Enforce time limits and renew leases. Returns the seconds until that is next needed."""
+        """Enforce time limits, renew leases and send progress. Returns the seconds until that is next needed."""
         now, jobs = time.monotonic(), list(self.slots.jobs.values())
         for job in jobs:
             job.time_out(now)
         if now >= self.renew_at:
             self.renew_at = now + self.renewal_interval
             self.renew(now, jobs)
-        return min([self.renew_at, *(job.deadline or float("inf") for job in jobs)]) - now
+        sends = [steps.send_due(now) for job in jobs if (steps := job.steps)]
+        return min([self.renew_at, *sends, *(job.deadline or float("inf") for job in jobs)]) - now
 
     def renew(self, now: float, jobs: list[Job]) -> None:
         """A job that cannot go on is given back if it has not started, and otherwise left to lose its lease."""
@@ -157,7 +158,7 @@ class Worker:
 def _renewal(job: Job) -> Renew:
     def renewed(request: object) -> None:
         job.is_renewing = False
-        if renewal.result is False:
+        if renewal.result is False or isinstance(renewal.error, InstanceNotFoundError):
             job.abandon()
 
     job.is_renewing = True

@@ -15,8 +15,9 @@ from typing import Any
 import inngest
 
 from perdure.chart.data import check, dumps
-from perdure.core.calling import EffectInfo, as_failure
+from perdure.core.calling import as_failure
 from perdure.core.definitions import refuse_unfit
+from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import (
     EFFECT_TYPES,
     Action,
@@ -180,7 +181,7 @@ class Runtime:
         limit = time_limit(self._steps.retry, effect.retry)
 
         async def attempt(number: int) -> AttemptOutcome:
-            info = EffectInfo(meta.id, meta.idempotency_key, number, instance_id)
+            info = attempt_info(NoSteps(), meta.id, meta.idempotency_key, number, instance_id)
             outcome = await Attempt(effect, info, limit, lambda _, error: failed(meta.id, error)).outcome()
             return outcome._replace(output={"output": outcome.output} if isinstance(effect, StartActor) else {})
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from perdure.chart.problems import choices
-from perdure.core.calling import EffectInfo
+from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import Action, StartActor
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
@@ -36,7 +36,7 @@ class Setting:
         """Call the function of an action or an actor whose attempt has begun."""
         work, key = task.effect, f"{execution}:{task.id}"
         assert isinstance(work, Action | StartActor)
-        work.deps, info = self.deps, EffectInfo(task.id, key, task.attempts, instance_id)
+        work.deps, info = self.deps, attempt_info(NoSteps(), task.id, key, task.attempts, instance_id)
         attempt = self.running[key] = Attempt(work, info, time_limit(self.policy.retry, work.retry))
         try:
             return await attempt.outcome()

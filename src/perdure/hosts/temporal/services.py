@@ -10,8 +10,9 @@ from perdure.chart.data import loads
 from perdure.chart.durations import Duration, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.retry import Retry
-from perdure.core.calling import Callee, EffectInfo, failure_data
+from perdure.core.calling import Callee, failure_data
 from perdure.core.definitions import binding_problems, from_definition, refuse_unfit
+from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import Action, Emit, StartActor
 from perdure.core.machine import Machine
 from perdure.durable.answers import ask
@@ -101,7 +102,10 @@ class Services:
         if isinstance(effect, StartActor):
             effect.settle = job.get("settle", False)
         number = job.get("failures", 0) + job.get("postponements", 0) + losses + 1
-        effect.deps, info = self.deps, EffectInfo(job["id"], job["key"], number, job["instance"], "stopped" in job)
+        effect.deps, info = (
+            self.deps,
+            attempt_info(NoSteps(), job["id"], job["key"], number, job["instance"], "stopped" in job),
+        )
         attempt = Attempt(effect, info, None if job["timeout"] is None else milliseconds(job["timeout"]))
         while True:
             # Cancelling the activity stops the attempt. The workflow still waits for its answer.

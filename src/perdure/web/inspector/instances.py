@@ -102,6 +102,7 @@ def show_instance(request: Request, engine: Served, id: Name, step: Version = No
         leaves_in=leaves_in,
         upto=last if last < instance.version else None,
         entries=engine.history(id, after=max(last - _PAGE, 0), limit=min(last, _PAGE))[::-1],
+        first_version=backend.first_version(id),
         page_size=_PAGE,
         children=children[:10],
         has_more_children=len(children) > 10,

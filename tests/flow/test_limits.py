@@ -383,3 +383,18 @@ def test_a_worker_that_lacks_a_waiting_chart_offers_the_next_start_to_the_others
     # A worker that has every chart takes an offer, and makes none.
     assert books(2, 5050) == 5200
     assert [books(number, 6100) for number in range(3)] == [None] * 3
+
+
+@pytest.mark.parametrize("per", [None, "1"])
+def test_a_lost_workers_share_comes_back_though_no_other_has_its_chart(engines, clock, per):
+    held, calls, limits = Held(), Calls(), {"work": Limit(concurrency=1, per=per)}
+    lost = engines(task(held, "one"), limits=limits, clock=clock)
+    other = engines(task(calls, "other"), limits=limits, clock=clock)
+    start_many(lost, "one", "a", 1)
+    with working(lost, grace=0):
+        until(lambda: held.running)
+    held.open(), start_many(other, "other", "b", 1)
+    with working(other):
+        until(lambda: other.get("b-0").effects[0].waits_for == "limit")
+        clock.advance("61s")
+        assert other.result("b-0", 30) is None

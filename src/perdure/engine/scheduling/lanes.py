@@ -29,6 +29,8 @@ def poll_for(
         turns.pace.unserved = {
             it.function for it, at in survey.lanes.items() if at <= now and not serves(it.definition)
         }
+        overdue = (hash for hash, at in survey.wakes.items() if at <= now - settings.lease)
+        turns.pace.has_unattended_chart = not all(map(serves, overdue))
     if limited := [lane for lane in poll.lanes if lane.function in settings.bounds]:
         permits = Permits(session, settings, turns.pace, now=now)
         poll.held = {lane for lane in limited if not permits.room(lane.function)}

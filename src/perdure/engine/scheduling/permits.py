@@ -79,6 +79,8 @@ class Pace:
     # The functions for which a chart waits that it does not have, and its latest starts that came with an offer.
     unserved: set[str | None] = field(default_factory=set)
     offers: deque[int] = field(default_factory=lambda: deque(maxlen=1000))
+    # Whether a chart that it does not have has been without a worker for a whole lease.
+    has_unattended_chart: bool = False
     tickets: Tickets = field(default_factory=Tickets)
 
     def give_up(self, permits: Iterable[Permit | None]) -> None:
@@ -115,6 +117,9 @@ class Permits:
         self.next_starts: dict[str, int] = {}
         # A test's clock stands still, so a ticket would never end.
         self.contested = set() if settings.clock else self.pace.unserved
+        # Only a worker that has its chart can end a lease. One that holds another lease on that instance would have
+        # done so within a lease's length, so after that none of the instance's attempts can be alive.
+        self.leased_at = self.now // 1000 - settings.lease if self.pace.has_unattended_chart else None
         # By a ticket's name: how many shares are to be left for other workers.
         self.ahead = Counter[str]()
         # The rates whose next start another worker has offered.
@@ -132,7 +137,7 @@ class Permits:
 
     def _read(self, shares: Sequence[tuple[Bound, str]]) -> None:
         if names := {it.permit_name(part) for it, part in shares if it.concurrency} - self.running.keys():
-            self.running |= dict.fromkeys(names, 0) | self.session.permits(names)
+            self.running |= dict.fromkeys(names, 0) | self.session.permits(names, self.leased_at)
             if contested := self._ticket_names(shares):
                 self.ahead |= self.pace.tickets.count_ahead(self.session, contested, self.now)
         if rated := [(it, part) for it, part in shares if it.interval and it.rate_name(part) not in self.next_starts]:

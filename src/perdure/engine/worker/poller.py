@@ -134,7 +134,9 @@ class Poller:
             began = time.monotonic()
             self.committer.poll(poll)
             self.held = poll.held
-            if not (poll.progress or self.settings.clock) and any(lane.kind == "keyed" for lane in poll.lanes):
+            # Others leave a share unused for a worker that has a ticket, so that one must not rest.
+            may_rest = not (poll.progress or self.settings.clock or slots.turns.pace.tickets.wanted)
+            if may_rest and any(lane.kind == "keyed" for lane in poll.lanes):
                 self.rest_until = began + min(_REST * (time.monotonic() - began), poll.next_due, _POLL_WHEN_NOTIFIED)
             if poll.progress:
                 self.polled.update(due)

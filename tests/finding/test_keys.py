@@ -9,6 +9,7 @@ import perdure
 from perdure import Key, Message
 from perdure.engine.commit import held
 from perdure.hosts import rivet
+from perdure.testing import VirtualClock
 from tests.engine.charts import Flaky
 from tests.finding.charts import claim, ids, note, set_fields
 
@@ -284,3 +285,14 @@ def test_another_host_refuses_keys_and_takes_an_index():
     assert rivet.create_adapter([claim(keys={})])
     with pytest.raises(perdure.UsageError, match="correlation_keys"):
         rivet.create_adapter([claim()])
+
+
+def test_held_events_keep_their_order_though_a_later_one_has_an_earlier_time(engines):
+    """A batch on PostgreSQL reads the time once, and another sender may hold an event meanwhile."""
+    note = {"context": {"seen": {"@expr": "context.seen + [event.n]"}}}
+    chart = {"id": "noted", "correlation_keys": {"ref": "context.ref"}, "context": {"seen": []}, "on": {"NOTE": note}}
+    machine, key = perdure.load({**chart, "initial": "a", "states": {"a": {}}}), perdure.Key("noted", "ref", "R")
+    for number, now in enumerate([2000, 1000]):
+        engine = engines(machine, clock=VirtualClock(now))
+        engine.send(key, {"type": "NOTE", "n": number}, hold="1h")
+    assert engine.start("noted", "n", {"ref": "R"}).context["seen"] == [0, 1]

@@ -61,8 +61,15 @@ def deliver(instance: LoadedInstance, since: Mapping[str, int]) -> bool:
     """Queue the events that are held for the keys that it took at the times `since`, and say whether there were any."""
     session, delivered = instance.session, set(instance.race.held if instance.race else ())
     owned = since.keys() & correlation.keys_of(instance.snapshot).keys()
-    found = (held for digest in owned for held in keys.held_for(session, digest, since[digest]))
-    deliveries = sorted(_delivery(instance, each) for each in found if each.id not in delivered)
+    deliveries = []
+    for digest in owned:
+        held_at = 0
+        for each in keys.held_for(session, digest, since[digest]):
+            delivery = _delivery(instance, each)
+            # A batch has one time for all its events, though another sender's may have been held among them.
+            held_at = max(held_at, delivery.held_at)
+            deliveries += [] if each.id in delivered else [delivery._replace(held_at=held_at)]
+    deliveries.sort()
     if not deliveries:
         return False
     received = keys.owners(session, [each.id for each in deliveries])

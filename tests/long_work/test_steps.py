@@ -169,7 +169,7 @@ def test_misuse_is_named_and_an_unfit_result_is_not_retried():
         with pytest.raises(perdure.UsageError, match=words):
             effect.step(name, function)
     with pytest.raises(perdure.Failure, match="step 'b' is a set") as raised:
-        effect.step("b", set)
+        effect.step("b", lambda: {1})
     assert not raised.value.retry and effect.step("b", int) == 0
 
 
@@ -200,6 +200,8 @@ def test_a_result_is_read_as_its_annotation_says_and_a_step_gets_its_effect_in_a
     effect = EffectInfo("0:0", "key")
     assert effect.step("a", pages, 1) == effect.step("b", pages, number=1) == {1: {"key:"}}
     assert effect.step("c", pages, effect, 1) == {1: {"key"}}
+    assert effect.step("class", Quote, Decimal(1)) == Quote(Decimal(1))
+    assert effect.step("own", lambda image, effect: effect, "cat", "sepia") == "sepia"
     with pytest.raises(perdure.Failure, match="does not fit"):
         effect.step("d", wrong)
 

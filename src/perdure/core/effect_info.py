@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from hashlib import sha256
 from typing import Any, TypeVar, overload
@@ -200,7 +201,7 @@ class _Step:
             raise UsageError(f"the step {self.name!r} needs a function and then its arguments, not a call's result")
         self.path: str = f"{info._path} > {self.name}" if isinstance(info, _StepInfo) else self.name
         self.callee = Callee(function)
-        self.returns = self.callee.annotations.get("return")
+        self.returns = function if isinstance(function, type) else self.callee.annotations.get("return")
 
     def __enter__(self) -> "_Step":
         if self.info.cancelled:
@@ -222,7 +223,10 @@ class _Step:
                 if name not in callee.positional[: len(args)]:
                     kwargs = {name: own, **kwargs}
                 elif not isinstance(args[position := callee.positional.index(name)], EffectInfo):
-                    args = (*args[:position], own, *args[position:])
+                    inserted = (*args[:position], own, *args[position:])
+                    with suppress(TypeError):  # Then the caller has given a value for it.
+                        callee.signature.bind(*inserted, **kwargs)
+                        args = inserted
         return callee.function(*args, **kwargs)
 
     def stored(self, result: Any) -> tuple[str, Any]:

@@ -35,7 +35,7 @@ class InlineCommitter(Committer):
         pass
 
     def post(self, requests: Sequence[Request], is_urgent: bool = False) -> None:
-        super().post(requests)
+        self._add(requests, is_posted=not is_urgent)
         if is_urgent:
             self.flush(0)
 

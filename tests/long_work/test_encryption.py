@@ -12,6 +12,7 @@ import pytest
 import perdure
 from perdure.engine.store import encryption, tables
 from tests.engine.charts import counter, job
+from tests.engine.outages import begin
 from tests.long_work.private import PERSON, SECRET, everything, exported, is_stored, plant, sql
 from tests.waiting import until, working
 
@@ -57,8 +58,8 @@ def test_a_missing_or_wrong_key_is_refused_and_changes_nothing(engines, keys, wo
 def test_a_process_that_connected_before_the_key_came_damages_nothing(engines, clock):
     stale, engine = engines(job(int), clock=clock), engines(job(int), clock=clock, encryption_keys=[OLD])
     stale.start("job", "plain"), engines(encryption_keys=[NEW]).list(), engine.start("job", "j")
-    for call in (stale.get, stale.history, stale.cancel):
-        with pytest.raises(perdure.StoreError, match="cannot be decrypted"):
+    for call in (stale.get, stale.history, stale.cancel, stale.erase):
+        with pytest.raises(perdure.StoreError, match=r"cannot be decrypted|needs the key"):
             call("j")
     stale.work(until_idle=True)
     clock.advance("1 min")
@@ -158,3 +159,19 @@ def test_a_key_is_needed_again_whenever_it_has_written(engines, url):
             newer.reencrypt(progress=lambda done: engine.send_later("a", "ADD", after="1h", name="one"))
         newer.reencrypt()
         assert engines(encryption_keys=[NEW]).list()
+
+
+def test_reencrypting_notices_a_process_that_still_writes_plainly(engines):
+    late = engines(counter(), encryption_keys=[None, NEW])
+    with pytest.raises(perdure.StoreError, match="still writes without encryption"):
+        engines(encryption_keys=[NEW]).reencrypt(progress=lambda done: late.start("counter"))
+
+
+def test_reencrypting_waits_for_an_open_transaction_under_the_old_key(postgres_url):
+    late, newer = (perdure.Engine(postgres_url, [counter()], encryption_keys=it) for it in ([OLD, NEW], [NEW, OLD]))
+    with late, newer, psycopg.connect(postgres_url) as connection:
+        late.start("counter"), late.start("counter", "c", connection=connection)
+        done = begin(newer.reencrypt)
+        until(lambda: done.done() or sql(late, "SELECT FROM pg_locks WHERE NOT granted"))
+        connection.commit()
+        assert done.result(30) == 4

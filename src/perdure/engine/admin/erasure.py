@@ -21,6 +21,7 @@ from perdure.logs import logger
 
 def erase(runtime: Runtime, id: str, vacuum: bool) -> int:
     """The instances go last, so that a call which is cut short finds everything when it is made again."""
+    runtime.read(lambda session: session.refuse_unknown_keys())  # Data under those would be taken for damaged.
     if parent := runtime.read(_waiting_parent, id):
         raise UsageError(f"instance {id!r} is a child that {parent!r} is waiting for; erase that, or let the child end")
     family, keys = runtime.read(_family, runtime.catalog, id)

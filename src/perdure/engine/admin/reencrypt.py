@@ -51,7 +51,8 @@ def reencrypt(runtime: Runtime, progress: Callable[[int], object] | None, vacuum
     for first in unreadable.values():
         raise StoreError(f"{len(unreadable):,} rows were left as they are; of the first, {first}")
     for id in runtime.read(tables.forget_other_keys):
-        raise StoreError(f"a process still writes with the key {id}; give it the new first key, and run this again")
+        how = "without encryption" if id == encryption.PLAIN else f"with the key {id}"
+        raise StoreError(f"a process still writes {how}; give it the new first key, and run this again")
     if vacuum:
         remove_traces(runtime)
     return done

@@ -70,6 +70,8 @@ class Session(AbstractContextManager["Session", None]):
     outside: "Callable[[], Session] | None" = None
     # For each migration, the statements of this database alone.
     extra_migrations: Sequence[Sequence[str]]
+    # What makes a row that is read stay as it is, where the commit may be long in coming.
+    until_committed = ""
     _has_listed_key = False
 
     @property
@@ -146,7 +148,7 @@ class Session(AbstractContextManager["Session", None]):
         return self._writing_cipher().reencrypt(table, row)
 
     def encrypted_changes(self, changes: Sequence[Change]) -> Sequence[Change]:
-        return list(map(self._writing_cipher().encrypt_change, changes)) if self.store.cipher.writing_id else changes
+        return list(map(self._writing_cipher().encrypt_change, changes)) if self.store.cipher.keys else changes
 
     def _writing_cipher(self) -> Cipher:
         """A key is listed when it writes and no sooner, so that a reader with a wrong one locks nobody out.
@@ -154,12 +156,16 @@ class Session(AbstractContextManager["Session", None]):
         Each session looks, since a rollback or a change of key may have taken it off the list.
         """
         cipher = self.store.cipher
-        if cipher.writing_id and not self._has_listed_key:
-            if not self.query("SELECT 1 FROM {p}encryption_keys WHERE id = ? AND is_used", (cipher.writing_id,)):
+        if cipher.listed_id and not self._has_listed_key:
+            sql = f"SELECT 1 FROM {{p}}encryption_keys WHERE id = ? AND is_used {self.until_committed}"
+            if not self.query(sql, (cipher.listed_id,)):
                 sql = "INSERT INTO {p}encryption_keys VALUES (?, TRUE) ON CONFLICT (id) DO UPDATE SET is_used = TRUE"
-                self.query(sql, (cipher.writing_id,))
+                self.query(sql, (cipher.listed_id,))
             self._has_listed_key = True
         return cipher
+
+    def refuse_unknown_keys(self) -> None:
+        self.store.cipher.admit(id for (id,) in self.query("SELECT id FROM {p}encryption_keys"))
 
     def remove_traces(self) -> bool:
         """Rewrite a database that is a file, without what has been deleted. It is false inside a transaction."""

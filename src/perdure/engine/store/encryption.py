@@ -19,6 +19,7 @@ from perdure.engine.store.schema import ALL_TABLES, JSON_COLUMNS
 from perdure.errors import StoreError, UsageError, extra
 
 ENCRYPTED = "!"
+PLAIN = "none"
 # By table, the columns that are encrypted, with their positions.
 COLUMNS = {
     table: found
@@ -43,7 +44,7 @@ def checked_keys(given: Any) -> tuple[bytes | None, ...]:
 
 
 def _key(given: Any, position: int) -> bytes | None:
-    if given is None or given == "none":
+    if given is None or given == PLAIN:
         return None
     key, found = given, f"of the type {type(given).__name__}"
     if isinstance(given, str):
@@ -78,11 +79,13 @@ class Cipher:
                 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
             self.keys = {_id_of(key): AESGCM(key) for key in keys if key}
         self.writing_id = _id_of(keys[0]) if keys and keys[0] else ""
+        # What the database lists it under. One that has keys but writes plainly is listed too.
+        self.listed_id = self.writing_id or (PLAIN if keys else "")
         self.leases_in = leases_in
 
     def admit(self, listed: Iterable[str]) -> None:
         """Refuse a database that may have data under a key which this one lacks."""
-        if missing := sorted(set(listed) - self.keys.keys()):
+        if missing := sorted(set(listed) - {PLAIN, *self.keys}):
             ours = f"has only {', '.join(self.keys)}" if self.keys else "has no encryption_keys"
             raise StoreError(
                 f"the database is encrypted, and needs the key with the id {', and that with '.join(missing)}; "

@@ -254,6 +254,8 @@ def _next_ticket(unused: list[tuple[str, int]]) -> tuple[str, int]:
 
 
 class JoinedPostgresSession(_Reads):
+    until_committed = "FOR SHARE"
+
     def __init__(self, store: "PostgresStore", given: Lent) -> None:
         self.store = store
         self.lent = given

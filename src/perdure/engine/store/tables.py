@@ -46,13 +46,13 @@ def replace_texts(session: Session, table: str, pairs: list[tuple[tuple[Any, ...
 def watch_other_keys(session: Session) -> None:
     """From here on, a write under any other key than this store's own shows."""
     session.lock(())
-    session.query("UPDATE {p}encryption_keys SET is_used = FALSE WHERE id <> ?", (session.store.cipher.writing_id,))
+    session.query("UPDATE {p}encryption_keys SET is_used = FALSE WHERE id <> ?", (session.store.cipher.listed_id,))
     session.commit()
 
 
 def forget_other_keys(session: Session) -> list[str]:
     """Returns the ids of those that stay, since they have been written with."""
-    own = (session.store.cipher.writing_id,)
+    own = (session.store.cipher.listed_id,)
     session.lock(())
     session.query("DELETE FROM {p}encryption_keys WHERE id <> ? AND NOT is_used", own)
     left = [id for (id,) in session.query("SELECT id FROM {p}encryption_keys WHERE id <> ?", own)]

@@ -33,4 +33,4 @@ def upgrade(session: Session, migrate: bool) -> None:
         raise StoreError(
             f"the database has schema version {version}, but this perdure knows only {len(MIGRATIONS)}; upgrade it"
         )
-    session.store.cipher.admit(id for (id,) in session.query("SELECT id FROM {p}encryption_keys"))
+    session.refuse_unknown_keys()

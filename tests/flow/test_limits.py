@@ -397,4 +397,4 @@ def test_a_lost_workers_share_comes_back_though_no_other_has_its_chart(engines, 
     with working(other):
         until(lambda: other.get("b-0").effects[0].waits_for == "limit")
         clock.advance("61s")
-        assert other.result("b-0", 30) is None
+        assert other.result("b-0", 30) is None and other.limits()[0].running == 0

@@ -55,7 +55,8 @@ def statuses(session: Session, settings: Settings) -> list[LimitStatus]:
     bounds = _known_bounds(session, settings)
     if not bounds:
         return []
-    lanes, now, running, found = session.survey().lanes, settings.now(session), session.permits(bounds), []
+    lanes, now, found = session.survey().lanes, settings.now(session), []
+    running = session.permits(bounds, leased_at=now - settings.lease)
     for function in sorted(bounds):
         waiting = sum(flows.count_waiting(session, lane, now) for lane in lanes if lane.function == function)
         limits = [limit for bound in bounds[function] for limit in bound.limits]

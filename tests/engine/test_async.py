@@ -1,6 +1,7 @@
 import asyncio
 import inspect
 import threading
+from collections.abc import AsyncIterator
 
 import pytest
 
@@ -10,7 +11,8 @@ from tests.engine.charts import counter, job
 
 def test_it_has_every_call_of_the_plain_engine():
     names = [name for name in dir(perdure.Engine) if not name.startswith("_")]
-    assert all(inspect.iscoroutinefunction(getattr(perdure.AsyncEngine, name)) for name in names)
+    assert [name for name in names if not inspect.iscoroutinefunction(getattr(perdure.AsyncEngine, name))] == ["stream"]
+    assert isinstance(perdure.AsyncEngine("sqlite://").stream("a"), AsyncIterator)
 
 
 def test_async_functions_run_on_the_callers_loop_and_plain_ones_in_threads(url):

@@ -13,7 +13,7 @@ import perdure
 from tests.engine.charts import Flaky, counter, job
 from tests.engine.test_transactions import driver, is_sqlite, with_async
 
-WITHOUT_CONNECTION = {"close", "export_to", "result", "stop", "work"}
+WITHOUT_CONNECTION = {"reencrypt", "stream", "close", "export_to", "result", "stop", "work"}
 
 
 def versioned(version, id="versioned"):
@@ -78,6 +78,9 @@ def prepare(engines, clock, url):
         ("migrate", ("versioned",), {}),
         ("rebuild", ("damaged",), {}),
         ("purge", ("1m",), {}),
+        ("fork", ("open",), {"id": "forked"}),
+        ("trim", ("open",), {"keep": 1}),
+        ("erase", ("forked",), {}),
         ("import_from", (export_of(versioned("1", "foreign"), "imported"),), {}),
         ("retry_dead_letter", (letters[0],), {}),
         ("retry_dead_letter", (letters[1], perdure.Message("lettered", "ADD")), {}),

@@ -57,8 +57,11 @@ def ids(count):
 
 
 def pages_of(engine):
+    """By the first letter of their group. A context has many, so under "@" is how many megabytes those have."""
     with engine._runtime.store.session() as session:
-        return Counter(group[0] for (group,) in session.query("SELECT spool FROM {p}pages"))
+        pages = session.query("SELECT spool, length(body) FROM {p}pages")
+    contexts = round(sum(size for group, size in pages if group == "context") / len(MEGABYTE))
+    return Counter(group[0] for group, _ in pages if group != "context") + Counter({"@": contexts})
 
 
 def echo(input):
@@ -280,12 +283,12 @@ def test_a_large_context_is_edited_and_rolled_back_and_no_caller_can_change_the_
     assert (pages_of(engine)["@"], engine.verify().problems) == (1, {})
 
 
-@pytest.mark.parametrize("group", ["ledger", "@%"])
+@pytest.mark.parametrize("group", ["ledger", "context"])
 def test_a_lost_page_is_reported_and_rebuilt(engines, group):
     engine = engines(counter())
     before = engine.start("counter", "c", {"text": MEGABYTE})
     with engine._runtime.store.session() as session:
-        session.query("DELETE FROM {p}pages WHERE spool LIKE ?", [group])
+        session.query("DELETE FROM {p}pages WHERE spool = ?", [group])
     with pytest.raises(perdure.StoreError, match="damaged"):
         engine.get("c")
     assert (list(engine.verify().problems), engine.rebuild().repaired) == (["c"], ["c"])

@@ -57,6 +57,7 @@ ENGINE_CALLS = {
     "edit": {"id": "a", "fields": {"x": 1}, "reason": "test"},
     "enqueue": {"id": "b", "event": "GO", "source": None, "timestamp": None, "start": None, "input": None},
     "export_to": {"file": io.StringIO()},
+    "fork": {"source": "b"},
     "get": {"id": "a"},
     "history": {"id": "a"},
     "limits": {},
@@ -76,12 +77,16 @@ ENGINE_CALLS = {
     "snapshot_at": {"id": "a", "version": 1},
     "start": {"chart": "m"},
     "stop": {},
+    "stream": {"id": "a"},
+    "trim": {"keep": 100},
     "unschedule": {"name": "s"},
     "verify": {"id": "done"},
 }
 # These raise even for arguments of the right types, as the instances stand.
 REFUSED_ENGINE_CALLS = {
+    "erase": {"id": "nobody", "vacuum": False},
     "import_from": {"file": []},
+    "reencrypt": {},
     "result": {"id": "done", "timeout": 0},
     "retry": {"id": "a"},
     "retry_dead_letter": {"id": "x"},

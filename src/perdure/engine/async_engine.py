@@ -13,6 +13,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 from perdure.chart.durations import Duration
 from perdure.chart.records import AnyEvent
+from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.engine.arguments import SendOptions, instance_key
 from perdure.engine.commit.requests import Request
@@ -162,6 +163,7 @@ class AsyncEngine:
                 if output is not results.UNSETTLED:
                     return output
 
+    @checks_arguments
     def stream(
         self,
         id: str,

@@ -298,6 +298,7 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
                 if output is not results.UNSETTLED:
                     return output
 
+    @checks_arguments
     def stream(
         self,
         id: str,

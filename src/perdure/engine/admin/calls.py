@@ -188,7 +188,6 @@ class AdminCalls:
     def fork(
         self,
         source: str,
-        /,
         *,
         at: int | None = None,
         id: str | None = None,

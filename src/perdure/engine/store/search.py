@@ -230,16 +230,18 @@ class _Page:
             Sql("?", (_ALL,)),
             self.within(Sql("value"), "id", lower, upper),
         )
-        candidates, size = self.ordered(select, _ALL), 2 * self.limit
+        candidates, size, asked = self.ordered(select, _ALL), 2 * self.limit, 0
         self.hits.clear()
         while candidates:
-            some, candidates, size = candidates[:size], candidates[size:], 2 * size
+            some, candidates, asked = candidates[:size], candidates[size:], asked + size
             chosen = _Index(Sql("id {in_texts}", (dumps([id for _, id in some]),)))
             # A value may have changed since it was read. The bounds are hidden from the planner too.
             within = self.within(chosen.ask(self.name, self.column), chosen.id, lower, upper)
             self.add(chosen, _sql("%s AND coalesce(%s, FALSE)", chosen.where(filters), within))
             if self.is_full_by((self.text_of(some[-1][0]), some[-1][1])):
                 break
+            # Twice as many as should fill the page, going by how many have matched so far.
+            size = 2 * (self.limit - len(self.hits) + 1) * asked // (len(self.hits) + 1) + 1
 
     def stretch(self, place: int | None, lower: Position, upper: Position) -> _Index:
         within = self.within(self.column, "id" if self.name is None else "instance", lower, upper)

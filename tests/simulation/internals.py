@@ -211,6 +211,10 @@ class _FaultySession:
         self.disturb("ready")
         return self._note_read(self.session.ready(*arguments))
 
+    def unlocked(self, *arguments):
+        self.disturb("unlocked")
+        return self._note_read(self.session.unlocked(*arguments))
+
     def write(self, changes):
         self.disturb("write", changes)
         self.faults.before_write()

@@ -113,8 +113,8 @@ class _Chooser:
         # The lanes that may have more work which could start now.
         self.unfinished: set[Lane] = set()
         self.passes_left = 0
-        # By flow: its first instance and since when that waits, if the walk has seen them.
-        self.firsts: dict[str, list[tuple[str, int]]] = {}
+        # By flow, what the walk has seen of it.
+        self.firsts: dict[str, Group] = {}
 
     def effects(self) -> list[_Pick]:
         lanes = [it for it in self.poll.lanes if it.kind != "transitions"]
@@ -271,10 +271,16 @@ class _Chooser:
 
     def _one_each(self, lane: Lane, in_turn: list[str], is_backlog: bool) -> tuple[list[_Pick], bool]:
         """As `_waits`, with as many tenants as slots. Working out their shares would double the cost of a choice."""
-        heads = self.firsts | self._heads({flow: 1 for flow in in_turn if flow not in self.firsts})
-        waits = ((id, _Wait(lane, flow, due, Quota(1))) for flow in in_turn for id, due in heads[flow])
-        picks = [_Pick(id, lane.priority, None, wait) for id, wait in waits]
-        return picks, is_backlog and bool(picks)
+        firsts = {flow: first for flow in in_turn if (first := self.firsts.get(flow))}
+        ids = [first.instance for first in firsts.values() if first.instance not in self.poll.excluded]
+        rows, picks = {row.id: row for row in self.session.unlocked(ids, self.size)} if ids else {}, dict[str, _Pick]()
+        for flow, first in firsts.items():
+            if row := rows.get(first.instance):
+                picks[flow] = _Pick(row.id, lane.priority, row, _Wait(lane, flow, first.due, Quota(1)))
+        if others := {flow: 1 for flow in in_turn if flow not in picks}:
+            for flow, heads in self._heads(others).items():
+                picks |= {flow: _Pick(id, lane.priority, None, _Wait(lane, flow, at, Quota(1))) for id, at in heads}
+        return [picks[flow] for flow in in_turn if flow in picks], is_backlog and bool(picks)
 
     def _heads(self, counts: dict[str, int]) -> dict[str, list[tuple[str, int]]]:
         """The first instances of each flow, and since when they wait."""
@@ -311,14 +317,14 @@ class _Chooser:
         def of_tenant(tenant: Group) -> Iterator[str]:
             groups = [tenant] if tenant.is_single else self._walk(lane, tenant.flow[:TENANT_END], _WHOLE, 2)
             for group in groups:
-                if group.due <= self.now and self._room(lane, flows.limit_keys(group.flow)):
+                if group.due <= self.now and (not is_limited or self._room(lane, flows.limit_keys(group.flow))):
                     self.passes_left += _QUERY  # Only the queries that find nothing count.
-                    if group.instance and group.instance not in self.poll.excluded:
-                        self.firsts[group.flow] = [(group.instance, group.due)]
+                    self.firsts[group.flow] = group
                     yield group.flow
                 else:
                     self.passes_left -= 1
 
+        is_limited = self.capacity.permits is not None
         self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if lane.kind == "keyed" else MAX_PASSED
         tenants = map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))
         found = list(islice(interleave(tenants) if lane.kind == "keyed" else chain.from_iterable(tenants), wanted))
@@ -329,18 +335,19 @@ class _Chooser:
     def _walk(self, lane: Lane, prefix: str, width: int, chunk: int) -> Iterator[Group]:
         """Once round the flows that begin with `prefix`, from the cursor. Those that share `width` letters are one."""
         cursors, first = self.turns.cursors, None
-        start = cursors.get(prefix, prefix)
+        _remember(cursors, prefix, start := cursors.get(prefix, prefix))
         for after, end in ((start, flows.after(prefix)), (prefix, start)):
             while after < end:
                 if self.passes_left <= 0:
                     return
                 groups = flows.groups(self.session, after, end, width, chunk := min(chunk, self.passes_left))
                 self.passes_left -= _QUERY
-                self._with_room(lane, (group.flow for group in groups))  # This reads their limits together.
+                if lane.kind == "keyed":
+                    self._with_room(lane, (group.flow for group in groups))  # This reads their limits together.
                 for group in groups:
                     after = flows.after(group.flow[:width])
                     first = first or after
-                    _remember(cursors, prefix, after)
+                    cursors[prefix] = after
                     yield group
                 if len(groups) < chunk:
                     break

@@ -201,6 +201,11 @@ class Session(AbstractContextManager["Session", None]):
         sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE lane = ? ORDER BY ready_at LIMIT ?"
         return self.instances(self.page(sql, (lane.text, limit), ROW_TEXTS, size, lock=True))
 
+    def unlocked(self, ids: Collection[str], size: int) -> list[Row]:
+        """Those of the instances that no other session has locked, as far as they fit in a page."""
+        sql = f"SELECT {COLUMNS} FROM {{p}}instances WHERE id {{in_texts}}"
+        return self.instances(self.page(sql, (dumps(list(ids)),), ROW_TEXTS, size, lock=True))
+
     def leases(self, definition: str, before: int) -> set[tuple[str, int]]:
         """The instances with a lease that ends before the given time, and when it does."""
         sql = "SELECT id, leased_until FROM {p}instances WHERE definition = ? AND wake_at <= ? AND leased_until <= ?"

@@ -24,7 +24,7 @@ TENANT_END = 2 * _DIGEST
 _KEPT_FOR = 5_000_000
 
 # One probe gives a group's first flow and that flow's first wait. A recursive query can take them only as one text.
-_FIRST = """SELECT flow || ' ' || due || ' ' || {unlocked_instance} FROM {p}waits
+_FIRST = """SELECT flow || ' ' || due || ' ' || instance FROM {p}waits
     WHERE flow > %s AND flow < ? ORDER BY flow, due LIMIT 1"""
 _START = "substr(value, 1, CAST(? AS INTEGER)) || '~'"
 _GROUPS = f"""WITH RECURSIVE walk(value, number) AS (
@@ -41,7 +41,7 @@ class Group(NamedTuple):
     flow: str
     due: int
     is_single: bool
-    # The instance that has that work. It is empty where only `heads` can say, since others may have locked it.
+    # The instance that has that work.
     instance: str
 
 

@@ -15,7 +15,6 @@ def words(schema: str) -> dict[str, str]:
         "key": 'TEXT COLLATE "C"',
         "clustered": "",
         "unless_locked": "FOR UPDATE SKIP LOCKED",
-        "unlocked_instance": "''",
         "among": "= ANY(ARRAY(",
         "in_texts": "= ANY(ARRAY(SELECT json_array_elements_text(?::text::json)))",
         "in_numbers": "= ANY(ARRAY(SELECT json_array_elements_text(?::text::json)::bigint))",

@@ -17,7 +17,6 @@ _WORDS = {
     "state_value": "substr(frame, 1, instr(frame || char(10), char(10)) - 1)",
     "clustered": "WITHOUT ROWID",
     "unless_locked": "",
-    "unlocked_instance": "instance",
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
     "find_migrations": "SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'",
 }

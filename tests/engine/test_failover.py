@@ -132,7 +132,6 @@ def test_work_goes_on_after_a_read_only_spell(postgres, postgres_url, caplog):
     with undisturbed_by_the_block(postgres_url) as sender:
         postgres.execute(f"ALTER DATABASE {database} SET default_transaction_read_only = on")
         postgres.execute(f"SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = '{database}'")
-        # Either engine may be the one to say so, since one that was cut off in a commit is still asking how that ended.
         until(lambda: "read-only" in caplog.text)
         assert soon(sender.get, "j").state == "working"
         postgres.execute(f"ALTER DATABASE {database} RESET ALL")

@@ -279,7 +279,8 @@ class _Chooser:
                 picks[flow] = _Pick(row.id, lane.priority, row, _Wait(lane, flow, first.due, Quota(1)))
         if others := {flow: 1 for flow in in_turn if flow not in picks}:
             for flow, heads in self._heads(others).items():
-                picks |= {flow: _Pick(id, lane.priority, None, _Wait(lane, flow, at, Quota(1))) for id, at in heads}
+                for id, at in heads:
+                    picks[flow] = _Pick(id, lane.priority, None, _Wait(lane, flow, at, Quota(1)))
         return [picks[flow] for flow in in_turn if flow in picks], is_backlog and bool(picks)
 
     def _heads(self, counts: dict[str, int]) -> dict[str, list[tuple[str, int]]]:

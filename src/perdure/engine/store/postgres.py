@@ -24,6 +24,7 @@ from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, Cha
 from perdure.engine.store.upgrade import upgrade
 from perdure.engine.store.urls import PostgresUrl
 from perdure.errors import StoreError, UsageError
+from perdure.logs import logger
 from perdure.processes import PerProcess, start_thread
 
 _NOTIFY_WITHIN = 60_000
@@ -388,7 +389,7 @@ class PostgresStore(Store):
         self, ticket: tuple[str, int], cause: UnavailableError, deadline: float, is_closed: Callable[[], bool]
     ) -> set[str]:
         """Find out what became of a write whose reply was lost."""
-        pause = 0.005
+        pause, has_warned = 0.005, False
         while True:
             if is_closed():
                 raise UnknownOutcomeError(f"the engine was closed, and the outcome of the commit is unknown: {cause}")
@@ -399,6 +400,9 @@ class PostgresStore(Store):
             except StoreError as error:
                 if time.monotonic() >= deadline:
                     raise UnknownOutcomeError(f"the outcome of the commit is unknown: {cause}") from error
+                if pause == 0.5 and not has_warned:
+                    has_warned = True
+                    logger.warning("The outcome of a commit is unknown, and is being asked for again: %r", str(error))
                 time.sleep(pause := min(pause * 2, 0.5))
         if lost is None:
             raise cause

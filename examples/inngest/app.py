@@ -5,7 +5,7 @@ import inngest
 import inngest.fast_api
 
 import perdure
-from perdure.hosts.inngest import create_durable
+from perdure.hosts.inngest import RelayHost
 
 
 def pay(context, effect):
@@ -17,25 +17,20 @@ chart = {
     "id": "claim",
     "initial": "submitted",
     "states": {
-        "submitted": {"on": {"APPROVE": "paying", "REJECT": "rejected"}},
+        "submitted": {"on": {"APPROVE": "paying", "REJECT": "rejected"}, "after": {"30 days": "rejected"}},
         "paying": {"invoke": {"src": "pay", "retry": {"max_retries": 3}, "onDone": "paid"}},
         "paid": {"type": "final", "output": {"@expr": "event.output"}},
         "rejected": {"type": "final"},
     },
 }
-machine = perdure.load(chart, actors={"pay": pay})
 client = inngest.Inngest(app_id="expenses")
+host = RelayHost(client, [perdure.load(chart, actors={"pay": pay})])
 
 
-@client.create_function(
-    fn_id="claim", trigger=inngest.TriggerEvent(event="claim/submitted"), idempotency="event.data.actorId"
-)
-async def claim(ctx: inngest.Context):
-    durable = create_durable(
-        machine, step=ctx.step, event="claim/event", timeout="30 days", instance_id=ctx.event.data["actorId"]
-    )
-    return await durable.run({"cents": ctx.event.data["cents"]})
+@client.create_function(fn_id="tell", trigger=inngest.TriggerEvent(event="perdure/ended"))
+async def tell(ctx: inngest.Context):
+    print(f"Claim {ctx.event.data['actorId']!r} has ended with {ctx.event.data['output_json']}")
 
 
 app = fastapi.FastAPI()
-inngest.fast_api.serve(app, client, [claim])
+inngest.fast_api.serve(app, client, [*host.functions, tell])

@@ -78,9 +78,9 @@ class Attempt:
     def _interrupt(self) -> None:
         self._info.cancelled = True
         # These wait for the loop's next pass, so that the function begins even if it is stopped at once.
-        self._loop.call_soon(self._cancel)
+        self._loop.call_soon_threadsafe(self._cancel)
         if not self._supervision.settles:
-            self._loop.call_soon(self._end)
+            self._loop.call_soon_threadsafe(self._end)
 
     def _cancel(self) -> None:
         if self._can_cancel:

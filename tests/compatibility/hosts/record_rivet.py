@@ -14,7 +14,7 @@ from pathlib import Path
 
 import perdure
 from perdure.hosts import rivet
-from perdure.hosts.rivet.wire import key_of
+from perdure.hosts.turns.wire import key_of
 from tests.compatibility.hosts.charts import MACHINES, RETRY
 from tests.compatibility.hosts.fixtures import keep
 from tests.compatibility.hosts.stories import STORIES, ending_of

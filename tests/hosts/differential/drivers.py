@@ -4,10 +4,11 @@ import asyncio
 from contextlib import contextmanager
 
 import perdure
-from perdure.hosts.rivet.wire import key_of
+from perdure.hosts.turns.wire import key_of
 from perdure.testing import VirtualClock
 from tests.hosts.differential.virtual_loop import VirtualLoop
 from tests.hosts.inngest.host import hosting
+from tests.hosts.inngest.relayed import relayed
 from tests.hosts.rivet import double as rivet
 from tests.hosts.temporal import double as temporal
 from tests.waiting import working
@@ -112,6 +113,30 @@ class Inngest(Driver):
         return self.host.run(id).status != "running"
 
 
+class Relays(Driver):
+    def __init__(self, host, clock, functions):
+        self.host, self.clock, self.functions = host, clock, functions
+
+    def advance(self, milliseconds):
+        """Waits end on whole seconds. One that ends early does no harm."""
+        self.clock.advance(milliseconds)
+        self.host.server.advance(milliseconds / 1000 + 1)
+
+    def has_ended(self, id):
+        return bool(self.host.events("ended", id))
+
+    def is_idle(self):
+        with self.host.server.lock:
+            runs, attempts, relays = (self.host.runs(name, status="running") for name in ("run", "attempt", "relay"))
+            are_started = all(run.sleep for run in self.host.runs("claim", status="running"))
+            return (
+                are_started
+                and all(run.wait for run in runs)
+                and not relays
+                and len(attempts) == len(self.functions.unfinished)
+            )
+
+
 class TemporalServer(Driver):
     def has_ended(self, id):
         return self.host.run(self.host.handle(id).describe()).close_time is not None
@@ -144,6 +169,13 @@ def open_rivet(machine):
 def open_inngest(machine, server):
     with hosting(server, [machine], retry=RETRY) as host:
         yield Inngest(host)
+
+
+@contextmanager
+def open_relays(machine, functions, server):
+    clock = VirtualClock()
+    with relayed(server, [machine], clock, retry=RETRY) as host:
+        yield Relays(host, clock, functions)
 
 
 @contextmanager

@@ -139,8 +139,13 @@ def inngest():
 
 @pytest.mark.parametrize("seed", range(SEEDS // 5))
 def test_inngest(seed, inngest):
-    can = not declares("Timers, children, stopping an actor", "Inngest", "Raise")
-    run("Inngest", seed, lambda machine, _: drivers.open_inngest(machine, inngest), Features(can, can, can))
+    can = not declares("Timers, children, stopping an actor", name := "Inngest, in your function", "Raise")
+    run(name, seed, lambda machine, _: drivers.open_inngest(machine, inngest), Features(can, can, can))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 5))
+def test_inngest_with_relays(seed, inngest):
+    run("Inngest", seed, lambda machine, functions: drivers.open_relays(machine, functions, inngest))
 
 
 @pytest.fixture(scope="module")

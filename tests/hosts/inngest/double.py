@@ -15,7 +15,8 @@ import httpx
 import inngest
 import inngest.fast_api
 
-MAX_STEPS, MAX_OUTPUT, MAX_EVENT = 1000, 4 << 20, 3 << 20
+MAX_STEPS, MAX_OUTPUT, MAX_EVENT, MAX_STATE, MAX_REQUEST = 1000, 4 << 20, 3 << 20, 32 << 20, 4 << 20
+DAY = 86_400
 SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 OPERAND = r'"(?:[^"\\]|\\.)*"|[\w.]+'
 
@@ -31,7 +32,7 @@ def through_go(value):
 
 def evaluate(operand, scope):
     if operand.startswith('"'):
-        return json.loads(operand)
+        return operand[1:-1]  # The server does not unescape text.
     for key in operand.split("."):
         scope = (scope or {}).get(key)
     return scope
@@ -42,6 +43,15 @@ def holds(expression, scope):
     equality = rf"({OPERAND}) == ({OPERAND})"
     assert re.fullmatch(r"[()& ]*", re.sub(equality, "", expression)), f"the double cannot read {expression}"
     return all(evaluate(left, scope) == evaluate(right, scope) for left, right in re.findall(equality, expression))
+
+
+def _resolve(future, result):
+    if not future.done():
+        future.set_result(result)
+
+
+class ServerLimitError(Exception):
+    pass
 
 
 @dataclass
@@ -55,6 +65,10 @@ class Run:
     status: str = "running"
     output: object = None
     error: dict | None = None
+    size: int = 0
+    # Whether the run has begun. A cancellation that comes before that is lost.
+    has_begun: bool = False
+    sleep: object = None
 
     @property
     def at_rest(self):
@@ -73,7 +87,16 @@ class Server:
                     answer = {"ids": [], "status": 413, "error": "the event is too large"}
                 else:
                     answer = {"ids": [server.receive(each) for each in json.loads(body)], "status": 200}
-                self.send_response(answer["status"])
+                self.answer(answer["status"], answer)
+
+            def do_GET(self):
+                """The SDK fetches the steps of a run that is too large for a request."""
+                *_, id, part = self.path.split("/")
+                run = next(run for run in server.runs if run.id == id)
+                self.answer(200, [run.event] if part == "batch" else run.memos)
+
+            def answer(self, status, answer):
+                self.send_response(status)
                 self.end_headers()
                 self.wfile.write(json.dumps(answer).encode())
 
@@ -94,18 +117,23 @@ class Server:
         self.reset()
 
     def reset(self):
-        for task in self.tasks:
-            task.cancel()
-        self.functions, self.runs, self.events, self.tasks, self.started = [], [], [], [], set()
+        async def drain():
+            """The SDK's own tasks go too, or a step that is still executing could send into the next test."""
+            while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
+        self.functions = []
+        asyncio.run_coroutine_threadsafe(drain(), self.loop).result(30)
+        self.functions, self.runs, self.events, self.tasks, self.started = [], [], [], [], {}
+        # Time passes `speed` times as fast as it really does, and `advance` makes it jump.
+        self.speed, self.began, self.skipped, self.sleeps = 1, time.time(), 0, {}
         # The ids of steps whose next response is lost, as when the application dies after doing the work.
         self.crashes = []
 
     def close(self):
-        async def drain():
-            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
-
         self.reset()
-        asyncio.run_coroutine_threadsafe(drain(), self.loop).result(30)
         self.http.shutdown()
         self.loop.call_soon_threadsafe(self.loop.stop)
         for thread in self.threads:
@@ -120,44 +148,107 @@ class Server:
         self.transport = httpx.ASGITransport(app)
         self.functions = [function.get_config("http://127.0.0.1/api/inngest").main for function in functions]
 
+    def now(self):
+        return self.began + (time.time() - self.began) * self.speed + self.skipped
+
+    def advance(self, seconds):
+        async def jump():
+            self.skipped += seconds
+            for future, end in self.sleeps.items():
+                self._wake_at(future, end)
+
+        asyncio.run_coroutine_threadsafe(jump(), self.loop).result(30)
+
+    def _wake_at(self, future, end):
+        if (seconds := (end - self.now()) / self.speed) <= 0:
+            _resolve(future, None)
+        else:
+            timer = self.loop.call_later(seconds, _resolve, future, None)
+            future.add_done_callback(lambda _: timer.cancel())
+
+    async def _sleep(self, future, seconds):
+        sleeps = self.sleeps
+        sleeps[future] = end = self.now() + seconds
+        self._wake_at(future, end)
+        try:
+            return await future
+        finally:
+            del sleeps[future]
+
     def receive(self, event):
-        """An event starts functions, and ends the waits that are open now. Nothing keeps it for a later wait."""
+        """An event starts functions, cancels runs, and ends the waits that are open now. Nothing keeps it for later."""
         event = through_go({**event, "id": event.get("id") or uuid.uuid4().hex})
         with self.lock:
             self.events.append(event)
-            for run in self.runs:
-                if run.wait and run.wait[0]["name"] == event["name"]:
-                    condition = run.wait[0]["opts"]["if"]
-                    if not condition or holds(condition, {"event": run.event, "async": event}):
-                        self.end_wait(run, event)
+            for run in [run for run in self.runs if run.status == "running"]:
+                scope = {"event": run.event, "async": event}
+                cancels = [each for each in run.function.cancel or () if each.event == event["name"]]
+                if run.has_begun and any(holds(each.if_exp or "", scope) for each in cancels):
+                    self.cancel(run)
+                elif (
+                    run.wait and run.wait[0]["name"] == event["name"] and holds(run.wait[0]["opts"]["if"] or "", scope)
+                ):
+                    self.end_wait(run, event)
             for function in self.functions:
-                key = evaluate(function.idempotency, {"event": event}) if function.idempotency else event["id"]
-                if function.triggers[0].event == event["name"] and (function.id, key) not in self.started:
-                    self.started.add((function.id, key))
+                if self._starts(function, {"event": event}):
                     self.runs.append(run := Run(function, event))
                     self.tasks.append(asyncio.run_coroutine_threadsafe(self._drive(run), self.loop))
         return event["id"]
+
+    def _starts(self, function, scope):
+        event, only = scope["event"], function.singleton
+        if not any(it.event == event["name"] and holds(it.expression or "", scope) for it in function.triggers):
+            return False
+        key = function.id, evaluate(function.idempotency, scope) if function.idempotency else event["id"]
+        if self.now() - self.started.get(key, 0) < DAY:
+            return False
+        self.started[key] = self.now()
+        others = [run for run in self.runs if only and run.function.id == function.id and run.status == "running"]
+        return not any(evaluate(only.key, {"event": run.event}) == evaluate(only.key, scope) for run in others)
+
+    def cancel(self, run):
+        """A step that is executing goes on, and none follows it."""
+        with self.lock:
+            run.status = "cancelled"
+            self.end_wait(run)
+            if run.sleep:
+                self.loop.call_soon_threadsafe(_resolve, run.sleep, None)
+            self._notify(run, {"error": "function cancelled", "name": "Error"})
+
+    def _notify(self, run, error):
+        name, data = f"inngest/function.{run.status}", {"function_id": run.function.id, "run_id": run.id}
+        if any(trigger.event == name for function in self.functions for trigger in function.triggers):
+            self.receive({"name": name, "data": {**data, "error": error, "event": run.event}})
 
     def end_wait(self, run, event=None):
         """Without an event, the wait times out."""
         with self.lock:
             if run.wait:
                 (_, future), run.wait = run.wait, None
-                self.loop.call_soon_threadsafe(lambda: future.done() or future.set_result(event))
+                self.loop.call_soon_threadsafe(_resolve, future, event)
 
     async def _drive(self, run):
         try:
             await asyncio.sleep(max(0, run.event.get("ts", 0) / 1000 - time.time()))
+            run.has_begun = True
             await self._execute(run)
+        except ServerLimitError as error:
+            run.error = {"name": "ServerLimit", "message": str(error)}
         except Exception as error:
             run.error = {"name": "FaultOfTheDouble", "message": repr(error)}
-        run.status = "failed" if run.error else "completed"
+        with self.lock:
+            if run.status == "running":
+                run.status = "failed" if run.error else "completed"
+                if run.error:
+                    self._notify(run, run.error)
 
     async def _execute(self, run):
         retries = run.function.steps["step"].retries
         attempt, attempts = 0, 1 + (retries.attempts if retries else 4)
-        while True:
+        while run.status == "running":
             response = await self._call(run, attempt, attempts)
+            if run.status != "running":
+                return
             body = through_go(response.json())
             if response.status_code == 200:
                 run.output = body
@@ -172,17 +263,19 @@ class Server:
             [step] = body
             if step["displayName"] in self.crashes:
                 self.crashes.remove(step["displayName"])
-            elif len(run.memos) >= MAX_STEPS or len(response.content) > MAX_OUTPUT:
-                run.error = {"name": "ServerLimit", "message": "too many steps, or too large an output"}
-                return
+            elif len(run.memos) >= MAX_STEPS or len(response.content) > MAX_OUTPUT or run.size > MAX_STATE:
+                raise ServerLimitError("too many steps, or too large an output or state")
             elif is_last or not step.get("error"):
                 run.steps.append(step["displayName"])
                 run.memos[step["id"]], attempt = await self._memo(run, step), 0
+                run.size += len(json.dumps(run.memos[step["id"]]))
 
     async def _call(self, run, attempt, attempts):
         context = {"attempt": attempt, "max_attempts": attempts, "run_id": run.id, "stack": {"stack": list(run.memos)}}
         context["disable_immediate_execution"] = False
         body = {"ctx": context, "event": run.event, "events": [run.event], "steps": run.memos, "use_api": False}
+        if run.size > MAX_REQUEST:
+            body.update(events=[], steps={}, use_api=True)
         request = httpx.Request("POST", run.function.steps["step"].runtime.url, json=body)
         response = await self.transport.handle_async_request(request)
         await response.aread()
@@ -195,13 +288,15 @@ class Server:
             case "StepError" | "StepFailed":
                 return {"error": {key: step["error"][key] for key in ("name", "message", "stack")}}
             case "Sleep":
-                return await asyncio.sleep(datetime.fromisoformat(step["name"]).timestamp() - time.time())
+                run.sleep = self.loop.create_future()
+                return await self._sleep(run.sleep, datetime.fromisoformat(step["name"]).timestamp() - time.time())
             case "WaitForEvent":
                 timeout = step["opts"]["timeout"]
-                timer = self.loop.call_later(int(timeout[:-1]) * SECONDS[timeout[-1]], self.end_wait, run)
+                if (seconds := int(timeout[:-1]) * SECONDS[timeout[-1]]) > 366 * DAY:
+                    raise ServerLimitError("the wait is too long")
                 run.wait = (step, future := self.loop.create_future())
                 try:
-                    return await future
+                    return await self._sleep(future, seconds)
                 finally:
-                    timer.cancel()
+                    run.wait = None
         raise NotImplementedError(step["op"])

@@ -1,9 +1,7 @@
 import asyncio
 import dataclasses
 import json
-import runpy
 import time
-from pathlib import Path
 
 import inngest
 import pytest
@@ -240,20 +238,6 @@ def test_what_cannot_work_is_refused_up_front():
     assert json.loads(message("e", "GO", to="a").data["event_json"]) == {"type": "GO"}
 
 
-def test_the_example(server, monkeypatch, capsys):
-    monkeypatch.setenv("INNGEST_DEV", server.url)
-    example = runpy.run_path(str(Path(__file__).parents[3] / "examples/inngest/app.py"))
-    client = example["client"]
-    assert client.event_api_origin.startswith(server.url)
-    server.serve(example["claim"], app=example["app"])
-    client.send_sync(inngest.Event(name="claim/submitted", data={"actorId": "c-1", "cents": 4200}))
-    [run] = server.runs
-    until(lambda: run.at_rest)
-    client.send_sync(message("claim/event", "APPROVE", to="c-1", id="approval-7"))
-    assert ended(run).output == {"paid": 4200}
-    assert capsys.readouterr().out.count("Paying 4200") == 1
-
-
 def test_a_function_that_raises_stop_iteration_fails_and_does_not_hang(server):
     on_error = {"target": "end", "context": {"n": {"@expr": "event.error.type"}}}
     states = chart(work={"invoke": {"src": "first", "retry": False, "onError": on_error}})
@@ -271,3 +255,10 @@ def test_the_contexts_model_judges_an_assignment_in_a_recorded_step(server):
     host.send("a", {"type": "SET", "to": "many"}), host.send("a", {"type": "SET", "to": 5})
     assert host.result("a") == {"n": 5}
     assert "transition:0" in host.run("a").steps
+
+
+@pytest.mark.parametrize("id", ['say "hi"', "back\\slash", "new\nline"])
+def test_an_id_that_an_expression_cannot_hold_gets_its_events(server, id):
+    host = started(server, perdure.load(chart(idle={"on": {"GO": "end"}})), id)
+    host.send(id, "GO")
+    assert host.run(id).status == "completed"

@@ -100,3 +100,47 @@ def test_a_large_output_or_event_fails(server):
     assert ended(start(server, handler)).error["name"] == "ServerLimit"
     with pytest.raises(Exception, match="too large"):
         server.client.send_sync(inngest.Event(name="n", data={"n": "x" * (3 << 20)}))
+
+
+def test_an_event_cancels_a_sleeping_run_but_is_lost_if_the_run_has_not_begun(server):
+    async def handler(ctx):
+        await ctx.step.sleep("long", 3_600_000)
+
+    stop = inngest.Cancel(event="stop", if_exp="async.data.n == event.data.n")
+    go = inngest.TriggerEvent(event="go")
+    server.serve(server.client.create_function(fn_id="f", trigger=go, cancel=[stop])(handler))
+    server.receive({"name": "stop", "data": {"n": 1}})
+    for n in (1, 2):
+        server.receive({"name": "go", "data": {"n": n}})
+    until(lambda: all(run.sleep for run in server.runs))
+    server.receive({"name": "stop", "data": {"n": 2}})
+    server.advance(3600)
+    assert [ended(run).status for run in server.runs] == ["completed", "cancelled"]
+
+
+def test_text_in_an_expression_is_not_unescaped(server):
+    async def handler(ctx):
+        return bool(await ctx.step.wait_for_event("a", event="n", if_exp=r'async.data.n == "a\"b"', timeout=60_000))
+
+    run = start(server, handler)
+    until(lambda: run.wait), send(server, 'a"b')
+    server.advance(60)
+    assert ended(run).output is False
+
+
+def test_a_wait_of_over_366_days_fails_the_run(server):
+    async def handler(ctx):
+        await number(ctx, "a", timeout=367 * 86_400_000)
+
+    assert ended(start(server, handler)).error["name"] == "ServerLimit"
+
+
+def test_the_steps_of_a_large_run_are_fetched_and_its_size_is_capped(server, monkeypatch):
+    async def handler(ctx):
+        for index in range(9):
+            assert await ctx.step.run(str(index), lambda: "x" * 1000) == "x" * 1000
+
+    monkeypatch.setattr("tests.hosts.inngest.double.MAX_REQUEST", 1500)
+    monkeypatch.setattr("tests.hosts.inngest.double.MAX_STATE", 3500)
+    run = ended(start(server, handler))
+    assert (run.error["name"], len(run.steps)) == ("ServerLimit", 4)

@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 
 from perdure.hosts import rivet
-from perdure.hosts.rivet.wire import key_of
+from perdure.hosts.turns.wire import key_of
 from tests.hosts.rivet.rig import TOKEN, PatientClient
 
 

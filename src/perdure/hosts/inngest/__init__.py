@@ -1,9 +1,10 @@
-"""Charts as Inngest functions. Inngest loses an event that comes while no wait is open."""
+"""Charts on Inngest: `RelayHost` is a full host, and `create_durable` runs one chart inside a function of your own."""
 
 from perdure.errors import extra
 
 with extra("inngest"):
     from perdure.hosts.inngest.adapter import create_adapter, create_durable
     from perdure.hosts.inngest.inbox import WaitTimeoutError, message
+    from perdure.hosts.inngest.relay.host import RelayHost
 
-__all__ = ["WaitTimeoutError", "create_adapter", "create_durable", "message"]
+__all__ = ["RelayHost", "WaitTimeoutError", "create_adapter", "create_durable", "message"]

@@ -11,9 +11,12 @@ from perdure.chart.records import AnyEvent, as_text
 from perdure.core.arguments import checks_arguments
 from perdure.core.events import event_data, outside_event
 from perdure.durable import WaitMeta
+from perdure.durable.ids import digest
 from perdure.errors import DataError, PerdureError
 from perdure.hosts.inngest.steps import Steps
 from perdure.logs import logger
+
+_LONGEST_WAIT = 366 * 86_400_000
 
 
 class WaitTimeoutError(PerdureError, TimeoutError):
@@ -47,12 +50,18 @@ def message(
     checked = outside_event(event) if reply_to is None else event_data(event)
     # The id goes in the data. Inngest drops a repeat of an event's own id, even when the first copy was lost.
     data = {"actorId": _stored_id(to), "event_json": dumps(checked), "event_id": _stored_id(id), "reply_to": reply_to}
+    data["actorKey"] = _key_of(data["actorId"])
     return inngest.Event(name=as_text(name), data={key: value for key, value in data.items() if value is not None})
 
 
 def _stored_id(id: Any) -> Any:
     """A number stays one, since a function's own `if_exp` may compare it."""
     return id if id.__class__ is int else as_text(id)
+
+
+def _key_of(id: Any) -> str | None:
+    """Inngest does not unescape text in an expression, so an id that would need escapes is matched by its digest."""
+    return digest(id) if isinstance(id, str) and dumps(id) != f'"{id}"' else None
 
 
 def _id_of(arrival: inngest.Event) -> str:
@@ -75,9 +84,12 @@ class Inbox:
         self._timeout = milliseconds(timeout)
         if not self._timeout or self._timeout % 1000:
             raise DataError(f"timeout is {self._timeout} ms, but Inngest waits for a whole number of seconds, from 1")
+        if self._timeout > _LONGEST_WAIT:
+            raise DataError("timeout is over 366 days, and Inngest fails a run that waits for longer")
         self.filter = if_exp
         if instance_id is not None:
-            addressed = f"async.data.actorId == {dumps(instance_id)}"
+            key = _key_of(instance_id)
+            addressed = f'async.data.actorKey == "{key}"' if key else f'async.data.actorId == "{instance_id}"'
             self.filter = f"{addressed} && ({if_exp})" if if_exp else addressed
 
     async def wait_for_event(self, meta: WaitMeta) -> Event:

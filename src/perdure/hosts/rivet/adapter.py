@@ -11,9 +11,12 @@ from perdure.core.definitions import refuse_unfit
 from perdure.core.machine import Machine
 from perdure.durable.rules import Policy
 from perdure.errors import UsageError
-from perdure.hosts.rivet.state import Setting
-from perdure.hosts.rivet.turn import Turn
-from perdure.hosts.rivet.wire import Saved, decode, decode_job, encode_outcome
+from perdure.hosts.turns.state import Limits, Setting
+from perdure.hosts.turns.turn import Turn
+from perdure.hosts.turns.wire import Saved, decode, decode_job, encode_outcome
+
+# Rivet takes messages of 64 KiB and commits 512 KiB at once.
+LIMITS = Limits("Rivet", message=60_000, state=400_000)
 
 
 class Adapter:
@@ -45,7 +48,7 @@ class Adapter:
         if state is not None:
             saved = Saved.read(state)
         elif "start" in body:
-            saved = Saved(**body["start"], inbox=[{"input": body["input"]}])
+            saved = Saved.begin(body)
         else:
             raise UsageError("an instance's first message has to be its start")
         turn = Turn(decode(saved, self._setting), now, missing)
@@ -69,7 +72,7 @@ class Adapter:
         saved, token = Saved.read(state), job.partition(":")[0]
         task = decode_job(saved, token, self._setting.machine(saved.chart))
         outcome = await self._setting.attempt(saved.id, saved.execution, task)
-        return {"text": encode_outcome(token, task.attempts, outcome)}
+        return {"text": encode_outcome(token, task.attempts, outcome, LIMITS)}
 
 
 @checks_arguments
@@ -87,4 +90,4 @@ def create_adapter(machines: Iterable[Machine], *, deps: Any = None, retry: Retr
     Raises:
         ChartError: A name in a chart has no function, or one that does not fit.
     """
-    return Adapter(Setting(refuse_unfit(machines), deps, Policy(retry or Retry(), random.random)))
+    return Adapter(Setting(refuse_unfit(machines), deps, Policy(retry or Retry(), random.random), LIMITS))

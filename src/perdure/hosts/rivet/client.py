@@ -24,8 +24,9 @@ from perdure.core.snapshot import STOP, Snapshot
 from perdure.durable.ids import digest
 from perdure.durable.loop import output_of
 from perdure.errors import InstanceNotFoundError, PerdureError, ResultTimeoutError, UsageError
+from perdure.hosts.rivet.adapter import LIMITS
 from perdure.hosts.rivet.app import checked_token
-from perdure.hosts.rivet.wire import Saved, checked_id, key_of, message_text
+from perdure.hosts.turns.wire import Saved, checked_id, key_of, message_text
 
 REQUEST_SECONDS = 60
 
@@ -216,7 +217,7 @@ class Client:
 
     def _deliver(self, id: str, body: dict[str, Any], name: str, event_id: str | None) -> Any:
         message_id = uuid.uuid4().hex if event_id is None else f"event:{digest(checked_id(event_id, 'an event_id'))}"
-        message, creates = {"id": message_id, "text": message_text(body, name)}, "start" in body
+        message, creates = {"id": message_id, "text": message_text(body, name, LIMITS)}, "start" in body
         outcome = self._call(id, "deliver", ["inbox", message, creates], creates)
         if outcome == "missing":
             raise _not_found(id)

@@ -1,7 +1,7 @@
-"""An instance on Rivet as the rules see it, and what the app gives to every instance."""
+"""An instance as the rules see it, and what the app gives to every instance."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure.chart.problems import choices
 from perdure.core.effect_info import NoSteps, attempt_info
@@ -16,6 +16,16 @@ from perdure.hosts.attempts import Attempt
 
 Data = dict[str, Any]
 
+_MAX_STOPPED = 10_000
+
+
+class Limits(NamedTuple):
+    """The bytes that a host gives to a message and to a state, after what it wraps around ours."""
+
+    host: str
+    message: int
+    state: int
+
 
 @dataclass
 class Setting:
@@ -24,19 +34,32 @@ class Setting:
     machines: dict[str, Machine]
     deps: Any
     policy: Policy
+    limits: Limits
     # The attempts under way in this process, by idempotency key.
     running: dict[str, Attempt] = field(default_factory=dict)
+    # The keys of the latest actors that were stopped while no attempt ran here. One may be about to begin.
+    stopped: dict[str, None] = field(default_factory=dict)
 
     def machine(self, chart: str) -> Machine:
         if chart not in self.machines:
             raise UsageError(f"the chart {chart!r} is not among these machines; {choices(chart, self.machines)}")
         return self.machines[chart]
 
+    def stop(self, execution: str, actor: Task) -> None:
+        """Interrupt an actor's attempt, if it runs in this process or begins here later."""
+        if attempt := self.running.get(key := f"{execution}:{actor.id}"):
+            attempt.stop()
+        else:
+            self.stopped[key] = None
+            if len(self.stopped) > _MAX_STOPPED:
+                self.stopped.pop(next(iter(self.stopped)), None)
+
     async def attempt(self, instance_id: str, execution: str, task: Task) -> AttemptOutcome:
         """Call the function of an action or an actor whose attempt has begun."""
         work, key = task.effect, f"{execution}:{task.id}"
         assert isinstance(work, Action | StartActor)
-        work.deps, info = self.deps, attempt_info(NoSteps(), task.id, key, task.attempts, instance_id)
+        is_stopped = task.is_stopped or key in self.stopped
+        work.deps, info = self.deps, attempt_info(NoSteps(), task.id, key, task.attempts, instance_id, is_stopped)
         attempt = self.running[key] = Attempt(work, info, time_limit(self.policy.retry, work.retry))
         try:
             return await attempt.outcome()

@@ -1,6 +1,6 @@
 """One workflow step of an instance: a transition, or an effect that an earlier step committed, but never both.
 
-Rivet repeats a step that was cut short, from the same state. So an effect that runs twice has the same key and
+A host repeats a step that was cut short, from the same state. So an effect that runs twice has the same key and
 arguments, and no effect runs for a transition that could still be lost. `durable.rules` decides what comes next.
 """
 
@@ -20,8 +20,8 @@ from perdure.durable.attempts import SUCCEEDED, AttemptOutcome, Fault
 from perdure.durable.ids import digest
 from perdure.errors import DataError, InstanceNotFoundError, UsageError
 from perdure.hosts.common import decode_outcome, in_thread
-from perdure.hosts.rivet import wire
-from perdure.hosts.rivet.state import Data, State
+from perdure.hosts.turns import wire
+from perdure.hosts.turns.state import Data, State
 from perdure.logs import logger, one_line
 
 
@@ -32,13 +32,14 @@ class Turn:
         self.state = state
         self.now = state.now = max(now, state.now)
         self.receiver_is_missing = receiver_is_missing
-        # What the actor has to post or emit before it saves the state.
+        # What the host has to post or emit before it saves the state, and the id of the post's receiver.
         self.orders: Data = {}
+        self.receiver = ""
         if state.unfit:
             self._fail(state.unfit)
 
     def take(self, body: Data, at: int) -> None:
-        """Take a message that the actor's queue accepted at the time `at`."""
+        """Take a message that the host accepted at the time `at`."""
         state = self.state
         if "job" in body:
             task = state.agenda.actors.get(int(body["job"]))
@@ -55,7 +56,7 @@ class Turn:
             state.tick = at
 
     async def proceed(self) -> Data:
-        """Do the next thing, and give the answer for the actor."""
+        """Do the next thing, and give the answer for the host."""
         if next_effect := rules.next_effect(self.state):
             await self._perform(*next_effect)
         elif self._can_transition():
@@ -119,9 +120,10 @@ class Turn:
         rules.record(state, step, state.index)
         state.index += 1
         if step.event["type"] != STOP:
-            if (size := wire.encode(state).size) > wire.MAX_STATE:
-                limit = wire.MAX_STATE
-                raise DataError(f"the state and its effects would take {size:,} bytes, but Rivet keeps {limit:,}")
+            limits = state.setting.limits
+            if (size := wire.encode(state).size) > limits.state:
+                kept = f"{limits.host} keeps {limits.state:,}"
+                raise DataError(f"the state and its effects would take {size:,} bytes, but {kept}")
             if step.outcome == "ignored":
                 logger.warning(*log_line(reason_for(state.machine, step)))
         self.state = state
@@ -144,7 +146,7 @@ class Turn:
         rules.abandon(state, Ending("error", error=error), settles={token for token in stops if stops[token].settle})
 
     def _start_functions(self) -> None:
-        """The actor runs a job only once this state is saved, so this may share a step with the transition."""
+        """The host runs a job only once this state is saved, so this may share a step with the transition."""
         state = self.state
         while (task := rules.first_unblocked(state)) and isinstance(task.effect, StartActor):
             if state.is_child(task.effect.src):
@@ -170,13 +172,12 @@ class Turn:
                 self._fail((ending and ending.error) or task.error)
 
     def _cancel(self, actor: Task) -> None:
-        """The actor hangs up on a job that is no longer listed. One that settles stays listed, and is stopped here."""
+        """A job that settles stays listed until its result comes."""
         state = self.state
         assert isinstance(actor.effect, StartActor)
+        state.setting.stop(state.execution, actor)
         if actor.effect.token not in state.agenda.settling_tokens():
             rules.attempt_ended(state, actor, AttemptOutcome("cancelled"), self.now)
-        elif attempt := state.setting.running.get(f"{state.execution}:{actor.id}"):
-            attempt.stop()
 
     async def _attempt(self, task: Task) -> AttemptOutcome:
         state = self.state
@@ -220,6 +221,7 @@ class Turn:
         return SUCCEEDED
 
     def _post(self, id: str, receiver: str, body: Data, name: str, queue: str = "inbox") -> None:
-        message = {"id": f"effect:{self.state.execution}:{id}", "text": wire.message_text(body, name)}
-        creates = "start" in body
+        text = wire.message_text(body, name, self.state.setting.limits)
+        message, creates = {"id": f"effect:{self.state.execution}:{id}", "text": text}, "start" in body
+        self.receiver = receiver
         self.orders["post"] = {"key": wire.key_of(receiver), "queue": queue, "message": message, "creates": creates}

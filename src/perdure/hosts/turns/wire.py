@@ -1,4 +1,4 @@
-"""The codec for format 1: an instance's state, and the messages in its queues, as the text that Rivet holds."""
+"""The codec for format 1: an instance's state, and the messages in its queues, as the text that a host holds."""
 
 import re
 from dataclasses import dataclass, field
@@ -15,12 +15,10 @@ from perdure.durable.attempts import AttemptOutcome
 from perdure.durable.ids import MAX_ID_LENGTH, digest
 from perdure.errors import DataError, SnapshotError
 from perdure.hosts.common import LARGEST_DEAD_LETTER, MAX_DEAD_LETTERS
-from perdure.hosts.rivet.state import Data, Setting, State
+from perdure.hosts.turns.state import Data, Limits, Setting, State
 
 FORMAT = 1
-# Rivet takes messages of 64 KiB and commits 512 KiB at once. The rest is room for what is wrapped around ours.
-MAX_MESSAGE = 60_000
-MAX_STATE = 400_000
+_LARGEST_ERROR = 30_000
 MAX_DEAD_LETTER_BYTES = 30_000
 
 _CANCELLED = {"type": "CancelledError", "message": "the function was cancelled", "data": None}
@@ -28,7 +26,7 @@ _CANCELLED = {"type": "CancelledError", "message": "the function was cancelled",
 
 @dataclass
 class Saved:
-    """All that is kept of an instance, under the names that it has on Rivet."""
+    """All that is kept of an instance, under its stored names."""
 
     id: str
     chart: str
@@ -60,6 +58,11 @@ class Saved:
             raise SnapshotError(f"instance {fields['id']!r} was saved by a newer perdure")
         return cls(**fields)
 
+    @classmethod
+    def begin(cls, start: Data) -> "Saved":
+        """The state that the message which starts an instance gives."""
+        return cls(**start["start"], inbox=[{"input": start["input"]}])
+
     @property
     def text(self) -> str:
         return dumps(vars(self))
@@ -71,7 +74,7 @@ class Saved:
 
 
 def decode(saved: Saved, setting: Setting) -> State:
-    """Raises if the deployed charts do not fit the instance. The actor then waits for a deploy that does."""
+    """Raises if the deployed charts do not fit the instance. The host then waits for a deploy that does."""
     agenda = Agenda[Task](parent=_parent(saved))
     snapshot = setting.machine(saved.chart).restore(saved.snapshot) if saved.snapshot and not saved.failure else None
     kept = saved.snapshot, saved.index, saved.now, saved.dead_letters
@@ -90,7 +93,7 @@ def decode(saved: Saved, setting: Setting) -> State:
         agenda.ending = Ending("error", error=saved.failure)
     if not saved.reported:
         rules.queue_report(state, "report")
-    # `resume` is not read, because the actor has waited for it before it asks for a turn.
+    # `resume` is not read, because the host has waited for it before it asks for a turn.
     if agenda.queue:
         first = agenda.queue[0]
         first.failures, first.attempts = saved.failures, saved.failures + first.postponements
@@ -174,12 +177,12 @@ def _entry(task: Task) -> Data:
     return {**entry, "postponements": task.postponements} if task.postponements else entry
 
 
-def encode_outcome(token: str, attempt: int, outcome: AttemptOutcome) -> str:
+def encode_outcome(token: str, attempt: int, outcome: AttemptOutcome, limits: Limits) -> str:
     """The message that tells an instance how an attempt at one of its jobs ended."""
     head = {"job": token, "attempt": attempt}
     if outcome.kind == "succeeded":
         try:
-            return message_text({**head, "output": outcome.output}, "the output")
+            return message_text({**head, "output": outcome.output}, "the output", limits)
         except DataError as too_large:
             outcome = AttemptOutcome.unfit(too_large)
     error = small_error(outcome.fault.error) if outcome.fault else _CANCELLED
@@ -203,19 +206,19 @@ def checked_id(given: Any, name: str) -> str:
 
 
 def key_of(id: str) -> str:
-    """Rivet's keys are short, and commas separate their parts."""
+    """Rivet's keys are short and split at commas, and Inngest's expressions cannot hold every character."""
     return id if re.fullmatch(r"[\w.:-]{1,60}", id, re.ASCII) else f"~{digest(id)}"
 
 
-def message_text(body: Data, name: str) -> str:
+def message_text(body: Data, name: str, limits: Limits) -> str:
     text = dumps(body)
-    if (size := len(dumps(text).encode())) > MAX_MESSAGE:
-        raise DataError(f"{name} takes {size:,} bytes, but a message on Rivet may take {MAX_MESSAGE:,}")
+    if (size := len(dumps(text).encode())) > limits.message:
+        raise DataError(f"{name} takes {size:,} bytes, but a message on {limits.host} may take {limits.message:,}")
     return text
 
 
 def small_error(error: Data) -> Data:
     """Cut an error that is too large for a message, since a failure has to arrive even if its details cannot."""
-    if len(dumps(dumps(error)).encode()) < MAX_MESSAGE // 2:
+    if len(dumps(dumps(error)).encode()) < _LARGEST_ERROR:
         return error
-    return {"type": error["type"][:500], "message": f"{error['message'][:2000]} (cut to fit Rivet)", "data": None}
+    return {"type": error["type"][:500], "message": f"{error['message'][:2000]} (cut short)", "data": None}

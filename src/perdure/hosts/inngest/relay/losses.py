@@ -1,0 +1,40 @@
+"""Telling whoever waits for a run that Inngest has given it up, or that an operator has cancelled it."""
+
+import inngest
+
+from perdure.chart.data import dumps
+from perdure.core.calling import failure_data
+from perdure.core.effects import error_event
+from perdure.durable.attempts import AttemptOutcome
+from perdure.durable.ids import digest
+from perdure.errors import Failure
+from perdure.hosts.inngest.relay import wire
+from perdure.hosts.inngest.relay.state import Carried
+from perdure.hosts.inngest.relay.wire import LIMITS, Events, Message
+from perdure.hosts.inngest.relay.worker import ending
+from perdure.hosts.turns.state import Data
+from perdure.hosts.turns.wire import encode_outcome, small_error
+
+
+def result_message(attempt: Data, text: str) -> Message:
+    """`attempt` is the data of the event that started an invoked function."""
+    id = attempt["actorId"]
+    return Message(id, digest(f"{attempt['execution']}:{attempt['job']}"), text, wire.now(), "results", sender=id)
+
+
+def news_of_loss(notice: Data, events: Events) -> list[inngest.Event]:
+    """`notice` is the data of Inngest's own event about the run."""
+    trigger, cause = inngest.Event.model_validate(notice["event"]), notice["error"]
+    reason = f"Inngest ended run {notice['run_id']}: {cause.get('message') or cause.get('error')}"
+    if trigger.name == events.named("attempt"):
+        token, number = str(trigger.data["job"]).split(":")
+        text = encode_outcome(token, int(number), AttemptOutcome.unfit(Failure(reason, "RunLostError")), LIMITS)
+        return [events.relay(result_message(dict(trigger.data), text))]
+    position = Carried.read(trigger).position
+    saved, error = position.saved, small_error(failure_data(Failure(reason, "RunLostError")))
+    news = [] if position.has_ended else [ending(events, saved, "error", None, error)]
+    if (parent := saved.parent) and not position.has_ended:
+        text = dumps({"child": str(parent["token"]), "event": error_event(parent["actor"], parent["token"], error)})
+        report = Message(parent["id"], digest(f"{saved.execution}:lost"), text, wire.now(), "results", sender=saved.id)
+        news.append(events.relay(report))
+    return [*news, events.about(saved.id, "closed", once=saved.execution)]

@@ -28,6 +28,17 @@ def test_a_queued_event_waits_for_a_worker(perdure):
     assert perdure.json("show front")["state"] == "open"
 
 
+def test_the_settings_window_sorts_events_by_their_timestamps(perdure, monkeypatch):
+    monkeypatch.setenv("PERDURE_REORDER_WINDOW", "1h")
+    assert perdure.json("send front CLOSE --source a --timestamp 2030-01-02")["outcome"] == "waiting"
+    assert perdure.json("send front OPEN --source a --timestamp 2030-01-01 --data", '{"by": 1}')["outcome"] == "waiting"
+    monkeypatch.delenv("PERDURE_REORDER_WINDOW")
+    perdure("send front CLOSE --source a --timestamp 2030-01-03")
+    perdure("worker --chart door.yaml --until-idle --reorder-window 1h")
+    shown = perdure.json("show front")
+    assert (shown["state"], shown["context"], shown["waiting_events"]) == ("closed", {"by": 1}, 0)
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -22,11 +22,15 @@ def engine_of(app: Application, charts: Sequence[Machine] = ()) -> Engine:
     own = app.machines if app.engine is None else Backend(app.engine).machines
     machines = [*own, *(chart for chart in charts if not any(chart in each.family() for each in own))]
     if app.engine is None:
-        config = read_config(given("config"), only=["database_url", "schema", "encryption_keys"])
+        config = read_config(given("config"), only=["database_url", "schema", "encryption_keys", "reorder_window"])
         url = config.database_url or DEFAULT_URL if url is None else url
         schema = config.schema if schema is None else schema
         return Engine(
-            url, machines, schema="perdure" if schema is None else schema, encryption_keys=config.encryption_keys
+            url,
+            machines,
+            schema="perdure" if schema is None else schema,
+            encryption_keys=config.encryption_keys,
+            reorder_window=config.reorder_window or 0,
         )
     if not Backend(app.engine).settings.encryption_keys and read_config("", only=["encryption_keys"]).encryption_keys:
         raise UsageError("PERDURE_ENCRYPTION_KEYS is set, but --app's engine has no encryption_keys; give them to it")

@@ -50,6 +50,7 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
         limits: By an action's or actor's name, a `Limit` or a list of them, which hold among all workers. A number is
             how many may run at a time.
         gap_timeout: How long a missing `sequence_id` is waited for before it is an incident.
+        reorder_window: How long an event with a `timestamp` waits for earlier ones, so that they apply in order.
         store_timeout: How long a call waits for a locked, silent or unreachable database.
         poll_interval: The longest time between a worker's looks for work. The default depends on the database.
         schema: The schema that has the tables, on PostgreSQL.
@@ -88,6 +89,7 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
         max_concurrent_jobs: int = 100,
         limits: Mapping[str, Limits] | None = None,
         gap_timeout: Duration = "5m",
+        reorder_window: Duration = 0,
         store_timeout: Duration = "30s",
         poll_interval: Duration | None = None,
         schema: str = "perdure",
@@ -120,6 +122,7 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
             None if only_functions is None else names(only_functions, "only_functions"),
             names(exclude_functions, "exclude_functions"),
             () if encryption_keys is None else checked_keys(encryption_keys),
+            reorder_window=milliseconds(reorder_window),
         )
         self._runtime = Runtime(open_store(url, migrate, schema, settings.store_timeout), machines, settings)
 
@@ -187,7 +190,8 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
             connection: Your own connection to the same database. The call then joins your transaction, and you
                 commit.
             source: The sender whose `sequence_id` or `timestamp` this is.
-            timestamp: When it happened. One that is older than its source's latest is `stale`.
+            timestamp: When it happened. It waits for earlier ones for the engine's `reorder_window`. One that is older
+                than the last of its source to have had its turn is `stale`.
             expected_version: Apply it only if the instance is at this version.
             start: The chart to start if no instance has the id.
             input: The input for `start`.

@@ -34,6 +34,7 @@ class Settings:
     max_concurrent_jobs: int = 100
     limits: Mapping[str, Limits] = field(default_factory=dict)
     gap_timeout: int = 300_000
+    reorder_window: int = field(default=0, kw_only=True)
     store_timeout: int = 30_000
     poll_interval: int | None = None
     clock: Clock | None = None

@@ -47,6 +47,7 @@ class Config:
     exclude_functions: tuple[str, ...] | None = _setting(several(text, ","))
     lease: int | None = _setting(values.period)
     gap_timeout: int | None = _setting(values.duration)
+    reorder_window: int | None = _setting(values.duration)
 
     event_queue: tuple[str, ...] = _setting(several(text, None), ())
     message_fields: Mapping[str, str] | None = _setting(mapping(lambda _: text))
@@ -73,6 +74,7 @@ class Config:
             "exclude_functions": None if self.exclude_functions is None else frozenset(self.exclude_functions),
             "lease": self.lease,
             "gap_timeout": self.gap_timeout,
+            "reorder_window": self.reorder_window,
         }
         return replace(settings, **{name: value for name, value in given.items() if value is not None})
 

@@ -32,6 +32,7 @@ worker_settings = together(
     setting("--only-functions", "NAMES", "Run only these actions and actors, with commas between them."),
     setting("--exclude-functions", "NAMES", "Leave these actions and actors to other workers."),
     setting("--lease", "DURATION", "How long after a worker's death its work is taken over. By default 30s."),
+    setting("--reorder-window", "DURATION", "How long an event with a timestamp waits for earlier ones."),
     setting("--publish-to", "URL", "The broker that emitted events are published to."),
     setting("--metrics-port", "PORT", "Serve Prometheus metrics on a port of their own."),
     setting("--log-level", "LEVEL", "debug, info (the default), warning or error."),

@@ -32,6 +32,8 @@ from perdure.errors import Refusal
 @duration_option("--hold", "With --key: if no instance has it yet, how long the event waits for one.")
 @click.option("--event-id", metavar="ID", help="Apply the event once, however often it is sent with this id.")
 @click.option("--sequence-id", type=click.IntRange(1, MAX_COUNT**2), metavar="N", help="Its place in a sequence.")
+@click.option("--timestamp", metavar="TIME", callback=checked(instant), help="Or when it happened, which orders it.")
+@click.option("--source", metavar="NAME", help="The sender whose sequence or timestamps these are.")
 @click.option("--file", type=click.File("rb"), help="Read events as JSON lines or a JSON list; - is standard input.")
 @click.option("--queue", is_flag=True, help="Store it for a worker to apply.")
 @click.option("--strict", is_flag=True, help="Apply or defer it now, or else fail and store nothing.")
@@ -46,6 +48,8 @@ def send_command(
     hold: int | None,
     event_id: str | None,
     sequence_id: int | None,
+    timestamp: int | None,
+    source: str | None,
     file: BinaryIO | None,
     queue: bool,
     strict: bool,
@@ -61,6 +65,8 @@ def send_command(
     is_later = (after, at) != (None, None)
     if is_later and (None not in (after, at) or (file, sequence_id) != (None, None)):
         raise click.UsageError("give only one of --after and --at, and without --file or --sequence-id")
+    if (timestamp, source) != (None, None) and (is_later or file is not None):
+        raise click.UsageError("--timestamp and --source do not go with --file, --after or --at")
     if name is not None and not is_later:
         raise click.UsageError("--name is for an event with --after or --at")
     if strict and (queue or is_later):
@@ -82,7 +88,16 @@ def send_command(
             engine.get(id)  # a mistyped id must not come to light only when the event is due
             output.scheduled(engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id))
             return
-        message = Message(instance_named(id, key), parsed, event_id, sequence_id, strict=strict, hold=hold)
+        message = Message(
+            instance_named(id, key),
+            parsed,
+            event_id,
+            sequence_id,
+            source=source,
+            timestamp=timestamp,
+            strict=strict,
+            hold=hold,
+        )
         [receipt] = engine.send_many([message], queued=queue)
     # A script that asks for JSON is given the kind of a refusal, and not only its words.
     if wants_json() and (receipt.error is None or isinstance(receipt.error, Refusal)):

@@ -14,7 +14,7 @@ from perdure.durable.rules import Due
 from perdure.engine.commit import held
 from perdure.engine.commit.recent import Recent
 from perdure.engine.commit.requests import Finish, NewInstance, ObsoleteError, Request, Visit
-from perdure.engine.instance import ordering, transition_leases, transitions, views
+from perdure.engine.instance import ordering, transition_leases, transitions, views, window
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
@@ -287,6 +287,8 @@ class Commit:
         return instance
 
     def _conclude(self, instance: LoadedInstance, requests: Sequence[Request], is_late: bool) -> None:
+        if instance.agenda.windows:
+            window.release_due(instance)
         agenda, claims, lease, due = instance.agenda, [], None, transitions.next_due(instance)
         instance.sender, capacity = None, self.capacity if instance.definition.works else None
         if capacity and due and due.at <= self.now and not is_late:
@@ -296,8 +298,9 @@ class Commit:
                 due = transitions.next_due(instance)
                 if allowance and due and due.at <= self.now and (lease or not agenda.transition_lease):
                     self._busy_priority = allowance.priority
-        if agenda.sequences and instance.snapshot.status != "active":
+        if (agenda.sequences or agenda.windows) and instance.snapshot.status != "active":
             ordering.end_gaps(instance)
+            window.release_due(instance)
             due = transitions.next_due(instance)
         elif agenda.sequences and capacity:
             ordering.report_gaps(instance)

@@ -16,7 +16,7 @@ from perdure.core import refusals
 from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
 from perdure.durable.attempts import AttemptOutcome
-from perdure.engine.instance import correlation, family, leases, ordering, transitions
+from perdure.engine.instance import correlation, family, leases, ordering, transitions, window
 from perdure.engine.instance.journal import Detail, Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.rows import add_key
@@ -183,6 +183,9 @@ class SendEvent(Request):
 
     def apply(self, instance: LoadedInstance) -> Receipt:
         verdict = "next"
+        # An event that is itself to be sorted may still get in among those whose time is up.
+        if instance.agenda.windows and not self._wait(instance):
+            window.release_due(instance)
         if (instance.id, self.event_id) in instance.seen:
             verdict = "duplicate"
         elif self.key is not None or self.sequence_id is not None or self.timestamp is not None:
@@ -226,7 +229,7 @@ class SendEvent(Request):
             instance.note_seen(self.event_id)
             if self.key is not None:
                 add_key(instance, correlation.digest_of(self.key, self.event_id))
-        if self.timestamp is not None:
+        if self.timestamp is not None and verdict == "next":
             instance.agenda.timestamps[self.source] = self.timestamp
         is_next = self.sequence_id is not None and verdict == "next"
         has_more = is_next and ordering.move_on(instance, self.source, (self.sequence_id or 0) + 1)
@@ -240,8 +243,16 @@ class SendEvent(Request):
             self._expect_key(instance, self.key)
         if self.sequence_id is not None:
             return ordering.judge(instance, self.source, self.sequence_id)
-        is_stale = self.timestamp is not None and ordering.is_stale(instance, self.source, self.timestamp)
-        return "stale" if is_stale else "next"
+        if self.timestamp is not None:
+            return window.judge(instance, self.source, self.timestamp, self._wait(instance))
+        return "next"
+
+    def _wait(self, instance: LoadedInstance) -> int:
+        """How long it is to wait for events with earlier timestamps."""
+        is_for_now = self.strict or (self.expected_version is not None and not self.queued)
+        if self.timestamp is None or is_for_now or instance.snapshot.status != "active":
+            return 0
+        return instance.settings.reorder_window
 
     def _expect_key(self, instance: LoadedInstance, key: Key) -> None:
         if correlation.digest_of(key) not in correlation.keys_of(instance.snapshot):
@@ -259,8 +270,10 @@ class SendEvent(Request):
             )
         if agenda.is_blocked:
             cause = "the instance is paused" if agenda.is_paused else "the instance has an incident"
+        elif is_early and self.sequence_id is not None:
+            cause = "an earlier number of its sequence has not come"
         else:
-            cause = "an earlier number of its sequence has not come" if is_early else "earlier events are waiting"
+            cause = "earlier events are waiting"
         return refusals.refusal("waiting", type, snapshot.state, f"{type!r} cannot be taken now: {cause}")
 
     def _expect_version(self, instance: LoadedInstance, can_apply: bool) -> None:
@@ -277,6 +290,8 @@ class SendEvent(Request):
             arrival.source = self.source
         if is_early and self.sequence_id is not None:
             ordering.keep_early(instance, self.source, self.sequence_id, arrival)
+        elif is_early and self.timestamp is not None:
+            window.keep(instance, self.source, self.timestamp, self._wait(instance), arrival)
         else:
             instance.agenda.inbox.append(arrival)
 

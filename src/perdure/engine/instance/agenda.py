@@ -49,6 +49,14 @@ class Sequence:
     skipped: list[list[int]] = field(default_factory=list)
 
 
+class Windowed(NamedTuple):
+    """An event with a timestamp, which waits in the page `number` for earlier ones, at most `until` that time."""
+
+    timestamp: int
+    number: int
+    until: int
+
+
 class TransitionLease(NamedTuple):
     name: str
     until: int
@@ -79,9 +87,10 @@ class StoredAgenda(Agenda[StoredTask]):
     is_paused: bool = False
     # The effects of the transitions up to this one were discarded when the instance was cancelled.
     discarded_through: int | None = None
-    # By source.
+    # By source: its numbered events, the last timestamp that has had its turn, and the sorted events in its window.
     sequences: dict[str, Sequence] = field(default_factory=dict)
     timestamps: dict[str, int] = field(default_factory=dict)
+    windows: dict[str, list[Windowed]] = field(default_factory=dict)
     transition_lease: TransitionLease | None = None
     # What its parent's tenant and priority were when it was started.
     inherited_rank: Rank | None = None
@@ -117,5 +126,5 @@ class StoredAgenda(Agenda[StoredTask]):
         if self.queue.front or self.has_effects or self.inbox or self.actors.loaded or self.actors.parked:
             return False
         has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
-        has_links = self.parent or self.inherited_rank or self.scopes.head or self.waits
+        has_links = self.parent or self.inherited_rank or self.scopes.head or self.waits or self.windows
         return not (has_notes or has_links or self.transition_failures) and self.discarded_through is None

@@ -8,7 +8,7 @@ from perdure.durable.agenda import Arrival, Parent
 from perdure.durable.attempts import Fault
 from perdure.engine.instance import paged_queue, tasks
 from perdure.engine.instance.actors import Actors, Need, Summary, token_of
-from perdure.engine.instance.agenda import OpenIncident, Sequence, StoredAgenda, TaskQueue, TransitionLease
+from perdure.engine.instance.agenda import OpenIncident, Sequence, StoredAgenda, TaskQueue, TransitionLease, Windowed
 from perdure.engine.instance.paged_queue import PagedQueue
 from perdure.engine.instance.pages import REFERS, Pages
 from perdure.engine.instance.series import Series
@@ -101,6 +101,8 @@ def decode(row: Row, context: dict[str, Any] | None = None) -> StoredAgenda:
         agenda.transition_lease = TransitionLease._make(data["transition_lease"])
     agenda.incidents = [_decode_incident(each) for each in data.get("holds", ())]
     agenda.sequences = {source: _decode_sequence(each) for source, each in data.get("sequences", {}).items()}
+    if "windows" in data:
+        agenda.windows = {source: list(map(Windowed._make, each)) for source, each in data["windows"].items()}
     agenda.timestamps, agenda.is_paused = data.get("timestamps", {}), "paused" in data
     agenda.discarded_through, agenda.waits = data.get("discarded"), data.get("waits")
     agenda.progress_count = data.get("progress", 0)
@@ -174,11 +176,13 @@ def _text(agenda: StoredAgenda, encoder: TaskEncoder) -> str | None:
     if agenda.timestamps or agenda.is_paused or agenda.transition_lease or agenda.discarded_through is not None:
         data |= present(timestamps=agenda.timestamps or None, paused=agenda.is_paused or None)
         data |= present(transition_lease=agenda.transition_lease, discarded=agenda.discarded_through)
+    if agenda.windows:
+        data["windows"] = agenda.windows
     if agenda.progress_count and (queue.front or actors):
         data["progress"] = agenda.progress_count
     if agenda.waits or agenda.inherited_rank:
         data |= present(waits=agenda.waits, rank=agenda.inherited_rank)
-    return (REFERS if actors.parked or agenda.scopes.head else "") + dumps(data) if data else None
+    return (REFERS if actors.parked or agenda.scopes.head or agenda.windows else "") + dumps(data) if data else None
 
 
 def _keeps_scopes(agenda: StoredAgenda, pages: Pages) -> bool:

@@ -11,6 +11,7 @@ from perdure.core.models import refuse_unread
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
 from perdure.durable.ids import child_id
+from perdure.engine.instance import window
 from perdure.engine.instance.catalog import Definition
 from perdure.engine.instance.edits import adopt, draft
 from perdure.engine.instance.loaded import LoadedInstance
@@ -87,10 +88,11 @@ def _unfit_actor(instance: LoadedInstance, machine: Machine, id: str, token: int
 
 
 def _waiting_events(instance: LoadedInstance, machine: Machine, migration: Migration) -> list[Event]:
+    """Those of the inbox, and then those that wait to be sorted."""
     try:
         return [
             it.event if it.attempt is not None else machine.accept(migration.adapt(it.event))
-            for it in instance.agenda.inbox
+            for it in (*instance.agenda.inbox, *window.arrivals(instance))
         ]
     except DataError as error:
         raise MigrationError([f"a waiting event does not fit: {error}"]) from None
@@ -135,6 +137,7 @@ def migrate(instance: LoadedInstance, machine: Machine, migration: Migration) ->
     inbox, entered = instance.agenda.inbox, instance.entered()
     if scopes:
         _replace_scopes(instance, scopes)
+    window.replace_events(instance, events[len(inbox) :])
     for arrival, event in zip(inbox.take_all(), events, strict=False):
         arrival.event, arrival.is_checked = event, True
         inbox.append(arrival)

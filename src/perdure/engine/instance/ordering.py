@@ -1,6 +1,6 @@
-"""Putting events in their sender's order, by sequence number or by timestamp, for each source apart."""
+"""Putting events in their sender's order by sequence number, for each source apart. `window.py` is for timestamps."""
 
-from collections.abc import Mapping
+from collections.abc import Collection
 from typing import Literal
 
 from perdure.chart.data import dumps, loads
@@ -15,19 +15,14 @@ MAX_EARLY_EVENTS = 10_000
 MAX_SOURCES = 1000
 
 
-def _check_room(known: Mapping[str, object], source: str) -> None:
+def check_room(known: Collection[str], source: str) -> None:
     if source not in known and len(known) >= MAX_SOURCES:
         raise DataError(f"an instance may have at most {MAX_SOURCES:,} sources")
 
 
-def is_stale(instance: LoadedInstance, source: str, timestamp: int) -> bool:
-    _check_room(instance.agenda.timestamps, source)
-    return timestamp < instance.agenda.timestamps.get(source, timestamp)
-
-
 def judge(instance: LoadedInstance, source: str, number: int) -> Literal["next", "early", "duplicate", "stale"]:
     """A number that an operator gave up on is stale."""
-    _check_room(instance.agenda.sequences, source)
+    check_room(instance.agenda.sequences, source)
     sequence = instance.agenda.sequences.get(source) or Sequence()
     if number == sequence.next:
         return "next"

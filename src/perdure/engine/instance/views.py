@@ -75,7 +75,7 @@ def instance_of(
     if it := agenda.incident:
         incident = Incident(it.kind, it.name, it.fault.error, it.at, it.effect_id, it.attempts, it.fault.traceback)
     timers = sorted((timer["due"], timer["token"], key) for key, timer in snapshot.ledger.timers.items())
-    early = sum(len(each.early) for each in agenda.sequences.values())
+    early = sum(len(each.early) for each in agenda.sequences.values()) + sum(map(len, agenda.windows.values()))
     tasks = (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)
     return Instance(
         row.id,

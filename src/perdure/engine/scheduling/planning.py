@@ -33,7 +33,8 @@ def plan(instance: LoadedInstance, due: int | None, claims: Sequence[Claim]) -> 
     """Work out when and why a worker has to come back. `due` is the time of the next transition."""
     agenda, now, row = instance.agenda, instance.now, instance.row
     has_actors = agenda.actors.loaded or agenda.actors.parked
-    if not (has_actors or agenda.sequences or agenda.transition_lease or agenda.waits or instance.is_ranked):
+    has_order = agenda.sequences or agenda.windows
+    if not (has_actors or has_order or agenda.transition_lease or agenda.waits or instance.is_ranked):
         # Nearly every commit is of one of these two kinds, and they skip what is about a tenth of an event's cost.
         if not agenda.has_effects:
             return Plan(due)
@@ -44,7 +45,8 @@ def plan(instance: LoadedInstance, due: int | None, claims: Sequence[Claim]) -> 
         due = agenda.transition_lease.until
         ends.append(due)
     wakes, lanes, waits = ends[:], set[Lane](), list[_Wait]()
-    if agenda.sequences:
+    if has_order:
+        wakes += [each.until for waiting in agenda.windows.values() for each in waiting]
         wakes += [each.deadline for each in agenda.sequences.values() if each.deadline is not None]
     found = needs(instance)
     standing = rank(instance) if instance.is_ranked and (found or due is not None) else None

@@ -186,3 +186,52 @@ def test_the_loop_does_what_xstate_did(trace):
             step.check(snapshot, actions)
 
     asyncio.run(main())
+
+
+QUEUED = {
+    "states": {"open": {}, "paid": {}, "shipped": {"final": True}},
+    "transitions": [
+        {"from": "open", "event": "PAY", "to": "paid", "actions": ["note()"]},
+        {"from": "paid", "event": "SHIP", "to": "shipped", "queued": True, "actions": ["note()"]},
+    ],
+}
+
+
+@pytest.mark.parametrize("chart", [CHART, QUEUED])
+@pytest.mark.parametrize("steps", range(4))
+def test_a_bare_wait_after_a_resume_does_what_an_unbroken_run_does(chart, steps):
+    async def loop(durable, snapshot, until=None):
+        while snapshot.status == "active" and durable.next_transition_index != until:
+            snapshot, effects = durable.transition(snapshot, await durable.wait_for_event())
+            await durable.execute_effects(effects)
+        return snapshot
+
+    whole, first = (Host("NOTE", "SHIP", "PAY", chart=chart) for _ in range(2))
+    whole.run()
+    snapshot, effects = first.durable.initial_transition()
+    asyncio.run(first.durable.execute_effects(effects))
+    saved = asyncio.run(loop(first.durable, snapshot, steps + 1)).to_json()
+    second = Host(*first.events, chart=chart, transition_index=steps + 1)
+    assert asyncio.run(loop(second.durable, second.machine.restore(saved))).state == "shipped"
+    assert first.trail + second.trail == whole.trail
+    assert second.durable.next_transition_index == whole.durable.next_transition_index
+
+
+def test_a_bare_wait_after_a_resume_asks_the_host_if_the_chart_defers_nothing():
+    host = Host("GO", chart={"on": {"GO": {}}}, transition_index=3)
+    assert (asyncio.run(host.durable.wait_for_event()), host.trail) == ("GO", ["event:2"])
+
+
+def test_effects_are_numbered_as_the_manual_compares_them_with_xstates():
+    work = {"invoke": {"src": "x"}, "after": {"1000": "b"}}
+    inner = {"initial": "c", "states": {"c": {"entry": "note"}}}
+    states = {
+        "a": {"entry": "note", "exit": "note", "on": {"GO": "b"}, **work, **inner},
+        "b": {"always": "d", **work},
+        "d": {"type": "final", "entry": "note"},
+    }
+    durable = Host(chart={"initial": "a", "states": states}).durable
+    snapshot, entered = durable.initial_transition()
+    left = durable.transition(snapshot, "GO")[1]
+    assert [each.effect.kind for each in entered] == ["action", "schedule_timer", "start_actor", "action"]
+    assert [each.effect.kind for each in left] == ["action", "cancel_timer", "stop_actor", "action"]

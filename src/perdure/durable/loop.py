@@ -12,13 +12,14 @@ from perdure.core.calling import as_failure
 from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import Action, Effect, StartActor
 from perdure.core.machine import Machine
-from perdure.core.snapshot import Snapshot
+from perdure.core.snapshot import RELEASE, Snapshot
 from perdure.errors import (
     DurableExecutionCancelledError,
     DurableExecutionResumeError,
     UnsupportedOperationError,
     UsageError,
 )
+from perdure.logs import logger
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,10 @@ def output_of(snapshot: Snapshot) -> Any:
     return snapshot.output
 
 
+def _may_defer(machine: Machine) -> bool:
+    return any(each.defers for state in machine.chart.states for listed in state.on.values() for each in listed)
+
+
 class Durable:
     """One execution of a machine. Get one from `create_durable`, which explains the arguments.
 
@@ -142,6 +147,8 @@ class Durable:
         self._recorder = recorder
         self._latest: Snapshot | None = None
         self._is_executing = False
+        # Whether `wait_for_event` has given a release without knowing that there is anything to release.
+        self._has_guessed = False
 
     @property
     def next_transition_index(self) -> int:
@@ -196,6 +203,11 @@ class Durable:
         """
         if self._recorder:
             return self._tagged(*self._recorder.transition(self.machine, snapshot, event))
+        if self._has_guessed and self._latest is None and event == {"type": RELEASE} and not snapshot.release:
+            # This takes no index, so the ids stay those of an execution that was never resumed.
+            logger.warning("After a resume, wait_for_event() waits only from its second call; pass it the snapshot")
+            self._latest = snapshot
+            return snapshot, []
         return self._tagged(*self.machine.transition(snapshot, event, self._time(), self._deps))
 
     def _time(self) -> int | None:
@@ -254,7 +266,9 @@ class Durable:
             snapshot: After a resume, the saved snapshot. The default is the latest that this execution made.
 
         Returns:
-            The event that releases a deferred one, if there is one, or else the host's next event.
+            The event that releases a deferred one, if there is one, or else the host's next event. If the chart defers
+            events, only the snapshot tells which. So after a resume with no `snapshot` it is the release, and if
+            nothing is to be released, `transition` changes nothing and takes no index.
 
         Raises:
             UsageError: There was no transition yet, or a host that replays needs `snapshot`.
@@ -264,6 +278,9 @@ class Durable:
         latest = snapshot or self._latest
         if self._recorder and latest is None:
             raise UsageError("after a resume, pass the saved snapshot to wait_for_event")
+        if latest is None and _may_defer(self.machine):
+            self._has_guessed = True
+            return {"type": RELEASE}
         meta = WaitMeta(f"event:{self._index - 1}", self._index - 1)
         while True:
             event: str | Event = (latest and latest.release) or await awaited(self._wait_for_event(meta))

@@ -6,7 +6,7 @@ import sys
 from benchmarks.workers import sender
 
 WEB = {"aiohttp", "fastapi", "httpx", "jinja2", "requests", "starlette", "uvicorn", "websockets"}
-BROKERS = {"aio_pika", "boto3", "botocore", "confluent_kafka"}
+BROKERS = {"aio_pika", "aiormq", "boto3", "botocore", "confluent_kafka"}
 HOSTS = {"inngest", "perdure.hosts", "temporalio"}
 SCRIPT = "import sys, perdure.cli; perdure.cli.main(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
 

@@ -43,7 +43,7 @@ def kafka():
 
     def publish(bodies, headers=None, group=None):
         for body in bodies:
-            producer.produce("events", encoded(body), partition=0, headers=headers)
+            producer.produce("events", None if body is None else encoded(body), partition=0, headers=headers)
         assert producer.flush(10) == 0
 
     # The mock cluster takes nearly a session's time-out over a rebalance, and 3 seconds over the first.
@@ -54,7 +54,14 @@ def kafka():
         def committed():
             return observer.committed([confluent_kafka.TopicPartition("events", 0)], timeout=10)[0].offset
 
-        yield SimpleNamespace(url=f"kafka://{address}/events?{quick}", publish=publish, committed=committed)
+        yield SimpleNamespace(
+            url=f"kafka://{address}/events?{quick}",
+            # With this protocol the mock cluster takes a consumer on at once.
+            newer_url=f"kafka://{address}/events?group.protocol=consumer",
+            address=(node.host, node.port),
+            publish=publish,
+            committed=committed,
+        )
 
 
 @pytest.fixture(scope="session")

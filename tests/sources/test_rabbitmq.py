@@ -1,5 +1,6 @@
 import json
 import logging
+import struct
 import threading
 from contextlib import closing
 
@@ -45,6 +46,60 @@ def test_malformed_messages_become_dead_letters_and_block_nothing(amqp, engine):
     engine.start("notes", "late")
     engine.retry_dead_letter(next(each.id for each in letters if each.instance_id == "late"))
     assert seen(engine, "late") == [5]
+
+
+def short(data):
+    return bytes([len(data)]) + data
+
+
+def long(data):
+    return struct.pack(">I", len(data)) + data
+
+
+def nested(depth):
+    return b"A" + long(nested(depth - 1) if depth else b"")
+
+
+def test_no_property_header_or_routing_key_blocks(rabbitmq, amqp, engine, monkeypatch):
+    trace, nanoseconds = b"00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01", struct.pack(">Q", 19 * 10**17)
+    sizes = {b"V": 0, b"t": 1, b"b": 1, b"B": 1, b"s": 2, b"u": 2, b"I": 4, b"i": 4, b"f": 4, b"D": 5, b"l": 8, b"d": 8}
+    values = [*(letter + bytes(size) for letter, size in sizes.items()), b"T" + nanoseconds, nested(600)]
+    table = b"".join(short(b"\xff%d" % index) + value for index, value in enumerate(values))
+    table += short(b"traceparent") + b"S" + long(trace)
+    # By its flag: content type and encoding, headers, delivery mode, priority, correlation id, reply to, expiration,
+    # message id, timestamp, type and app id.
+    odd = dict.fromkeys([15, 14, 10, 9, 5, 3], short(b"\xff\xfe"))
+    odd |= {13: long(table), 12: b"\2", 11: b"\xff", 8: short(b"9000000"), 7: short(b"\xff" * 255), 6: nanoseconds}
+    shapes = [*({flag: value} for flag, value in odd.items()), odd | {7: short(b"last")}]
+
+    class Raw(aiormq.spec.Basic.Properties):
+        def marshal(self):
+            flags = sorted(self.shape, reverse=True)
+            return struct.pack(">H", sum(1 << flag for flag in flags)) + b"".join(map(self.shape.get, flags))
+
+    class BinaryKey(str):
+        def encode(self, *arguments):
+            return b"\xff"
+
+    async def publish(channel):
+        channel = await channel.get_underlay_channel()
+        await channel.exchange_declare(amqp.name, exchange_type="fanout")
+        await channel.queue_bind(amqp.name, amqp.name)
+        for n, shape in enumerate(shapes):
+            properties, body = Raw(), json.dumps(note("a", n)).encode()
+            properties.shape = shape
+            await channel.basic_publish(body, exchange=amqp.name, routing_key=BinaryKey("k"), properties=properties)
+
+    sent, send_many = [], engine._runtime.send_many
+    monkeypatch.setattr(
+        engine._runtime, "send_many", lambda batch, **how: sent.extend(batch) or send_many(batch, **how)
+    )
+    with consuming(engine, amqp.url, start="notes"):
+        rabbitmq.on_channel(publish)
+        until(lambda: len(shapes) - 1 in seen(engine, "a"))
+    assert seen(engine, "a") == list(range(len(shapes)))
+    assert (sent[-1].event_id, sent[-1].traceparent) == ("last", trace.decode())
+    assert sum(each.event_id is not None for each in sent) == 2
 
 
 def test_what_a_hook_failed_on_is_retried_with_its_successor(amqp, engine):

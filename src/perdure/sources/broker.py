@@ -29,6 +29,8 @@ class Delivery:
     id: str | None
     traceparent: str | None
     handle: Any
+    # Whether it only marks a key as deleted, and so is no event.
+    is_tombstone: bool = False
 
 
 class Broker:
@@ -39,6 +41,8 @@ class Broker:
 
     # How many deliveries may be outstanding.
     most_outstanding = 1000
+    # Whether, once it is open, the broker has taken this consumer on. Kafka does that some time later.
+    is_subscribed = True
 
     def __init__(self, address: Address) -> None:
         self.address = address

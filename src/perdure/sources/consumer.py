@@ -5,28 +5,26 @@ The messages for a locked instance are held and tried again, while the others go
 
 import queue
 import random
-import re
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from hashlib import sha256
 from itertools import count
 from typing import Any
 
 from perdure.chart.durations import Duration
 from perdure.core.arguments import checks_arguments
-from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend, DatabaseError, LockedError, Undeliverable
 from perdure.engine.engine import Engine
 from perdure.engine.records import Key, Message
 from perdure.errors import StoreError
 from perdure.logs import logger
+from perdure.processes import may_be_signal
 from perdure.sources.address import Address
 from perdure.sources.broker import Delivery, Replay, broker_at
-from perdure.sources.envelope import Decoder
+from perdure.sources.envelope import Decoder, event_id_of, with_headers
 from perdure.sources.held import Decoded, Held
 
 _LONGEST_PAUSE = 5.0
@@ -34,7 +32,10 @@ _LONGEST_PAUSE = 5.0
 _SOONEST_RETRY, _LATEST_RETRY = 0.1, 2.0
 # A fault of the store that is not the database's own may be one instance's, which must not block the others for good.
 _TRIES_BEFORE_DEAD_LETTER = 3
-_TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
+# In seconds. After a failure, a consumer that gets no message counts as connected once this has passed without another.
+_PROBATION = 1.0
+# A dead letter keeps this much of a body, since a write that the database cannot finish would block the queue.
+_MAX_LETTER_BODY = 16 << 20
 
 
 class Consumer:
@@ -70,7 +71,7 @@ class Consumer:
         self._backend = Backend(engine)
         self._address = Address(url)
         self._broker = broker_at(self._address)
-        self._decoder = Decoder(decode, fields, start, key, hold)
+        self._decoder = Decoder(decode, fields, start, key, hold, self._backend.charts.values())
         if start is not None:
             self._backend.chart(start)
         if replay_from is not None:
@@ -85,7 +86,7 @@ class Consumer:
 
     @property
     def is_connected(self) -> bool:
-        """Whether `run` has a connection to the broker now."""
+        """Whether `run` is consuming now, or stands by behind other consumers."""
         return self._is_connected
 
     def stop(self) -> None:
@@ -99,14 +100,20 @@ class Consumer:
         while not self._is_stopping:
             try:
                 broker.open_to_receive()
-                self._is_connected = True
-                logger.info("Consuming from %s", self._address)
-                held, retry_at = Held(broker.most_outstanding), 0.0
+                held, retry_at, subscribed_at = Held(broker.most_outstanding), 0.0, time.monotonic()
                 while not self._is_stopping:
-                    self._receive(held)
+                    broker.hold()
+                    batch = broker.receive(held.room)
+                    self._set_connected(broker.is_subscribed and not failures)
+                    self._take(batch, held)
                     if held.messages and time.monotonic() >= retry_at:
                         retry_at = self._retry(held)
-                    failures = 0
+                    # To connect proves little, since the same failure may come with the next message.
+                    if not broker.is_subscribed:
+                        subscribed_at = time.monotonic()
+                    elif batch or time.monotonic() - subscribed_at > _PROBATION:
+                        failures = 0
+                        self._set_connected(True)
             except Exception as error:
                 reason = self._address.explain(error)
                 logger.warning("Consuming from %s failed, and is retried: %r", self._address, reason)
@@ -117,22 +124,30 @@ class Consumer:
             failures += 1
             self._pause(failures)
 
+    def _set_connected(self, is_connected: bool) -> None:
+        if is_connected and not self._is_connected:
+            logger.info("Consuming from %s", self._address)
+        self._is_connected = is_connected
+
     def _pause(self, failures: int) -> None:
         if not self._is_stopping:
             with suppress(queue.Empty):
                 self._wakeups.get(timeout=min(0.05 * (1 << min(failures, 10)), _LONGEST_PAUSE) * random.uniform(0.5, 1))
 
-    def _receive(self, held: Held) -> None:
-        self._broker.hold()
-        batch = self._broker.receive(held.room)
+    def _take(self, batch: Sequence[Delivery], held: Held) -> None:
         held.retain(self._broker.is_outstanding)
-        if not batch:
+        if tombstones := [each for each in batch if each.is_tombstone]:
+            self._broker.acknowledge(tombstones)
+        if len(batch) == len(tombstones):
             return
         decoded, malformed = list[Decoded](), dict[Delivery, Undeliverable]()
-        for delivery in batch:
+        for delivery in (each for each in batch if not each.is_tombstone):
             try:
-                decoded.append(Decoded(delivery, self._message(delivery)))
-            except Exception as error:  # a hook may raise anything
+                read = with_headers(self._decoder(delivery.body), delivery.id, delivery.traceparent)
+                decoded.append(Decoded(delivery, read))
+            except BaseException as error:  # A hook may raise anything, and would do so again after a restart.
+                if not isinstance(error, Exception) and may_be_signal(error):
+                    raise
                 malformed[delivery] = self._undeliverable(delivery, error)
         waiting = held.instances
         for instance in self._store([each for each in decoded if each.instance not in waiting], malformed):
@@ -185,25 +200,10 @@ class Consumer:
             self._broker.acknowledge(done)
         return locked
 
-    def _message(self, delivery: Delivery) -> Message:
-        message = self._decoder(delivery.body)
-        if message.event_id is None and delivery.id:
-            message = replace(message, event_id=_event_id(delivery))
-        if message.traceparent is None and _TRACEPARENT.fullmatch(delivery.traceparent or ""):
-            message = replace(message, traceparent=delivery.traceparent)
-        return message
-
-    def _undeliverable(self, delivery: Delivery, error: Exception, message: Message | None = None) -> Undeliverable:
+    def _undeliverable(self, delivery: Delivery, error: BaseException, message: Message | None = None) -> Undeliverable:
         identity = delivery.id if message is None else message.event_id
         if message is not None and identity is None and message.sequence_id is None:
             identity = uuid.uuid4().hex  # two such events that look alike may both be meant
         digest = sha256(ascii((self._address.path, identity)).encode() + delivery.body).hexdigest()
-        body = delivery.body.decode(errors="backslashreplace")
-        return Undeliverable(digest, error, message, body, str(self._address), _event_id(delivery))
-
-
-def _event_id(delivery: Delivery) -> str | None:
-    id = delivery.id
-    if not id or (len(id) <= MAX_ID_LENGTH and id.isprintable()):
-        return id or None
-    return sha256(ascii(id).encode()).hexdigest()
+        body = delivery.body[:_MAX_LETTER_BODY].decode(errors="backslashreplace")
+        return Undeliverable(digest, error, message, body, str(self._address), event_id_of(delivery.id))

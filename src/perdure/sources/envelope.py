@@ -1,13 +1,17 @@
 """From the body of a broker's message to a `Message`."""
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from hashlib import sha256
 from typing import Any
 
-from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, kind_name
+from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, Event, kind_name
 from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.core.events import outside_event
+from perdure.core.machine import Machine
+from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, receiver
 from perdure.engine.plain import unique_keys
 from perdure.engine.records import Key, Message
@@ -20,9 +24,12 @@ MAX_BODY_SIZE = 2 * MAX_EVENT_SIZE
 _OPTIONS = ("event_id", "sequence_id", "source", "timestamp", "start", "input", "traceparent", "hold")
 _KEYS = ("instance_id", "key", "event", *_OPTIONS)
 _FIELDS = (*_KEYS, "type", "payload")
+_TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Decoder:
+    """Its arguments are those of `Consumer`, and the `machines` whose models the events have to fit."""
+
     def __init__(
         self,
         hook: Callable[[Any], Message] | None,
@@ -30,6 +37,7 @@ class Decoder:
         start: str | None,
         key: str | None = None,
         hold: Duration | None = None,
+        machines: Iterable[Machine] = (),
     ) -> None:
         if hook is not None and fields is not None:
             raise UsageError("give decode or fields, not both")
@@ -39,13 +47,22 @@ class Decoder:
             raise UsageError("fields maps a key's value, so name that key too, as in key='claim.ref'")
         self.hook = hook
         self.read_fields = _from_envelope if fields is None else _mapper(fields)
+        paths = fields or {}
+        self.id_path, self.receiver_path = paths.get("instance_id"), paths.get("instance_id") or paths.get("key")
+        self.machines = [each for each in machines if each.event_models]
         self.start = start
         self.key_name = None if key is None else split_key_name(key)
         self.hold = None if hold is None else milliseconds(hold)
 
     def __call__(self, body: str | bytes) -> Message:
         data = _parse(body)
-        message = self.hook(data) if self.hook else Message(**addressed(self.read_fields(data), self.key_name))
+        if self.hook:
+            message = self.hook(data)
+        elif _is_from_sns(data) and not (self.receiver_path and _at(data, self.receiver_path)):
+            id, trace = (_at(data, f"MessageAttributes.{name}.Value") for name in ("message_id", "traceparent"))
+            message = with_headers(self._read(_parse(data["Message"])), id or f"sns:{data['MessageId']}", trace)
+        else:
+            message = self._read(data)
         if not isinstance(message, Message):
             raise UsageError(f"decode must return a perdure.Message, not {kind_name(message)}")
         is_keyed = isinstance(message.instance_id, Key)
@@ -58,6 +75,45 @@ class Decoder:
             start=self.start if message.start is None and not is_keyed else message.start,
             hold=self.hold if message.hold is None and is_keyed else message.hold,
         )
+
+    def _read(self, data: Any) -> Message:
+        """The field that names the instance stays in the event, where a row's `can_process(job_id)` looks for it."""
+        message = Message(**addressed(self.read_fields(data), self.key_name))
+        if self.id_path is None or "." in self.id_path:
+            return message
+        event = outside_event(message.event)
+        with_id = event | {self.id_path: event.get(self.id_path, data[self.id_path])}
+        is_forbidden = any(not _fits(each, with_id) and _fits(each, event) for each in self.machines)
+        return replace(message, event=event if is_forbidden else with_id)
+
+
+def with_headers(message: Message, id: Any, traceparent: Any) -> Message:
+    """The broker's id and trace stand in for those that the body lacks."""
+    if message.event_id is None and isinstance(id, str):
+        message = replace(message, event_id=event_id_of(id))
+    if message.traceparent is None and isinstance(traceparent, str) and _TRACEPARENT.fullmatch(traceparent):
+        message = replace(message, traceparent=traceparent)
+    return message
+
+
+def event_id_of(id: str | None) -> str | None:
+    if not id or (len(id) <= MAX_ID_LENGTH and id.isprintable()):
+        return id or None
+    return sha256(ascii(id).encode()).hexdigest()
+
+
+def _is_from_sns(data: Any) -> bool:
+    """Whether SNS has put the message in an envelope of its own, as it does unless its delivery is raw."""
+    is_notification = isinstance(data, dict) and data.get("Type") == "Notification"
+    return is_notification and all(isinstance(data.get(key), str) for key in ("TopicArn", "MessageId", "Message"))
+
+
+def _fits(machine: Machine, event: Event) -> bool:
+    try:
+        machine.accept(event)
+    except DataError:
+        return False
+    return True
 
 
 def _parse(body: str | bytes) -> Any:

@@ -1,5 +1,6 @@
 """Kafka. To acknowledge is to commit the group's offsets, which the client is never left to do by itself."""
 
+import json
 import logging
 import re
 import threading
@@ -22,7 +23,13 @@ _NAMED = {
     "keyfile": "ssl.key.location",
 }
 _CONSUMER_DEFAULTS = {"group.id": "perdure", "auto.offset.reset": "earliest", "queued.max.messages.kbytes": 16384}
-_CONSUMER_RULES = {"enable.auto.commit": False, "enable.auto.offset.store": False, "enable.partition.eof": False}
+_CONSUMER_RULES: dict[str, Any] = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "enable.partition.eof": False,
+}
+# Only the statistics say whether the group's coordinator is in reach.
+_CONSUMER_RULES |= {"statistics.interval.ms": 1000}
 # Keys go to the partitions that Java's client would choose.
 _PRODUCER_DEFAULTS = {"partitioner": "murmur2_random", "message.timeout.ms": TIMEOUT * 1000}
 _PRODUCER_RULES = {"enable.idempotence": True, "acks": "all", "delivery.report.only.error": False}
@@ -31,6 +38,8 @@ _REBALANCED = (
     KafkaError.REBALANCE_IN_PROGRESS,
     KafkaError.ILLEGAL_GENERATION,
     KafkaError.UNKNOWN_MEMBER_ID,
+    KafkaError.STALE_MEMBER_EPOCH,
+    KafkaError.FENCED_MEMBER_EPOCH,
     KafkaError._ASSIGNMENT_LOST,
 )
 
@@ -48,6 +57,13 @@ class _Progress:
     def resume_at(self) -> int:
         """The offset to commit, which is never past a message that is outstanding."""
         return next(iter(self.outstanding), self.end)
+
+
+def _headers(message: Any) -> dict[str, Any]:
+    try:
+        return dict(message.headers() or ())
+    except (SystemError, UnicodeError):  # The client gives no header if the name of one is not UTF-8.
+        return {}
 
 
 class Kafka(Broker):
@@ -69,6 +85,10 @@ class Kafka(Broker):
         settings |= {_NAMED.get(name, name): value for name, value in options.items() if name != "tls"}
         self._settings = {**settings, "logger": logging.getLogger("perdure.kafka")}
         self._topic = address.path[0]
+        self._has_new_protocol = options.get("group.protocol", "").strip().lower() == "consumer"
+        is_cooperative = "cooperative-sticky" in options.get("partition.assignment.strategy", "")
+        # Such a group adds partitions to those that a consumer has, and the client refuses a whole new assignment.
+        self._is_incremental = self._has_new_protocol or is_cooperative
         # The offsets to replay from, by partition or `None` for all. A partition is `_replayed` at its first commit.
         self._replays: dict[int | None, int] = {}
         self._replayed: set[int] = set()
@@ -85,20 +105,25 @@ class Kafka(Broker):
             self._replays[int(found[1]) if found[1] else None] = int(found[2])
 
     def open_to_receive(self) -> None:
-        self._fault, self._progress, self._is_paused = None, {}, False
-        self._consumer = Consumer(_CONSUMER_DEFAULTS | self._settings | _CONSUMER_RULES | {"error_cb": self._on_error})
+        self._fault, self._progress, self._is_paused, self.is_subscribed = None, {}, False, False
+        callbacks = {"error_cb": self._on_error, "stats_cb": self._on_statistics}
+        self._consumer = Consumer(_CONSUMER_DEFAULTS | self._settings | _CONSUMER_RULES | callbacks)
         try:
             self._consumer.list_topics(self._topic, timeout=5)
         except KafkaException:
             self._consumer.poll(0)  # logs the cause, such as a refused password
             raise
-        self._consumer.subscribe(
-            [self._topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._revoked
-        )
+        self._consumer.subscribe([self._topic], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._lost)
 
     def _on_error(self, error: KafkaError) -> None:
         if error.fatal() or error.code() == KafkaError._ALL_BROKERS_DOWN:
             self._fault = error
+
+    def _on_statistics(self, text: str) -> None:
+        """A rebalance changes nothing. The new protocol never tells a consumer that stands by that it has joined."""
+        group = json.loads(text)["cgrp"]
+        has_joined = self.is_subscribed or self._has_new_protocol or group["join_state"] == "steady"
+        self.is_subscribed = group["state"] == "up" and has_joined
 
     def _assigned(self, consumer: Any, partitions: list[Any]) -> None:
         for each in partitions:
@@ -107,12 +132,18 @@ class Kafka(Broker):
                 first, end = consumer.get_watermark_offsets(each, timeout=TIMEOUT)
                 if offset <= end:
                     each.offset = max(offset, first)
-        if self._settings.get("partition.assignment.strategy") == "cooperative-sticky":
+        if self._is_incremental:
             consumer.incremental_assign(partitions)
         else:
             consumer.assign(partitions)
         # A partition that comes back is still paused if it was when it left.
         self._pause_or_resume(consumer, partitions)
+        self.is_subscribed = True
+
+    def _lost(self, consumer: Any, partitions: list[Any]) -> None:
+        """The group has put this consumer out, and it has to join again."""
+        self.is_subscribed = False
+        self._revoked(consumer, partitions)
 
     def _revoked(self, consumer: Any, partitions: list[Any]) -> None:
         """Their next owner, which may be this consumer, reads again all that is outstanding."""
@@ -137,11 +168,11 @@ class Kafka(Broker):
         while message is not None:
             if message.error():
                 raise KafkaException(message.error())
-            headers, partition, offset = dict(message.headers() or ()), message.partition(), message.offset()
+            headers, partition, offset = _headers(message), message.partition(), message.offset()
             # The time tells this message from the one at its offset in an earlier topic of the same name.
             position = f"kafka:{self._topic}:{partition}:{offset}:{message.timestamp()[1]}"
             id, trace = header_text(headers.get("message_id")) or position, header_text(headers.get("traceparent"))
-            delivery = Delivery(message.value() or b"", id, trace, (partition, offset))
+            delivery = Delivery(message.value() or b"", id, trace, (partition, offset), message.value() is None)
             progress = self._progress.setdefault(partition, _Progress())
             progress.outstanding[offset], progress.end = delivery, offset + 1
             yield delivery

@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode, urlsplit
 
 from perdure.errors import UsageError, extra
 from perdure.sources.address import Address
+from perdure.sources.amqp_frames import PlainDeliveries
 from perdure.sources.broker import BATCH, IDLE, TIMEOUT, Broker, Delivery, header_text, take_batch
 
 with extra("rabbitmq"):
@@ -65,8 +66,8 @@ class RabbitMQ(Broker):
         self._thread = threading.Thread(target=serve, name="perdure-rabbitmq", daemon=True)
         self._thread.start()
 
-    async def _connect(self, needs_queue: bool) -> None:
-        connection = self._connection = await aiormq.connect(self._url)
+    async def _connect(self, needs_queue: bool, transport: PlainDeliveries | None = None) -> None:
+        connection = self._connection = await aiormq.connect(self._url, transport_factory=transport)
         self._channel = await connection.channel()
         if needs_queue:
             try:
@@ -76,7 +77,7 @@ class RabbitMQ(Broker):
                 await self._channel.queue_declare(self._queue, durable=True, arguments=_NEW_QUEUE)
 
     async def _subscribe(self) -> None:
-        await self._connect(needs_queue=True)
+        await self._connect(needs_queue=True, transport=PlainDeliveries())
         arrived = self._arrived = queue.SimpleQueue[DeliveredMessage]()
 
         async def take(message: DeliveredMessage) -> None:
@@ -105,11 +106,11 @@ class RabbitMQ(Broker):
         with suppress(queue.Empty):
             message = self._arrived.get(timeout=IDLE)
             while True:
-                properties, tag = message.header.properties, message.delivery_tag
+                headers, tag = message.header.properties.headers or {}, message.delivery_tag
                 assert tag is not None
                 self._outstanding.add(tag)
-                trace = header_text((properties.headers or {}).get("traceparent"))
-                yield Delivery(message.body, header_text(properties.message_id), trace, tag)
+                id, trace = header_text(headers["message_id"]), header_text(headers["traceparent"])
+                yield Delivery(message.body, id, trace, tag)
                 message = self._arrived.get_nowait()
 
     def is_outstanding(self, delivery: Delivery) -> bool:

@@ -44,9 +44,10 @@ class SQS(Broker):
         self._is_fifo = address.path[-1].endswith(".fifo")
         # By the id that SQS gave the message.
         self._outstanding: dict[str, _Receipt] = {}
+        self._has_received = False
 
     def open_to_receive(self) -> None:
-        address = self.address
+        address, self._has_received = self.address, False
         session = boto3.Session(address.user or None, address.password or None, region_name=address.host)
         config = Config(connect_timeout=5, read_timeout=TIMEOUT, retries={"mode": "standard"}, max_pool_connections=100)
         self._client = session.client(
@@ -61,10 +62,13 @@ class SQS(Broker):
             time.sleep(IDLE)
             return []
         asked_at, batch = time.monotonic(), []
+        # The first call does not wait, so that it shows at once whether this consumer may receive.
+        wait = (_SHORT_POLL if self._outstanding else _LONG_POLL) if self._has_received else 0
+        self._has_received = True
         answer = self._client.receive_message(
             QueueUrl=self._queue,
             MaxNumberOfMessages=min(most, _BATCH),
-            WaitTimeSeconds=_SHORT_POLL if self._outstanding else _LONG_POLL,
+            WaitTimeSeconds=wait,
             VisibilityTimeout=self._visibility,
             MessageAttributeNames=["message_id", "traceparent"],
         )
@@ -120,7 +124,7 @@ class SQS(Broker):
 def _delivery(message: dict[str, Any]) -> Delivery:
     texts = {name: each.get("StringValue") for name, each in message.get("MessageAttributes", {}).items()}
     id = texts.get("message_id") or f"sqs:{message['MessageId']}"
-    return Delivery(message["Body"].encode(), id, texts.get("traceparent"), message["MessageId"])
+    return Delivery(message["Body"].encode(errors="surrogatepass"), id, texts.get("traceparent"), message["MessageId"])
 
 
 def _token(text: str) -> str:

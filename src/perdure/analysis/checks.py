@@ -9,10 +9,12 @@ from perdure.analysis.events import unknown_events
 from perdure.analysis.fields import unknown_fields
 from perdure.analysis.findings import Finding, as_error, finding, silenced
 from perdure.analysis.loops import eventless_loops
+from perdure.analysis.ported import misread
 from perdure.analysis.reach import Reach
+from perdure.analysis.receivers import missing_receivers
 from perdure.analysis.tree import DONE_STATE, domain, family, holds, labels, name
 from perdure.analysis.usage import Usage
-from perdure.chart.model import After, Call, Chart, Constant, State, Transition, descriptors
+from perdure.chart.model import After, Call, Chart, Constant, State, Transition, WrittenDelay, descriptors
 from perdure.core.arguments import checks_arguments
 from perdure.core.definitions import binding_problems
 from perdure.core.machine import Machine
@@ -37,24 +39,27 @@ def check(machine: Machine, *, require_functions: bool = False) -> list[Finding]
     """
     # A table's detached sub-machines are machines of their own, in the table's document.
     documents: defaultdict[Machine, list[Machine]] = defaultdict(list)
-    for member in family(machine):
+    usages = {member: Usage(Reach(member)) for member in family(machine)}
+    for member in usages:
         documents[member.whole].append(member)
     found: list[Finding] = []
     for whole, members in documents.items():
-        own = [each for member in members for each in _faults(member, require_functions)]
+        own = [each for member in members for each in _faults(member, usages, require_functions)]
         skipped = ["unknown-field"] * _lacks_a_model(whole) + ["unbound"] * (not require_functions)
         found += sorted(silenced(members, own, skipped), key=lambda each: each.line or 0)
     return list(dict.fromkeys(found))
 
 
-def _faults(machine: Machine, require_functions: bool) -> Iterator[Finding]:
-    reach = Reach(machine)
+def _faults(machine: Machine, usages: dict[Machine, Usage], require_functions: bool) -> Iterator[Finding]:
+    usage = usages[machine]
+    reach = usage.reach
     rules = (_unreachable, _never_taken, _dead_ends, eventless_loops, _unhandled_failures, _restarted_regions)
     for rule in (*rules, _beaten_timers):
         yield from rule(machine, reach)
-    usage = Usage(reach)
     yield from unknown_fields(machine, usage)
     yield from unknown_events(machine, usage)
+    yield from missing_receivers(machine, usages)
+    yield from misread(machine, usage)
     if require_functions:
         yield from _unbound(machine)
         if machine.chart.context_model and not machine.context_model:
@@ -181,6 +186,8 @@ def _beaten_timers(machine: Machine, reach: Reach) -> Iterator[Finding]:
 
 def _length(reach: Reach, timer: After) -> int | None:
     delay = reach.meaning("delays", timer.delay) if isinstance(timer.delay, Call) else timer.delay
+    if isinstance(delay, WrittenDelay) and ("delays", delay.name) in reach.shadowed:
+        return None
     return delay.value if isinstance(delay, Constant) else None
 
 

@@ -19,6 +19,7 @@ from perdure.chart.model import Assign, Function, Term, leaves
 from perdure.chart.problems import Place
 from perdure.chart.records import SENDER, types_in
 from perdure.core.machine import Machine
+from perdure.core.snapshot import SNAPSHOT
 from perdure.errors import path_text
 
 _DONE, _ERROR = "xstate.done.actor.", "xstate.error."
@@ -63,7 +64,7 @@ def _reads(expression: Expression, site: Site) -> Iterator[_Read]:
     functions = {node.func for node in ast.walk(tree) if isinstance(node, ast.Call)}
     for node in ast.walk(tree):
         if node not in functions and (keys := _chain(node)):
-            is_bare = expression.has_bare_names and keys[0] not in ("context", "event", "input", "now")
+            is_bare = expression.has_bare_names and keys[0] not in ("context", "event", "input", "now", "instance_id")
             yield _Read(keys, site, is_bare, isinstance(tree, ast.Name))
 
 
@@ -126,6 +127,9 @@ class _Checker:
             return [with_fields("closed", "type", "actorId", output=self._output(type.removeprefix(_DONE)))]
         if type.startswith(DONE_STATE):
             return [with_fields("closed", "type", "output")]
+        if type.startswith(SNAPSHOT):
+            snapshot = with_fields("closed", "status", "value", "context", "tags")
+            return [with_fields("closed", "type", "actorId", snapshot=[snapshot])]
         if type.startswith(_ERROR):
             return [_FAILURE]
         if type.startswith(("xstate.after.", "xstate.timeout.")):

@@ -22,6 +22,10 @@ Rule = Literal[
     "beaten-timer",
     "unknown-field",
     "unknown-event",
+    "no-receiver",
+    "code-as-text",
+    "javascript",
+    "xstate-4",
     "unused-noqa",
     "untested",
 ]

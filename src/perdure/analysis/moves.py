@@ -18,7 +18,7 @@ from perdure.core.events import outside_event
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, next_timer
 from perdure.errors import DataError, Failure, LoopError, UsageError
-from perdure.testing.simulator import MAX_STEPS_AT_ONE_TIME, Simulator
+from perdure.testing.simulator import DEFAULT_ID, MAX_STEPS_AT_ONE_TIME, Simulator
 
 Kind = Literal["send", "advance", "resolve", "reject"]
 # A step without its sample: its kind, and an event's type or an actor's `src`.
@@ -126,7 +126,7 @@ class Path:
 
 def first_path(start: Start) -> Path:
     start = replace(start, input=input_or_sample(start.machine, start.input))
-    step = start.machine.begin(start.machine.accept_input(start.input), start.now, start.deps)
+    step = start.machine.begin(start.machine.accept_input(start.input), start.now, start.deps, instance_id=DEFAULT_ID)
     return Path(_at_rest(start, step.snapshot, start.now), start.now, start)
 
 
@@ -136,7 +136,7 @@ def extended(path: Path, step: Step) -> Path:
     if step.kind == "advance":
         now += step.value
     else:
-        snapshot = start.machine.step(snapshot, _event(path, step), now, start.deps).snapshot
+        snapshot = start.machine.step(snapshot, _event(path, step), now, start.deps, instance_id=DEFAULT_ID).snapshot
     return Path(_at_rest(start, snapshot, now), now, start, (path, step))
 
 
@@ -160,7 +160,7 @@ def _at_rest(start: Start, snapshot: Snapshot, now: int) -> Snapshot:
         event = snapshot.release or (timer[1] if timer and timer[0] <= now else None)
         if event is None:
             return snapshot
-        snapshot = start.machine.step(snapshot, event, now, start.deps).snapshot
+        snapshot = start.machine.step(snapshot, event, now, start.deps, instance_id=DEFAULT_ID).snapshot
     raise LoopError(f"{MAX_STEPS_AT_ONE_TIME:,} steps ran with no time passing, in {snapshot.state!r}")
 
 

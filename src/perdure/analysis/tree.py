@@ -14,6 +14,7 @@ _OWN_EVENTS = {
     "xstate.done.actor.": "done",
     "xstate.error.": "error",
     "xstate.timeout.": "timeout",
+    "xstate.snapshot.": "snapshot",
 }
 
 

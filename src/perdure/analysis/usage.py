@@ -40,6 +40,8 @@ class Usage:
         self.patterns: list[tuple[model.Matches, Site]] = []
         self.assignments: list[model.Assign] = []
         self.posted: list[Posted] = []
+        self.sends: list[model.Post] = []
+        self.spawns: list[model.Spawn] = []
         self.actors: dict[str, list[model.Invoke]] = {}
         self._expanded: set[tuple[int, str | None]] = set()
         self._visit(reach.chart.context, Site(("context",), "xstate.init"))
@@ -81,8 +83,10 @@ class Usage:
                 self._visit(part.each, site)
                 self._visit(part.input, replace(site, each=part.each))
             case model.Spawn():
+                self.spawns.append(part)
                 self._visit_all((part.actor, part.id), site)
             case model.Post():
+                self.sends.append(part)
                 self.posted.append(Posted(_type_of(part.event), part.event, part.place, part.to == "self"))
                 self._visit_all((part.event, part.target, part.delay, part.id), site)
             case model.Command():

@@ -20,7 +20,7 @@ from perdure.errors import DataError
 MAX_LENGTH = 2000
 MAX_NESTING = 50
 MAX_BUILT = 64 << 20
-ROOTS = ("context", "event", "input", "now", "params", "item", "index")
+ROOTS = ("context", "event", "input", "now", "instance_id", "params", "item", "index")
 
 Evaluate = Callable[[Any], Any]
 
@@ -64,6 +64,7 @@ class Scope:
     context: dict[str, Any]
     event: dict[str, Any]
     now: int | None = None
+    instance_id: str | None = None
     params: Any = None
     item: Any = None
     index: int | None = None
@@ -157,6 +158,18 @@ def _now(scope: Any) -> Any:
     return scope.now
 
 
+def known_id(instance_id: str | None) -> str:
+    if instance_id is None:
+        raise DataError("'instance_id' is read, but the host gave no id")
+    return instance_id
+
+
+def _root(name: str) -> Evaluate:
+    if name == "instance_id":
+        return lambda scope: known_id(scope.instance_id)
+    return _now if name == "now" else operator.attrgetter(name)
+
+
 class _Builder:
     def __init__(self, source: str, bare_names: bool) -> None:
         self.source = source.encode(errors="replace")
@@ -200,7 +213,7 @@ class _Builder:
         if name not in ROOTS:
             raise DataError(f"unknown name {name!r}; {suggest(name, ROOTS) or f'did you mean context.{name}?'}")
         self.reads.add(name)
-        return _now if name == "now" else operator.attrgetter(name)
+        return _root(name)
 
     def _attribute(self, node: ast.Attribute) -> Evaluate:
         key = self.written(node).rpartition(".")[2].strip()
@@ -368,8 +381,8 @@ def _bare_name(name: str) -> Evaluate:
             return scope.context[name]
         if name in scope.event:
             return scope.event[name]
-        if name in ("now", "input"):
-            return _now(scope) if name == "now" else scope.input
+        if name in ("now", "input", "instance_id"):
+            return _root(name)(scope)
         fix = suggest(name, [*scope.context, *scope.event]) or "put quotes around it if it is text"
         raise DataError(f"neither the context nor the event has {name!r}; {fix}")
 

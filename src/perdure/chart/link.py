@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations
 from typing import Any
 
-from perdure.chart.model import Act, After, Chart, Guard, Invoke, State, StateKind, Term, Transition
+from perdure.chart.model import Act, After, Chart, Guard, Invoke, Remark, State, StateKind, Term, Transition
 from perdure.chart.problems import Place, Problems, choices, suggest
 
 _MAX_TARGETS = 100
+# What XState calls a chart that has no id.
+UNNAMED = "(machine)"
 
 
 @dataclass
@@ -68,6 +70,8 @@ class Outline:
     header: Chart
     references: dict[str, Place] = field(default_factory=dict)
     endings: set[str] = field(default_factory=set)
+    remarks: list[Remark] = field(default_factory=list)
+    is_xstate_4: bool = False
 
 
 def named(drafts: Mapping[str, Draft], name: str) -> Draft | None:
@@ -87,6 +91,8 @@ def descend(draft: Draft, path: str) -> Draft | None:
 
 def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> Chart:
     linker = _Linker(outline.root, problems)
+    if "id" not in document:
+        linker.by_id.setdefault(UNNAMED, outline.root)
     states = tuple(map(linker.state, linker.drafts))
     references = {}
     for reference, place in outline.references.items():
@@ -94,8 +100,15 @@ def link(outline: Outline, document: Mapping[str, Any], problems: Problems) -> C
             references[reference] = found.index
     linker.check_invoke_ids(outline.root)
     problems.raise_any()
-    endings = frozenset(outline.endings)
-    return replace(outline.header, states=states, references=references, endings=endings, document=document)
+    return replace(
+        outline.header,
+        states=states,
+        references=references,
+        endings=frozenset(outline.endings),
+        is_xstate_4=outline.is_xstate_4,
+        remarks=tuple(outline.remarks),
+        document=document,
+    )
 
 
 class _Linker:

@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
+from perdure.chart.code import is_code
 from perdure.chart.data import kind_name
 from perdure.chart.link import link
 from perdure.chart.model import Chart
 from perdure.chart.reader import members
 from perdure.chart.source import Source
 from perdure.chart.table import TableReader
-from perdure.chart.xstate import XStateReader
+from perdure.chart.xstate import XSTATE_4_ROOT_KEYS, XStateReader
 
 _XSTATE_ONLY = {"on", "after", "always", "invoke", "type", "defer", "choice", "timeout", "onDone", "onError"}
-_XSTATE_ROOT_ONLY = {*_XSTATE_ONLY, "entry", "exit", "actions", "guards", "delays", "actors"}
+_XSTATE_ROOT_ONLY = {*_XSTATE_ONLY, "entry", "exit", "actions", "guards", "delays", "actors", *XSTATE_4_ROOT_KEYS}
 
 
 def read_chart(source: Source) -> tuple[Chart, dict[str, Chart]]:
@@ -40,5 +41,5 @@ def is_table(document: Mapping[str, Any]) -> bool:
     if document.keys() & _XSTATE_ROOT_ONLY or any(config.keys() & {*_XSTATE_ONLY, "states"} for config in configs):
         return False
     actions = [action for config in configs for key in ("entry", "exit") for action, _ in members(config.get(key), ())]
-    has_calls = any(isinstance(action, str) and "(" in action for action in actions)
+    has_calls = any(isinstance(action, str) and "(" in action and not is_code(action) for action in actions)
     return has_calls or "initial" not in document or any(config.keys() & {"children", "final"} for config in configs)

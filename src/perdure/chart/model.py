@@ -3,13 +3,13 @@
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from perdure.chart.expressions import Expression
 from perdure.chart.problems import Place
 
 StateKind = Literal["atomic", "compound", "parallel", "final", "history", "choice"]
-Recipient = Literal["self", "parent", "child", "instance"]
+Recipient = Literal["self", "parent", "child", "instance", "system"]
 RetrySettings = Mapping[str, Any]
 FieldType = Literal["text", "number", "time"]
 
@@ -17,6 +17,14 @@ FieldType = Literal["text", "number", "time"]
 @dataclass(frozen=True, slots=True)
 class Constant:
     value: Any
+
+
+@dataclass(frozen=True, slots=True)
+class WrittenDelay(Constant):
+    """A duration in words. XState takes any such text for a name, so a delay that is bound to it comes first."""
+
+    name: str
+    place: Place
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +91,8 @@ Guard = Term | Call | InState | Logic | Matches
 
 @dataclass(frozen=True, slots=True)
 class Invoke:
+    """One that `is_watched` reports its snapshots, and with `auto_forward` it gets the events that its parent gets."""
+
     id: str
     src: str
     place: Place
@@ -92,6 +102,9 @@ class Invoke:
     concurrency: int | None = None
     collect: bool = False
     settle: bool = False
+    system_id: str | None = None
+    is_watched: bool = False
+    auto_forward: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +124,8 @@ class Post:
     delay: Delay | None = None
     id: Term | None = None
     sender: str | None = None
+    # Whether `event` is the current one, which is passed on unless it is one of the machine's own.
+    is_forward: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -197,6 +212,15 @@ class IndexedField:
     type: FieldType | None = None
 
 
+class Remark(NamedTuple):
+    """Something that loads, but may not do what its author meant. `check` gives it as a warning."""
+
+    rule: Literal["code-as-text", "javascript", "xstate-4", "unreachable"]
+    place: Place
+    message: str
+    fix: str
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Chart:
     id: str
@@ -213,6 +237,8 @@ class Chart:
     correlation_keys: Mapping[str, Expression] = field(default_factory=dict)
     # The events by which a table says that a sub-machine has ended.
     endings: frozenset[str] = frozenset()
+    is_xstate_4: bool = False
+    remarks: tuple[Remark, ...] = ()
     document: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def lineage(self, index: int | None, below: int | None = None) -> Iterator[State]:

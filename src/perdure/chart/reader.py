@@ -6,7 +6,8 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar, cast, get_args
 
 from perdure.chart import expressions, model
-from perdure.chart.data import MAX_NAME_LENGTH, kind_name
+from perdure.chart.code import code_name, is_code
+from perdure.chart.data import MAX_NAME_LENGTH, brief, kind_name
 from perdure.chart.durations import milliseconds
 from perdure.chart.link import Draft, Outline
 from perdure.chart.model import Constant, Fields, FieldType, Function, IndexedField, Invoke, Items, RetrySettings, Term
@@ -31,14 +32,9 @@ _RETRY_KEYS = [setting.name for setting in fields(Retry)]
 _SCHEMA_KEYS = ("input", "events", "context", "output", "emitted", "meta", "tags", "children", "actions", "guards")
 _REFUSED = {
     "@code": "write an '@expr', or name a Python function",
-    "cond": "XState 4's 'cond' is now 'guard'",
     "context": "a chart has one context, at its top; change it with an assignment",
     "input": "only a chart and an actor take input; assign the value to the context",
-    "internal": "XState 4's 'internal: false' is now 'reenter: true'",
-    "onSnapshot": "have the child send an event to its parent",
     "route": "write a transition on the root",
-    "registryKey": "send to the actor by its 'id'",
-    "systemId": "send to the actor by its 'id'",
 }
 
 
@@ -65,6 +61,7 @@ class Reader:
 
     def __init__(self, source: Source) -> None:
         self.problems = source.problems
+        self.language = source.document.get("@exprLang")
         id = self.name(source.document["id"], ("id",)) if "id" in source.document else source.stem or "machine"
         self.outline = Outline(Draft(id, id, ()), model.Chart(id))
 
@@ -73,7 +70,7 @@ class Reader:
         header = replace(
             self.outline.header,
             version=self.version(document.get("version")),
-            context=self.term(self.mapping(document.get("context"), ("context",)), ("context",)),
+            context=self.fields(document.get("context"), ("context",)),
             tenant=self.of_context(document.get("tenant"), ("tenant",)),
             priority=self.of_context(document.get("priority"), ("priority",)),
             index=dict(self.named_values(document, "index", self.indexed_field)),
@@ -162,7 +159,7 @@ class Reader:
         return config.get(key) is not None
 
     def name(self, value: Any, place: Place) -> str:
-        name = str(value) if type(value) is int else value
+        name = str(value) if type(value) is int else code_name(value) if is_code(value) else value
         if not isinstance(name, str):
             self.problems.add(place, f"expected a name, not {kind_name(value)}", "write it as text, in quotes")
             return "?"
@@ -194,25 +191,48 @@ class Reader:
             return expressions.parse(text, bare_names, place)
         return NOTHING
 
-    def term(self, value: Any, place: Place) -> Term:
-        """Data, in which any part may be an expression or a function."""
+    def term(self, value: Any, place: Place, binds_code: bool = False) -> Term:
+        """Data, in which any part may be an expression or a function.
+
+        Text in `{{…}}` is a function's name only with `binds_code`, since stored charts have it as text elsewhere.
+        """
         if name := function_name(value):
             return Function(name, place)
         if is_computed(value):
             self.mapping(value, place, ("@expr", "@lang"))
+            self.note_language(value, place)
             return self.expression(value["@expr"], (*place, "@expr")) if "@expr" in value else NOTHING
         if isinstance(value, dict):
-            pairs = tuple((key, self.term(member, (*place, key))) for key, member in value.items())
+            pairs = tuple((key, self.term(member, (*place, key), binds_code)) for key, member in value.items())
             if not all(isinstance(member, Constant) for _, member in pairs):
                 return Fields(pairs)
         elif isinstance(value, list):
-            items = tuple(self.term(*member) for member in members(value, place))
+            items = tuple(self.term(*member, binds_code) for member in members(value, place))
             if not all(isinstance(item, Constant) for item in items):
                 return Items(items)
+        elif is_code(value):
+            if binds_code:
+                return Function(code_name(value), place)
+            message = f"{brief(value)} looks like an editor's code, but is kept as text"
+            self.outline.remarks.append(model.Remark("code-as-text", place, message, "write it as {'@expr': …}"))
         return Constant(value)
 
-    def optional_term(self, config: dict[str, Any], key: str, place: Place) -> Term | None:
-        return None if config.get(key) is None else self.term(config[key], (*place, key))
+    def note_language(self, expression: dict[str, Any], place: Place) -> None:
+        language = expression.get("@lang", self.language)
+        if language is not None and str(language).lower() not in ("py", "python"):
+            key = (*place, "@lang") if "@lang" in expression else ("@exprLang",)
+            message = f"expressions in {brief(language)} are read as Python, where `==`, `%`, `in` and truth differ"
+            fix = f"see that they mean the same in Python, and remove {key[-1]!r}"
+            self.outline.remarks.append(model.Remark("javascript", key, message, fix))
+
+    def fields(self, value: Any, place: Place, binds_code: bool = False) -> Term:
+        """A mapping, or what computes one."""
+        if is_code(value):
+            return self.term(value, place, binds_code=True)
+        return self.term(self.mapping(value, place), place, binds_code)
+
+    def optional_term(self, config: dict[str, Any], key: str, place: Place, binds_code: bool = False) -> Term | None:
+        return None if config.get(key) is None else self.term(config[key], (*place, key), binds_code)
 
     def duration(self, value: Any, place: Place) -> int:
         with self.problems.catching(place):

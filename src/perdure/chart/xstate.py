@@ -1,27 +1,43 @@
-"""The reader of XState 5 configs and of XState 6's JSON form."""
+"""The reader of XState 5 configs and of XState 6's JSON form. It also takes the keys that XState 5 renamed."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast, get_args
 
 from perdure.chart import model
 from perdure.chart.link import Draft, Edge, Outline
-from perdure.chart.model import After, Guard, StateKind
+from perdure.chart.model import After, Guard, Remark, StateKind
 from perdure.chart.problems import Place
 from perdure.chart.reader import ACTOR_KEYS, DERIVED_KEYS, NOTES, members
-from perdure.chart.xstate_parts import PartsReader
+from perdure.chart.xstate_parts import LINK_KEYS, PartsReader
 
+# These change nothing: the first two ask for what XState 5 always does, and the others are for TypeScript.
+XSTATE_4_ROOT_KEYS = ("predictableActionArguments", "preserveActionOrder", "schema", "tsTypes")
+_XSTATE_4_STATE_KEYS = ("onEntry", "onExit", "data", "activities", "strict")
+_XSTATE_4_TRANSITION_KEYS = ("cond", "in", "internal")
+_XSTATE_4_KEYS = {*XSTATE_4_ROOT_KEYS, *_XSTATE_4_STATE_KEYS, *_XSTATE_4_TRANSITION_KEYS}
+_XSTATE_4_EVENTS = {"done.invoke.": "done.actor.", "error.platform.": "error.actor.", "done.state.": "done.state."}
 _STATE_KEYS = (
     *("id", "key", "type", "initial", "states", "on", "after", "always", "onDone", "onError", "invoke", "entry"),
     *("exit", "tags", "history", "target", "output", "choice", "timeout", "onTimeout", "defer", *NOTES),
+    *_XSTATE_4_STATE_KEYS,
 )
 _ROOT_KEYS = (
     *_STATE_KEYS,
     *DERIVED_KEYS,
     *("context", "version", "actions", "guards", "delays", "actors", "schemas", "types", "@exprLang", "$schema"),
+    *XSTATE_4_ROOT_KEYS,
 )
-_TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *NOTES)
-_INVOKE_KEYS = (*ACTOR_KEYS, "onDone", "onError", "onTimeout", *NOTES)
+_TRANSITION_KEYS = ("target", "guard", "actions", "reenter", "context", "matches", *NOTES, *_XSTATE_4_TRANSITION_KEYS)
+_INVOKE_KEYS = (*ACTOR_KEYS, "onDone", "onError", "onTimeout", "onSnapshot", *LINK_KEYS, *NOTES, "data")
 # These keys belong to one kind of state, and are mistakes on any other.
-_ONLY_FOR = {"initial": ("compound",), "history": ("history",), "target": ("history",), "choice": ("choice",)}
+# Editors leave `initial` behind when a state is made parallel or final.
+_ONLY_FOR = {
+    "initial": ("compound", "parallel", "final"),
+    "history": ("history",),
+    "target": ("history",),
+    "choice": ("choice",),
+}
 
 
 class XStateReader(PartsReader):
@@ -35,10 +51,20 @@ class XStateReader(PartsReader):
         place = draft.place
         children = self.mapping(config.get("states"), (*place, "states"))
         draft.kind = self.kind(draft, config, bool(children))
+        if draft.kind == "final" and children:
+            message = "the states inside a final state are never entered"
+            self.outline.remarks.append(Remark("unreachable", (*place, "states"), message, "remove them"))
+            children = {}
+        self.note_version(config)
+        if config.get("activities"):
+            message = "XState 4's activities are not run"
+            self.outline.remarks.append(Remark("xstate-4", (*place, "activities"), message, "invoke them"))
         draft.tags = frozenset(self.names(config.get("tags"), (*place, "tags")))
-        draft.entry += self.actions(config.get("entry"), (*place, "entry"))
-        draft.exit += self.actions(config.get("exit"), (*place, "exit"))
-        draft.output = self.optional_term(config, "output", place)
+        entry, exit = self.spelling(config, place, "entry", "onEntry"), self.spelling(config, place, "exit", "onExit")
+        draft.entry += self.actions(config.get(entry), (*place, entry))
+        draft.exit += self.actions(config.get(exit), (*place, exit))
+        output = self.spelling(config, place, "output", "data")
+        draft.output = self.optional_term(config, output, place, binds_code=output == "data")
         for key, child_config in children.items():
             child = draft.add_child(self.name(key, (*place, "states", key)), (*place, "states", key))
             child_config = self.mapping(child_config, child.place, _STATE_KEYS)
@@ -56,6 +82,9 @@ class XStateReader(PartsReader):
         for index, (invoke, where) in enumerate(members(config.get("invoke"), (*place, "invoke"))):
             self.invoke(draft, index, self.mapping(invoke, where, _INVOKE_KEYS), where)
 
+    def note_version(self, config: dict[str, Any]) -> None:
+        self.outline.is_xstate_4 |= not _XSTATE_4_KEYS.isdisjoint(config)
+
     def kind(self, draft: Draft, config: dict[str, Any], has_children: bool) -> StateKind:
         place = draft.place
         kind = "compound" if has_children else "history" if config.get("history") else "atomic"
@@ -63,15 +92,15 @@ class XStateReader(PartsReader):
             kind = "choice"
         if config.get("type") is not None:
             kind = self.option(config["type"], get_args(StateKind), (*place, "type")) or kind
-        if has_children and kind not in ("compound", "parallel"):
+        if has_children and kind not in ("compound", "parallel", "final"):
             self.problems.add(place, f"a state of type {kind!r} cannot have 'states'")
         if draft.parent is None and kind in ("history", "choice", "final"):
             self.problems.add(place, f"the chart itself cannot be of type {kind!r}")
         for key, kinds in _ONLY_FOR.items():
             if config.get(key) not in (None, False) and kind not in kinds:
                 self.problems.add((*place, key), f"{key!r} belongs on a {kinds[0]} state, and this one is {kind}")
-        if "output" in config and draft.parent and kind != "final":
-            self.problems.add((*place, "output"), "'output' belongs on a final state or on the chart")
+        for key in config.keys() & {"output", "data"} if draft.parent and kind != "final" else ():
+            self.problems.add((*place, key), f"{key!r} belongs on a final state or on the chart")
         if "onDone" in config and (draft.parent is None or not has_children):
             self.problems.add((*place, "onDone"), "this 'onDone' can never be taken", "did you mean it in an 'invoke'?")
         return cast(StateKind, kind)
@@ -95,14 +124,30 @@ class XStateReader(PartsReader):
         if targets := self.names(config.get("target"), (*place, "target")):
             draft.initial = Edge(None, (*place, "target"), targets)
 
+    def by_event(self, on: Any, place: Place) -> Iterator[tuple[str, Any, Place]]:
+        """XState 4 may have a list of transitions, each with its `event`, in place of a mapping."""
+        if not isinstance(on, list):
+            yield from ((event, value, (*place, event)) for event, value in self.mapping(on, place).items())
+            return
+        self.outline.is_xstate_4 = True
+        for value, where in members(on, place):
+            if self.require(config := dict(self.mapping(value, where)), "event", where):
+                yield self.expect(config.pop("event"), str, (*where, "event")), config, where
+
+    def event_name(self, event: str, place: Place) -> str | None:
+        if not event:  # This is how XState 4 writes an eventless transition.
+            self.outline.is_xstate_4 = True
+            return None
+        for old, new in _XSTATE_4_EVENTS.items():
+            if event.startswith(old):
+                message, fix = f"only XState 4 makes the event {event!r}", f"write 'xstate.{new}{event[len(old) :]}'"
+                self.outline.remarks.append(Remark("xstate-4", place, message, fix))
+        return self.descriptor(self.own_name(event) if event.startswith("xstate.") else event, place)
+
     def transitions(self, draft: Draft, config: dict[str, Any]) -> None:
         place = draft.place
-        for event, value in self.mapping(config.get("on"), (*place, "on")).items():
-            where = (*place, "on", event)
-            if not event:
-                self.problems.add(where, "an event needs a name", "write an eventless transition under 'always'")
-            self.descriptor(event, where)
-            self.edges(draft, event, {} if value is None else value, where)
+        for event, value, where in self.by_event(config.get("on"), (*place, "on")):
+            self.edges(draft, self.event_name(event, where), {} if value is None else value, where)
         self.edges(draft, None, config.get("always"), (*place, "always"))
         self.edges(draft, f"xstate.done.state.{draft.id}", config.get("onDone"), (*place, "onDone"))
         self.edges(draft, "xstate.error.*", config.get("onError"), (*place, "onError"))
@@ -127,12 +172,25 @@ class XStateReader(PartsReader):
             subject = pattern.pop("stateId", None) or pattern.pop("actorId", None)
             event = f"{event}.{subject or '*'}"
         guards += (self.guard(config[key], (*place, key)) for key in ("guard", "when") if config.get(key) is not None)
+        self.note_version(config)
+        if config.get("cond") is not None:
+            guards.append(self.cond(config["cond"], (*place, "cond")))
+        if config.get("in") is not None:
+            guards.append(self.in_state(config["in"], (*place, "in")))
         actions = self.actions(config.get("actions"), (*place, "actions"))
-        if patch := self.mapping(config.get("context"), (*place, "context")):
-            actions = (model.Assign(self.term(patch, (*place, "context")), (*place, "context")), *actions)
+        if config.get("context") not in (None, {}):
+            actions = (model.Assign(self.fields(config["context"], (*place, "context")), (*place, "context")), *actions)
         guard = model.Logic("and", tuple(guards)) if len(guards) > 1 else next(iter(guards), None)
         targets = self.targets(config.get("target"), (*place, "target"))
-        return Edge(event, place, targets, guard, actions, self.flag(config, "reenter", place))
+        key = self.spelling(config, place, "reenter", "internal")
+        reenter = self.flag(config, key, place) != (key == "internal")
+        return Edge(event, place, targets, guard, actions, reenter)
+
+    def cond(self, value: Any, place: Place) -> Guard:
+        """XState 4 has a guard's parameters beside its `type`."""
+        if isinstance(value, dict) and "type" in value and value.keys() - {"type", "params"}:
+            value = {"type": value["type"], "params": {key: value[key] for key in value if key != "type"}}
+        return self.guard(value, place)
 
     def timers(self, draft: Draft, config: dict[str, Any]) -> None:
         for delay, value in self.mapping(config.get("after"), (*draft.place, "after")).items():
@@ -150,7 +208,14 @@ class XStateReader(PartsReader):
 
     def invoke(self, draft: Draft, index: int, config: dict[str, Any], place: Place) -> None:
         id = self.name(config["id"], (*place, "id")) if "id" in config else f"{index}.{draft.id}"
-        draft.invokes.append(self.actor(id, config, place))
+        self.note_version(config)
+        if isinstance(src := config.get("src"), dict) and list(src) == ["type"]:
+            config = {**config, "src": src["type"]}
+        actor = self.actor(id, config, place)
+        if self.spelling(config, place, "input", "data") == "data":
+            actor = replace(actor, input=self.optional_term(config, "data", place, binds_code=True))
+        draft.invokes.append(self.linked(actor, config, is_watched=config.get("onSnapshot") not in (None, [])))
+        self.edges(draft, f"xstate.snapshot.{id}", config.get("onSnapshot"), (*place, "onSnapshot"))
         self.edges(draft, f"xstate.done.actor.{id}", config.get("onDone"), (*place, "onDone"))
         self.edges(draft, f"xstate.error.actor.{id}", config.get("onError"), (*place, "onError"))
         if "onTimeout" in config:

@@ -1,32 +1,54 @@
 """Actions, guards, delays and actors as XState writes them, with perdure's additions."""
 
+from dataclasses import replace
 from typing import Any
 
 from perdure.chart import model
-from perdure.chart.durations import instant, is_written_time
-from perdure.chart.model import Act, Call, Constant, Delay, Guard, Recipient, Term
+from perdure.chart.code import code_name, is_code
+from perdure.chart.durations import instant, is_written_time, milliseconds
+from perdure.chart.link import UNNAMED
+from perdure.chart.model import Act, Call, Constant, Delay, Guard, Invoke, Recipient, Term
 from perdure.chart.problems import Place, choices, suggest
 from perdure.chart.reader import NOTHING, Reader, function_name, is_computed, members
 from perdure.chart.source import Source
+from perdure.errors import DataError
 
+# How an invoke or spawn is linked to its relatives. XState 6 has `registryKey` for `systemId`.
+LINK_KEYS = ("systemId", "registryKey", "autoForward")
+# The first key of each is required, and may have a second spelling after a bar.
 _BUILT_IN_KEYS = {
-    "assign": ("context",),
+    "assign": ("context|assignment",),
     "raise": ("event", "delay", "id"),
-    "cancel": ("id",),
+    "cancel": ("id|sendId",),
     "emit": ("event",),
-    "log": ("args",),
+    "log": ("args", "label", "message", "expr"),
     "send": ("event", "to", "delay", "id"),
-    "spawn": ("src", "id", "input", "retry", "timeout", "detached"),
-    "stop": ("id",),
+    "sendTo": ("event", "to", "actorRef", "delay", "id"),
+    "sendParent": ("event", "delay", "id"),
+    "forwardTo": ("to|actorRef", "delay", "id"),
+    "spawn": ("src", "id", "input", "retry", "timeout", "detached", "syncSnapshot", *LINK_KEYS),
+    "stop": ("id|actorRef",),
 }
 _BUILT_INS = {
-    f"@{'perdure' if verb in ('send', 'spawn', 'stop') else 'xstate'}.{verb}": verb for verb in _BUILT_IN_KEYS
+    **{f"@{'perdure' if verb in ('send', 'spawn', 'stop') else 'xstate'}.{verb}": verb for verb in _BUILT_IN_KEYS},
+    "@xstate.send": "sendTo",
+    "@xstate.spawn": "spawn",
+    "@xstate.spawnChild": "spawn",
+    "@xstate.stop": "stop",
+    "@xstate.stopChild": "stop",
 }
 _MAX_EXPANSION = 1000
 
 
 def _is_duration(text: str) -> bool:
-    return text.lstrip("+-. ")[:1].isdigit() or (text[0] == "P" and text[1:].lstrip("T")[:1].isdigit())
+    """Text that starts with a number is meant as one. `PT30D`, which ISO 8601 does not allow, is a name."""
+    if not (text[0] == "P" and text[1:].lstrip("T")[:1].isdigit()):
+        return text.lstrip("+-. ")[:1].isdigit()
+    try:
+        milliseconds(text)
+    except DataError:
+        return False
+    return True
 
 
 class PartsReader(Reader):
@@ -37,6 +59,19 @@ class PartsReader(Reader):
         self.meanings: dict[Place, tuple[Any, int]] = {}
         self.reading: list[Place] = []
         self.expansion = 0
+        self.is_unnamed = "id" not in source.document
+
+    def own_name(self, name: str) -> str:
+        """A name that XState builds from the id of a chart that has none, as it is built here."""
+        return name.replace(f".{UNNAMED}", f".{self.outline.root.id}", 1) if self.is_unnamed else name
+
+    def spelling(self, config: dict[str, Any], place: Place, key: str, other: str | None = None) -> str:
+        """Which of two keys with the same meaning is used."""
+        if other is None or other not in config:
+            return key
+        if key in config:
+            self.problems.add((*place, other), f"{other!r} is another name for {key!r}", "keep one of them")
+        return other
 
     def read_declarations(self) -> None:
         """Read every declaration, so that faults are found even in those that nothing uses."""
@@ -88,7 +123,9 @@ class PartsReader(Reader):
 
     def delay(self, value: Any, place: Place) -> Delay:
         if isinstance(value, str) and value and (value in self.declared["delays"] or not _is_duration(value)):
-            return Call(value, place, fallback=self.meaning("delays", value))
+            return Call(code_name(value) if is_code(value) else value, place, fallback=self.meaning("delays", value))
+        if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
+            return model.WrittenDelay(self.duration(value, place), value, place)
         return self.declared_delay(value, place)
 
     def guard(self, value: Any, place: Place) -> Guard:
@@ -140,53 +177,94 @@ class PartsReader(Reader):
         if verb := _BUILT_INS.get(name) or _BUILT_INS.get(f"@{name}"):
             return self.built_in(verb, config, place)
         if name.startswith(("@", "xstate.", "perdure.")):
-            near = _BUILT_INS.keys() & {f"@perdure.{name.partition('.')[2].removesuffix('To').removesuffix('Child')}"}
-            self.problems.add(place, f"no built-in action {name!r}", choices(next(iter(near), name), _BUILT_INS))
+            fix = suggest(name.partition(".")[2], _BUILT_IN_KEYS) and choices(name, _BUILT_INS)
+            self.problems.add(place, f"no built-in action {name!r}", fix or "name an action, and bind a function to it")
         self.mapping(config, place, ("type", "params", "retry", "timeout", "description"))
         params = self.optional_term(config, "params", place)
         return Call(name, place, (), params, self.attempts(config, place), self.meaning("actions", name))
 
     def built_in(self, verb: str, config: dict[str, Any], place: Place) -> Act | None:
-        keys = _BUILT_IN_KEYS[verb]
+        spellings, *others = _BUILT_IN_KEYS[verb]
         if "params" in config:
             self.mapping(config, place, ("type", "params"))
+            if verb == "assign" and not (isinstance(config["params"], dict) and "context" in config["params"]):
+                return model.Assign(self.fields(config["params"], (*place, "params")), (*place, "params"))
             config, place = self.mapping(config["params"], (*place, "params")), (*place, "params")
-            if verb == "assign" and "context" not in config:
-                return model.Assign(self.term(config, place), place)
-        self.mapping(config, place, ("type", *keys))
-        if verb != "log" and not self.require(config, keys[0], place):
+        self.mapping(config, place, ("type", *spellings.split("|"), *others))
+        key = self.spelling(config, place, *spellings.split("|"))
+        if verb != "log" and not self.require(config, key, place):
             return None
-        first, inner = config.get(keys[0]), (*place, keys[0])
-        id = self.optional_term(config, "id", place)
+        first, inner = config.get(key), (*place, key)
         match verb:
             case "assign":
-                return model.Assign(self.term(self.expect(first, dict, inner), inner), place)
+                return model.Assign(self.fields(first, inner, binds_code=key == "assignment"), place)
             case "raise" | "send":
-                to, target = self.recipient(config, place) if verb == "send" else ("self", None)
-                delay = None if config.get("delay") is None else self.delay(config["delay"], (*place, "delay"))
-                return model.Post(self.event(first, inner), place, to, target, delay, id)
+                to, target = self.recipient(config.get("to"), (*place, "to")) if verb == "send" else ("self", None)
+                id = self.optional_term(config, "id", place)
+                return model.Post(self.event(first, inner), place, to, target, self.delay_of(config, place), id)
+            case "sendTo" | "sendParent" | "forwardTo":
+                return self.xstate_send(verb, config, place)
             case "spawn":
-                return model.Spawn(self.actor("", config, place), place, id, self.flag(config, "detached", place))
+                actor = self.linked(self.actor("", config, place), config, self.flag(config, "syncSnapshot", place))
+                id = self.optional_term(config, "id", place)
+                return model.Spawn(actor, place, id, self.flag(config, "detached", place))
             case "emit":
                 return model.Command("emit", self.event(first, inner), place)
             case "log":
-                return model.Command("log", model.Items(tuple(self.term(*arg) for arg in members(first, inner))), place)
-        return model.Command("cancel" if verb == "cancel" else "stop", id or NOTHING, place)
+                values = [self.term(*arg) for arg in members(first, inner)]
+                values += filter(None, (self.optional_term(config, each, place, binds_code=True) for each in others))
+                return model.Command("log", model.Items(tuple(values)), place)
+        return model.Command("cancel" if verb == "cancel" else "stop", self.term(first, inner, key != "id"), place)
 
-    def event(self, value: Any, place: Place) -> Term:
+    def delay_of(self, config: dict[str, Any], place: Place) -> Delay | None:
+        return None if config.get("delay") is None else self.delay(config["delay"], (*place, "delay"))
+
+    def xstate_send(self, verb: str, config: dict[str, Any], place: Place) -> model.Post:
+        """Editors write an empty `id` and a `delay` of 0 where there is none."""
+        key, is_forward = self.spelling(config, place, "to", "actorRef"), verb == "forwardTo"
+        to, target = self.actor_ref("#_parent" if verb == "sendParent" else config.get(key), (*place, key))
+        where = (*place, "event")
+        event = self.expression("event", place) if is_forward else self.event(config["event"], where, binds_code=True)
+        id = self.optional_term(config, "id", place, binds_code=True) if config.get("id") else None
+        # An event that a machine sends itself is a transition of its own, as a raised one is not.
+        delay = self.delay_of(config, place) if config.get("delay") else Constant(0) if to == "self" else None
+        return model.Post(event, place, to, target, delay, id, is_forward=is_forward)
+
+    def event(self, value: Any, place: Place, binds_code: bool = False) -> Term:
+        if binds_code and is_code(value):
+            return self.term(value, place, binds_code)
         event = {"type": value} if isinstance(value, str) else self.expect(value, dict, place)
         if not is_computed(event) and self.require(event, "type", place) and not is_computed(event["type"]):
             self.expect(event["type"], str, (*place, "type"))
-        return self.term(event, place)
+        return self.term(event, place, binds_code)
 
-    def recipient(self, config: dict[str, Any], place: Place) -> tuple[Recipient, Term | None]:
-        to, place = config.get("to"), (*place, "to")
+    def actor_ref(self, to: Any, place: Place) -> tuple[Recipient, Term | None]:
+        """A recipient as XState names it, where plain text is a child's id."""
+        if to in (None, "#_internal", "#_parent"):
+            return "parent" if to == "#_parent" else "self", None
+        if is_code(to) or is_computed(to):
+            return "child", self.term(to, place, binds_code=True)
+        if isinstance(to, dict):
+            return self.recipient(to, place)
+        return "child", Constant(self.own_name(self.name(to, place).removeprefix("#_")))
+
+    def recipient(self, to: Any, place: Place) -> tuple[Recipient, Term | None]:
         if to == "parent":
             return "parent", None
-        kinds: tuple[Recipient, ...] = ("child", "instance")
+        kinds: tuple[Recipient, ...] = ("child", "instance", "system")
         for kind in kinds:
             if isinstance(to, dict) and list(to) == [kind]:
                 return kind, self.term(to[kind], (*place, kind))
-        fix = suggest(str(to), ["parent"]) or "write 'parent', {'child': id} or {'instance': id}"
+        fix = suggest(str(to), ["parent"]) or "write 'parent', {'child': id}, {'instance': id} or {'system': id}"
         self.problems.add(place, "'to' does not name a recipient", fix)
         return "parent", None
+
+    def linked(self, actor: Invoke, config: dict[str, Any], is_watched: bool) -> Invoke:
+        place = actor.place
+        key = self.spelling(config, place, "systemId", "registryKey")
+        system_id = self.name(config[key], (*place, key)) if config.get(key) not in (None, "") else None
+        auto_forward = self.flag(config, "autoForward", place)
+        self.outline.is_xstate_4 |= auto_forward
+        if actor.each and (system_id or is_watched or auto_forward):
+            self.problems.add(place, f"'each' cannot go with {key!r}, 'onSnapshot' or 'autoForward'")
+        return replace(actor, system_id=system_id, is_watched=is_watched, auto_forward=auto_forward)

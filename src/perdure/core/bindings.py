@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from perdure.chart.code import code_name, is_code
 from perdure.core.calling import Callee
 from perdure.errors import UsageError
 
@@ -42,7 +43,9 @@ class Bindings:
 
     def find(self, kind: str, name: str) -> Any:
         """A function that stands for an expression has the kind `functions`, and may come from any table."""
-        spellings = (name, unicodedata.normalize("NFKC", name), _snake_case(name))
+        spellings = [name, unicodedata.normalize("NFKC", name), _snake_case(name)]
+        if is_code(name):
+            spellings += [inner := name[2:-2].strip(), _snake_case(inner)]
         kinds = ("actions", "guards", "delays", "actors") if kind == "functions" else (kind,)
         tables = [self.tables.get(each, {}) for each in kinds]
         tables.insert(0 if kind == "functions" else 1, self.inline)
@@ -55,7 +58,7 @@ def _snake_case(name: str) -> str:
 
 def _table(kind: str, implementations: Implementations | None) -> Mapping[str, Any]:
     if implementations is None or isinstance(implementations, Mapping):
-        return implementations or {}
+        return {code_name(name) if is_code(name) else name: it for name, it in (implementations or {}).items()}
     if not isinstance(implementations, ModuleType):
         raise UsageError(f"{kind} must be a mapping from names to functions, or a module")
     # Imported names are left out, so that a chart cannot call `os.system` through the module.

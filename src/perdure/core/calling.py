@@ -11,11 +11,13 @@ from typing import Any, TypeGuard, get_origin, get_type_hints
 
 from perdure.chart.data import copy, output_data
 from perdure.chart.durations import to_datetime
+from perdure.chart.expressions import known_id
 from perdure.chart.problems import suggest
 from perdure.chart.records import from_data, is_model, types_in, union_members
 from perdure.errors import DataError, Failure
 
-FILLED = ("context", "event", "input", "now", "deps", "effect")
+_ALWAYS_FILLED = ("context", "event", "input", "now", "deps", "effect")
+FILLED = (*_ALWAYS_FILLED, "instance_id")
 _MAX_MESSAGE = 10_000
 _MAX_LAYERS = 100
 _CLASSES = "_perdure_classes"
@@ -77,6 +79,8 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
         return to_datetime(value) if _wants_datetime(annotation) else value
     if name in ("deps", "effect"):
         return value
+    if name == "instance_id":
+        return known_id(value)
     return copy(value) if annotation is None else from_data(annotation, value, name)
 
 
@@ -125,11 +129,11 @@ def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
         return outer, False
     if len(own) == len(outer.parameters):
         # A wrapper's own option is not filled in, unless the function inside asks for it too.
-        options = [it for it in own if it.name in FILLED and it.default is not it.empty]
+        options = [it for it in own if it.name in _ALWAYS_FILLED and it.default is not it.empty]
         kept = [it for it in own if it not in options or it.name in inner.parameters]
         return outer.replace(parameters=kept), False
     # This wrapper passes its arguments on to the function inside, and may need some for itself.
-    needed = [each for each in own if each.name in FILLED and each.default is each.empty]
+    needed = [each for each in own if each.name in _ALWAYS_FILLED and each.default is each.empty]
     added = [each.replace(kind=each.KEYWORD_ONLY) for each in needed if each.name not in inner.parameters]
     return inner.replace(parameters=sorted([*inner.parameters.values(), *added], key=lambda each: each.kind)), True
 
@@ -149,7 +153,7 @@ class Callee:
         parameters = self.signature.parameters.values()
         self.positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        self.filled = tuple(each.name for each in named if each.name in FILLED)
+        self.filled = tuple(each.name for each in named if self._is_filled(each))
         # The function, if it has no parameters at all.
         self.bare = None if parameters else function
         # By parameter, or under "return": the annotations that resolve, and the text of those that do not.
@@ -159,6 +163,12 @@ class Callee:
         self._resolve({name: it for name, it in written.items() if it is not inspect.Parameter.empty}, names or {})
         self.models = {name: it for name, it in self.annotations.items() if name != "return" and _is_read_as_model(it)}
         self.takes_only_context = self.filled == ("context",) and not self.models
+
+    def _is_filled(self, parameter: inspect.Parameter) -> bool:
+        """Functions are older than `instance_id`, so one that may have it from elsewhere is not given it."""
+        if parameter.name == "instance_id":
+            return parameter.default is parameter.empty and not self.is_decorated
+        return parameter.name in _ALWAYS_FILLED
 
     def _resolve(self, written: Mapping[str, Any], names: Mapping[str, Any]) -> None:
         *_, innermost = _layers(self.function)
@@ -193,7 +203,7 @@ class Callee:
         for name, each in () if is_partial else self.signature.parameters.items():
             # What is still missing is left to a decorator, unless it looks like a slip.
             if name not in bound and each.default is each.empty and each.kind not in _VARIADIC:
-                for near in difflib.get_close_matches(name, set(FILLED) - set(given), 1, 0.8):
+                for near in difflib.get_close_matches(name, set(FILLED) - {*given, name}, 1, 0.8):
                     return f"nothing fills {name!r}; did you mean {near!r}? If a decorator does, give it a default"
         return None
 

@@ -80,13 +80,19 @@ def refuse_unfit(machines: Iterable[Machine], is_engine: bool = False) -> dict[s
     return family
 
 
+def _fix(kind: str, name: str, table: str) -> str:
+    if kind == "delays" and re.match(r"PT?\d", name):
+        return "pass it in delays=, or write a duration of fixed length, such as 'P30D' or 'PT1H'"
+    return f"pass it in {table}="
+
+
 def binding_problems(machine: Machine) -> list[Problem]:
     problems = machine.origin.anew(machine.id)
     compiled = machine.program.compiled
     for (kind, name), place in compiled.unbound.items():
         table = "actions" if kind == "functions" else kind
         near = suggest(name, machine.bindings.tables.get(table, {}).keys() - {name, *(n for _, n in compiled.bound)})
-        problems.add(place, f"nothing is bound to the {kind[:-1]} {name!r}", near or f"pass it in {table}=")
+        problems.add(place, f"nothing is bound to the {kind[:-1]} {name!r}", near or _fix(kind, name, table))
     for (_, name), place in compiled.bound.items():
         if name.startswith("<lambda>"):
             problems.add(place, "a lambda in a chart has no name to be found by", "use a function defined with def")

@@ -25,8 +25,18 @@ class _Serialisable:
         return {"kind": self.kind, **{name: getattr(self, name) for name in _STORED[self.kind]}}
 
 
+class _Call(_Serialisable):
+    __slots__ = ()
+    effect: EffectInfo | None
+
+    @property
+    def instance_id(self) -> str | None:
+        """The id of its instance, once a host runs it."""
+        return self.effect.instance_id if self.effect else None
+
+
 @dataclass(slots=True)
-class Action(_Serialisable):
+class Action(_Call):
     """The effect that calls a named action.
 
     Attributes:
@@ -76,7 +86,7 @@ class Action(_Serialisable):
 
 
 @dataclass(slots=True)
-class StartActor(_Serialisable):
+class StartActor(_Call):
     """The effect that runs a function or a child machine. The chart gets `done(output)` or `failed(error)` at its end.
 
     Attributes:

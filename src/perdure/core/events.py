@@ -6,7 +6,7 @@ from perdure.chart import data
 from perdure.chart.data import Event
 from perdure.chart.records import as_event
 from perdure.core.operations import name_of
-from perdure.core.snapshot import STOP
+from perdure.core.snapshot import BETWEEN_RELATIVES, STOP, XSTATE_6_STOP
 from perdure.errors import DataError
 
 
@@ -16,7 +16,9 @@ def event_data(event: Any) -> Event:
     if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
         fields = {"type": "must be text"} if isinstance(checked, dict) else None
         raise DataError("an event is text, or a mapping with text as its 'type', or a model", fields)
-    if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
+    if checked["type"] == XSTATE_6_STOP:
+        checked["type"] = STOP
+    elif not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
         name_of(checked["type"], "an event's type")
     return checked
 
@@ -29,6 +31,12 @@ def outside_event(event: Any) -> Event:
     if checked["type"].startswith("xstate.") and checked["type"] != STOP:
         raise DataError(f"{data.brief(checked['type'])} is reserved: only the machine itself makes 'xstate.' events")
     return checked
+
+
+def relayed_event(event: Any) -> Event:
+    """As `outside_event`, for a host on which the messages of an instance's relatives come by the same way."""
+    checked = event_data(event)
+    return checked if checked["type"].startswith(BETWEEN_RELATIVES) else outside_event(checked)
 
 
 def strict_event(event: Any) -> Event:

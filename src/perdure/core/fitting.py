@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from perdure.chart.data import Event
 from perdure.chart.model import State, descriptors
 from perdure.chart.problems import suggest
+from perdure.core import relatives
 from perdure.core.configuration import Configuration, is_complete
 from perdure.core.effects import CancelTimer, ScheduleTimer
 from perdure.core.machine import Machine
@@ -149,6 +150,9 @@ class Fitting:
             self._check_completion()
         self._refuse()
         step.configuration, ledger.history = self.new, self.history
+        for invoke in (each for state in self.new.states for each in state.invokes):
+            if invoke.id in ledger.actors and invoke.id not in self._unpaired_actors:
+                relatives.relink(step, invoke)
         ledger.deferred = [adapt(event) for event in ledger.deferred]
         for id in self._unpaired_actors if is_active and new_actors == "start" else ():
             starts[id](step)

@@ -22,7 +22,7 @@ from perdure.core.events import event_data
 from perdure.core.models import normalised, refuse_unread
 from perdure.core.program import Program
 from perdure.core.restore import restore
-from perdure.core.snapshot import Snapshot
+from perdure.core.snapshot import XSTATE_6_STOP, Snapshot
 from perdure.core.step import Scratch, Step
 from perdure.errors import DataError, UsageError
 
@@ -170,7 +170,9 @@ class Machine(Embeddable):
         bindings = self.bindings.extended(actions=actions, guards=guards, actors=actors, delays=delays, models=models)
         return Machine(self.chart, self.detached, bindings, self.origin)
 
-    def initial_transition(self, input: Any = None, now: Any = None, deps: Any = None) -> tuple[Snapshot, list[Effect]]:
+    def initial_transition(
+        self, input: Any = None, now: Any = None, deps: Any = None, instance_id: str | None = None
+    ) -> tuple[Snapshot, list[Effect]]:
         """Work out the machine's start. Guards, assignments and delays are called, but no effect is run.
 
         Args:
@@ -178,6 +180,7 @@ class Machine(Embeddable):
             now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A chart that reads it or has a deadline
                 needs it.
             deps: What functions with a `deps` parameter are given.
+            instance_id: What expressions and functions read as `instance_id`.
 
         Returns:
             The first snapshot, and the effects for the caller to run in order.
@@ -186,11 +189,11 @@ class Machine(Embeddable):
             DataError: The input is not JSON data, or does not fit its model.
             TransitionError: A guard, assignment or delay raised.
         """
-        step = self.begin(self.accept_input(input), None if now is None else instant(now), deps)
+        step = self.begin(self.accept_input(input), None if now is None else instant(now), deps, None, instance_id)
         return step.snapshot, step.effects
 
     def transition(
-        self, snapshot: Snapshot, event: AnyEvent, now: Any = None, deps: Any = None
+        self, snapshot: Snapshot, event: AnyEvent, now: Any = None, deps: Any = None, instance_id: str | None = None
     ) -> tuple[Snapshot, list[Effect]]:
         """Work out what an event does. Guards, assignments and delays are called, but no effect is run.
 
@@ -200,6 +203,7 @@ class Machine(Embeddable):
             now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A chart that reads it or has a deadline
                 needs it.
             deps: What functions with a `deps` parameter are given.
+            instance_id: What expressions and functions read as `instance_id`.
 
         Returns:
             The next snapshot, and the effects for the caller to run in order.
@@ -220,6 +224,8 @@ class Machine(Embeddable):
         except AttributeError:
             raise UsageError(f"expected a Snapshot, not {data.kind_name(snapshot)}") from None
         step.effects, step.deps, step.now = [], deps, None if now is None else instant(now)
+        if instance_id is not None:
+            step.instance_id = instance_id
         given: Any = event
         type = given.get("type") if given.__class__ is dict and len(given) == 1 else given
         if type.__class__ is str and type in self.plain_types:
@@ -237,7 +243,8 @@ class Machine(Embeddable):
         if type.startswith("xstate."):
             return self.program.advance(step)
         if len(self.plain_types) < _MAX_PLAIN_TYPES and unicodedata.normalize("NFC", type) not in self.event_models:
-            self.plain_types.add(type)
+            if type != XSTATE_6_STOP:  # An old journal may have it as an ordinary event.
+                self.plain_types.add(type)
         self.program.advance_fast(step, type)
 
     def restore(self, saved: Mapping[str, Any]) -> Snapshot:
@@ -306,7 +313,14 @@ class Machine(Embeddable):
             return event
         return {**normalised(model, event, "event"), **{key: event[key] for key in ("type", SENDER) if key in event}}
 
-    def begin(self, input: Any, now: int | None, deps: Any = None, replay: Replay | None = None) -> Step:
+    def begin(
+        self,
+        input: Any,
+        now: int | None,
+        deps: Any = None,
+        replay: Replay | None = None,
+        instance_id: str | None = None,
+    ) -> Step:
         """Work out the machine's start, as `initial_transition` does, and keep the answers that repeat it.
 
         Args:
@@ -314,6 +328,7 @@ class Machine(Embeddable):
             now: The time in epoch milliseconds, if the host has it.
             deps: What functions with a `deps` parameter are given.
             replay: The `answers` of an earlier start, which are used in place of calling any function.
+            instance_id: What expressions and functions read as `instance_id`.
 
         Returns:
             The step, with the first `snapshot`, its `effects`, and the `answers` of the functions that were called.
@@ -322,7 +337,7 @@ class Machine(Embeddable):
             TransitionError: A guard, assignment or delay raised, or `replay` lacks an answer.
         """
         step = Step()
-        step.now, step.deps, step.answers = now, deps, []
+        step.now, step.deps, step.answers, step.instance_id = now, deps, [], instance_id
         step.replay = _answer_source(replay)
         self.program.begin(step, input)
         return step
@@ -335,6 +350,7 @@ class Machine(Embeddable):
         deps: Any = None,
         replay: Replay | None = None,
         scratch: Scratch | None = None,
+        instance_id: str | None = None,
     ) -> Step:
         """A transition with its outcome, and the answers that `replay` needs to repeat it without any function.
 
@@ -343,6 +359,7 @@ class Machine(Embeddable):
         step = Step()
         step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
         step.event, step.effects, step.now, step.deps, step.answers = event, [], now, deps, []
+        step.instance_id = instance_id
         if replay is not None:
             step.replay = _answer_source(replay)
         if scratch is not None:

@@ -137,7 +137,7 @@ class Migration:
 
     @checks_arguments
     def apply(
-        self, snapshot: Snapshot, machine: Machine, now: Any = None, deps: Any = None
+        self, snapshot: Snapshot, machine: Machine, now: Any = None, deps: Any = None, instance_id: str | None = None
     ) -> tuple[Snapshot, list[Effect]]:
         """Move one snapshot to the new chart. No entry or exit action runs.
 
@@ -146,6 +146,7 @@ class Migration:
             machine: The machine with the new chart.
             now: The time: epoch milliseconds, ISO 8601 text or a `datetime`. A renamed timer needs it.
             deps: What functions with a `deps` parameter are given.
+            instance_id: What expressions and functions read as `instance_id`.
 
         Returns:
             The new snapshot, and the effects that make a host's timers and actors match it.
@@ -153,10 +154,12 @@ class Migration:
         Raises:
             MigrationError: The snapshot does not fit. Its `reasons` say why.
         """
-        step = self.fit(snapshot, machine, None if now is None else instant(now), deps).step
+        step = self.fit(snapshot, machine, None if now is None else instant(now), deps, instance_id).step
         return step.snapshot, step.effects
 
-    def fit(self, snapshot: Snapshot, machine: Machine, now: int | None, deps: Any = None) -> Fitting:
+    def fit(
+        self, snapshot: Snapshot, machine: Machine, now: int | None, deps: Any = None, instance_id: str | None = None
+    ) -> Fitting:
         """Move one snapshot as `apply` does, and also say which timers and actors were paired. It is for hosts.
 
         Args:
@@ -164,6 +167,7 @@ class Migration:
             machine: The machine with the new chart.
             now: The time in epoch milliseconds. A renamed timer needs it.
             deps: What functions with a `deps` parameter are given.
+            instance_id: What expressions and functions read as `instance_id`.
 
         Returns:
             Its `step` has the new snapshot and the effects. Its `timers` and `actors` map old ids to new ones.
@@ -174,6 +178,7 @@ class Migration:
         step = Step()
         step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
         step.event, step.effects, step.now, step.deps = {"type": "perdure.migrate"}, [], now, deps
+        step.instance_id = instance_id
         try:
             fitting = Fitting(machine, step, lambda path, is_leaf: self._path(path, is_leaf, step))
             step.context = self.context_for(machine, step)

@@ -10,11 +10,12 @@ from perdure.chart.model import Act, After, Call, Chart, Invoke, State, Term, Tr
 from perdure.chart.problems import Place, Problems
 from perdure.chart.records import SENDER, as_text, is_model
 from perdure.chart.source import Embeddable
-from perdure.core import fanout
+from perdure.core import fanout, relatives
 from perdure.core.bindings import Bindings
 from perdure.core.calling import Callee
 from perdure.core.context import validate_context
 from perdure.core.effects import LOG, LOG_CALLEE, Action, Emit
+from perdure.core.snapshot import XSTATE_6_STOP
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate, TermCompiler, with_params
 from perdure.errors import DataError
@@ -31,7 +32,7 @@ def event_of(value: Any) -> Event:
     event = {"type": value} if isinstance(value, str) else value
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         raise DataError(f"an event is text or a mapping with text as its 'type', not {kind_name(value)}")
-    if name_of(event["type"], "an event's type").startswith("xstate."):
+    if name_of(event["type"], "an event's type").startswith("xstate.") or event["type"] == XSTATE_6_STOP:
         raise DataError(f"{brief(event['type'])} is reserved: only the machine itself makes 'xstate.' events")
     return event
 
@@ -59,7 +60,9 @@ class Operations(TermCompiler):
         self.actors: dict[str, Any] = {}
         self.delays: dict[str, Evaluate] = {}
         self.timed_out: dict[str, str] = {}
-        self.forwards = False
+        # Whether it passes events on to a table's detached parts, or to children with `autoForward`.
+        self.forwards = self.auto_forwards = False
+        self.sends_later_to_children = False
         self.guards: dict[Transition, Evaluate] = {}
         self.of_transition: dict[Transition, list[Operation]] = {}
         self.entry = [self._entry(state) for state in chart.states]
@@ -93,14 +96,26 @@ class Operations(TermCompiler):
         return actor if isinstance(actor, Callee) else None
 
     def _entry(self, state: State) -> list[Operation]:
-        # A message to a child has to follow the child's start.
-        late = [act for act in state.entry if state.invokes and isinstance(act, model.Post) and act.to == "child"]
+        late = [act for act in state.entry if state.invokes and self._follows_invokes(act, state)]
         early = self.acts(act for act in state.entry if not any(act is each for each in late))
         starts = [(after.key, self.placed(self._arm(after), after.place)) for after in state.after]
         starts += [(invoke.id, self.placed(self._invoke(invoke), invoke.place)) for invoke in state.invokes]
         if starts:
             self.starts[state.index] = dict(starts)
         return [*early, *(operation for _, operation in starts), *self.acts(late)]
+
+    def _follows_invokes(self, act: Act, state: State) -> bool:
+        """A message to a child has to follow the child's start."""
+        if not isinstance(act, Call):
+            return isinstance(act, model.Post) and act.to in ("child", "system")
+        # A declared action moves only if all of it would be lost otherwise, since effect ids follow from the order.
+        ids = [model.Constant(name) for each in state.invokes for name in (each.id, each.system_id) if name]
+        return (
+            bool(act.fallback)
+            and all(self._follows_invokes(it, state) and isinstance(it, model.Post) for it in act.fallback)
+            and all(it.target in ids and it.delay is None for it in act.fallback)
+            and self.find("actions", act.name, act.place, has_fallback=True) is None
+        )
 
     def _exit(self, state: State) -> list[Operation]:
         return [
@@ -128,16 +143,37 @@ class Operations(TermCompiler):
         found = self.find("actors", invoke.src, invoke.place)
         is_machine = isinstance(found, Embeddable)
         self.actors[invoke.src] = found if is_machine else self.callee(found, Call(invoke.src, invoke.place))
-        return {"src": invoke.src, **({"settle": True} if invoke.settle else {})}
+        self.auto_forwards |= invoke.auto_forward
+        return {"src": invoke.src, **({"settle": True} if invoke.settle else {}), **relatives.links_of(invoke)}
+
+    def _starter(self, invoke: Invoke, actor: dict[str, Any]) -> Callable[..., None]:
+        """What starts the actor. A spawn gives it the id."""
+        input, callee = self.data(invoke.input, "input"), self.actor_callee(invoke.src)
+        has_links = bool(relatives.links_of(invoke))
+
+        def start(step: Step, id: str = invoke.id) -> None:
+            if self.sends_later_to_children:
+                relatives.void_delayed_sends(step, id)
+            step.start(id, input(step), actor, invoke.retry, callee)
+            if has_links:
+                relatives.link(step, id)
+
+        return start
 
     def _invoke(self, invoke: Invoke) -> Operation:
         actor = self._actor(invoke)
-        input, callee = self.data(invoke.input, "input"), self.actor_callee(invoke.src)
         if invoke.each is None:
-            return lambda step: step.start(invoke.id, input(step), actor, invoke.retry, callee)
+            return self._starter(invoke, actor)
+        input, callee = self.data(invoke.input, "input"), self.actor_callee(invoke.src)
         each = self.term(invoke.each, _items)
         item_input = input if invoke.input else lambda step: step.check(step.item, "item")
-        return lambda step: fanout.begin(step, invoke, actor, each(step), item_input, callee)
+
+        def begin(step: Step) -> None:
+            if self.sends_later_to_children:
+                relatives.void_delayed_sends(step, invoke.id)
+            fanout.begin(step, invoke, actor, each(step), item_input, callee)
+
+        return begin
 
     def acts(self, acts: Iterable[Act]) -> list[Operation]:
         return [self.placed(self._act(act), act.place) for act in acts]
@@ -254,15 +290,21 @@ class Operations(TermCompiler):
         event, to = self.event(post.event), post.to
         target, id = self.optional(post.target), self.optional(post.id)
         delay = None if post.delay is None else self.delay(post.delay)
+        self.sends_later_to_children |= delay is not None and to in ("child", "system")
 
         def deliver(step: Step) -> None:
+            if post.is_forward and step.event["type"].startswith("xstate."):
+                return
             message = event_of(event(step))
             if post.sender:
                 message[SENDER] = post.sender
             recipient = name_of(target(step), "a recipient's id") if target else None
             if delay:
                 name = name_of(id(step), "a timer's id") if id else f"#{step.ledger.serial + 1}"
-                step.schedule(TIMER + name, delay(step), {"event": message, "to": to, "target": recipient})
+                kind, recipient = step.address(to, recipient)
+                step.schedule(TIMER + name, delay(step), {"event": message, "to": kind, "target": recipient})
+                if kind == "child" and recipient not in step.ledger.actors:
+                    step.early_sends |= {step.ledger.serial}
             elif to == "self":
                 step.raise_event(message)
             else:
@@ -276,13 +318,13 @@ class Operations(TermCompiler):
             actor["detached"] = True
         if spawn.forwarded:
             actor["forwarded"], self.forwards = list(spawn.forwarded), True
-        id, input, callee = self.optional(spawn.id), self.data(spawn.actor.input, "input"), self.actor_callee(src)
+        id, start_as = self.optional(spawn.id), self._starter(spawn.actor, actor)
         is_sub_machine = src.startswith(f"{self.chart.id}.") and spawn.detached
 
         def start(step: Step) -> None:
             name = name_of(id(step), "a child's id") if id else f"{src}#{step.ledger.serial + 1}"
             if not (is_sub_machine and name in step.ledger.actors):
-                step.start(name, input(step), actor, spawn.actor.retry, callee)
+                start_as(step, name)
 
         return start
 

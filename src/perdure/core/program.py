@@ -10,13 +10,13 @@ from perdure.chart.data import Event, kind_name
 from perdure.chart.model import Chart, descriptors
 from perdure.chart.problems import Problems
 from perdure.chart.records import SENDER
-from perdure.core import fanout
+from perdure.core import fanout, relatives
 from perdure.core.bindings import Bindings
 from perdure.core.calling import failure_data
 from perdure.core.configuration import Configuration, Configurations
-from perdure.core.operations import TIMER, Operations
+from perdure.core.operations import TIMER, Operations, event_of, name_of
 from perdure.core.planner import Plan, Planner
-from perdure.core.snapshot import RELEASE, STOP, Ledger
+from perdure.core.snapshot import RELEASE, ROUTE, SNAPSHOT, STOP, WATCH, Ledger
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate
 from perdure.errors import DataError, LoopError, Refusal, TransitionError, path_text
@@ -49,7 +49,8 @@ class Program:
         self.has_choices = any(state.kind == "choice" for state in chart.states)
         self.first_plan: Plan | None = None
         # Only configurations from this cache take the fast path. Choices and forwarding rule it out.
-        self.fast_path_owner = None if self.has_choices or self.compiled.forwards else self.configurations
+        is_slow = self.has_choices or self.compiled.forwards or self.compiled.auto_forwards
+        self.fast_path_owner = None if is_slow else self.configurations
 
     def begin(self, step: Step, input: Any) -> None:
         step.configuration = Configuration(self.configurations, frozenset())
@@ -72,7 +73,7 @@ class Program:
         """Apply `step.event` to the state that `step` holds."""
         if step.configuration.owner is not self.configurations:
             step.configuration = self.configurations.of_value(step.configuration.value())
-        context, type = step.context, step.event["type"]
+        before, context, type = step.configuration, step.context, step.event["type"]
         if step.ledger.status != "active":
             step.outcome = "late" if "token" in step.event and type.startswith("xstate.") else "ignored"
             return
@@ -84,6 +85,9 @@ class Program:
         except DataError as error:
             raise TransitionError(f"event {type!r} in state {step.configuration.text!r}: {error}") from error
         self.conclude(step, context)
+        if (watcher := step.ledger.watcher) and step.ledger.status == "active":
+            if type == WATCH or step.configuration.active != before.active or step.context != context:
+                relatives.report_snapshot(step, watcher)
 
     def advance_fast(self, step: Step, type: str) -> None:
         """The fast path of `advance` for an outside event. It inlines `decide` and `take`, since calls cost most."""
@@ -126,6 +130,8 @@ class Program:
             return
         if self.compiled.forwards:
             self._forward(step)
+        if self.compiled.auto_forwards:
+            relatives.auto_forward(step)
         self.take(step, plan)
         if not (self.settle(step) or plan.transitions or step.effects):
             step.outcome = "ignored"
@@ -152,8 +158,25 @@ class Program:
             self._timer(step, type)
         elif type.startswith((_DONE, _ERROR)):
             self._result(step, type)
+        elif type.startswith(SNAPSHOT):
+            self._child_snapshot(step, type)
+        elif type == WATCH:
+            relatives.note_watcher(step)
+        elif type == ROUTE:
+            step.send("system", name_of(step.event.get("to"), "a systemId"), event_of(step.event.get("event")))
         else:
             self._external(step)
+
+    def _child_snapshot(self, step: Step, type: str) -> None:
+        id = step.ledger.actor_id(type.removeprefix(SNAPSHOT), step.event.get("token"))
+        actor = step.ledger.actors.get(id, {})
+        if "watched" not in actor or step.event.get("token", actor["token"]) != actor["token"]:
+            step.outcome = "late"
+            return
+        step.event = {"type": SNAPSHOT + id, "snapshot": step.event.get("snapshot"), "actorId": id}
+        self._external(step)
+        if step.outcome == "ignored":
+            step.outcome = "applied"
 
     def _timer(self, step: Step, key: str) -> None:
         timer = step.ledger.timers.get(key)

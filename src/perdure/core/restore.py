@@ -12,7 +12,13 @@ from perdure.core.snapshot import FORMAT, LEDGER_DEFAULTS, Ledger, Snapshot, Sta
 from perdure.errors import DataError, SnapshotError
 
 _NONE = type(None)
-_KINDS: dict[str, Any] = {"context": dict, "error": dict | _NONE, "released": int | _NONE, "serial": int}
+_KINDS: dict[str, Any] = {
+    "context": dict,
+    "error": dict | _NONE,
+    "released": int | _NONE,
+    "serial": int,
+    "watcher": dict | _NONE,
+}
 _MEMBERS: dict[str, dict[str, Any]] = {
     "timers": {"token": int, "due": int | _NONE},
     "deadlines": {"at": int | _NONE, "now": int | _NONE, "event": dict},
@@ -76,6 +82,8 @@ def _check_shape(data: dict[str, Any]) -> None:
         for name, member in data.get(key, {}).items():
             is_whole = isinstance(member, dict) and all(isinstance(member.get(f, ...), shape[f]) for f in shape)
             _expect(is_whole, f"{key}[{name!r}] is incomplete")
+    if (watcher := data.get("watcher")) is not None:
+        _expect(isinstance(watcher.get("actor"), str) and "token" in watcher, "'watcher' is incomplete")
     deferred = data.get("deferred", [])
     holders = (*data.get("timers", {}).values(), *data.get("deadlines", {}).values())
     for event in (*deferred, *(holder["event"] for holder in holders if "event" in holder)):

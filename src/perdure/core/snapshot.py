@@ -12,6 +12,10 @@ Status = Literal["active", "done", "error", "stopped"]
 FORMAT = 1
 RELEASE = "xstate.release"
 STOP = "xstate.stop"
+XSTATE_6_STOP = "@xstate.stop"
+# What relatives tell each other for `onSnapshot` and `systemId`. `relatives.py` explains them.
+WATCH, SNAPSHOT, ROUTE = "xstate.watch", "xstate.snapshot.", "xstate.route"
+BETWEEN_RELATIVES = (WATCH, SNAPSHOT, ROUTE)
 
 
 @dataclass(slots=True)
@@ -34,7 +38,9 @@ class Ledger:
     deferred: list[Event] = field(default_factory=list)
     # The position in `deferred` of the next event to offer again.
     released: int | None = None
-    # Whether there are no deferred events or deadlines to look at after a transition.
+    # If a parent watches its snapshots, the `actor` and `token` by which the parent knows it.
+    watcher: dict[str, Any] | None = None
+    # Whether there are no deferred events, deadlines or watcher to look at after a transition.
     plain: bool = True
     # `actor_id` clears this once it has found that no migration renamed an actor, so that it need not search again.
     may_have_renames: bool = field(default=True, compare=False)
@@ -54,6 +60,7 @@ class Ledger:
             self.fans.copy(),
             self.deferred.copy(),
             self.released,
+            self.watcher,
             may_have_renames=self.may_have_renames,
         )
 
@@ -67,7 +74,7 @@ class Ledger:
 
     def seal(self) -> None:
         """Update `plain`, once a draft's changes are complete."""
-        self.plain = not (self.deferred or self.deadlines)
+        self.plain = not (self.deferred or self.deadlines or self.watcher)
 
 
 _BLANK = Ledger()

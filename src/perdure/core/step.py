@@ -10,7 +10,7 @@ from perdure.chart.expressions import Scope
 from perdure.chart.model import Guard, Logic
 from perdure.core.configuration import Configuration
 from perdure.core.effects import CancelTimer, Effect, ScheduleTimer, Send, StartActor, StopActor
-from perdure.core.snapshot import Ledger, Snapshot
+from perdure.core.snapshot import ROUTE, Ledger, Snapshot
 from perdure.errors import DataError, Refusal
 from perdure.logs import logger
 
@@ -62,6 +62,8 @@ class Step(Scope):
     original: Ledger | None = None
     meter: Meter | None = None
     scratch: Scratch | None = None
+    # The tokens of this step's delayed sends to children that were not running yet.
+    early_sends: frozenset[int] = frozenset()
 
     @property
     def input(self) -> Any:
@@ -188,13 +190,25 @@ class Step(Scope):
         self.effects[:] = [effect for effect in self.effects if getattr(effect, "token", None) != token]
         return True
 
+    def address(self, to: Any, target: str | None) -> tuple[Any, str | None]:
+        """The same recipient, but as a child by its id if `target` is the `systemId` of one that is running."""
+        if target and (to == "system" or (to == "child" and target not in self.ledger.actors)):
+            for id, actor in self.ledger.actors.items():
+                if actor.get("system") == target:
+                    return "child", id
+        return to, target
+
     def send(self, to: Any, target: str | None, event: Event) -> None:
-        if to != "child":
+        to, target = self.address(to, target)
+        if to == "system":
+            self.effects.append(Send("parent", None, {"type": ROUTE, "to": target, "event": event}))
+        elif to != "child":
             self.effects.append(Send(to, target, event))
         elif actor := self.ledger.actors.get(target or ""):
             self.effects.append(Send(to, actor.get("was", target), event, actor["token"]))
         elif self.replay is None:
-            logger.warning("Event %r was not sent, because no child %r is running", event["type"], target)
+            reason = f"no child {target!r} is running" if target else "the child that it was for has ended"
+            logger.warning("Event %r was not sent, because %s", event["type"], reason)
 
     def end(self, status: Any) -> None:
         ledger = self.own()

@@ -272,6 +272,8 @@ class TermCompiler:
             case model.Deadline(at):
                 moment = self.term(at, lambda answer, step: None if answer is None else instant(answer))
                 return lambda step: timing({"at": moment(step)})
+            case model.WrittenDelay(_, name, place) if self.find("delays", name, place, True) is not None:
+                return self.delay(Call(name, place))
             case Constant(value):
                 return lambda step: value
         evaluate = self.term(delay, lambda answer, step: timing(answer))

@@ -184,7 +184,7 @@ class Durable:
         """
         if self._recorder:
             return self._tagged(*self._recorder.transition(self.machine, None, input))
-        return self._tagged(*self.machine.initial_transition(input, self._time(), self._deps))
+        return self._tagged(*self.machine.initial_transition(input, self._time(), self._deps, self.execution_id))
 
     def transition(self, snapshot: Snapshot, event: AnyEvent) -> tuple[Snapshot, list[DurableEffect]]:
         """Apply one event. No effect runs yet.
@@ -208,7 +208,7 @@ class Durable:
             logger.warning("After a resume, wait_for_event() waits only from its second call; pass it the snapshot")
             self._latest = snapshot
             return snapshot, []
-        return self._tagged(*self.machine.transition(snapshot, event, self._time(), self._deps))
+        return self._tagged(*self.machine.transition(snapshot, event, self._time(), self._deps, self.execution_id))
 
     def _time(self) -> int | None:
         return self._now() if self._now else None

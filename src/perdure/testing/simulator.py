@@ -24,7 +24,7 @@ from perdure.core.events import outside_event, strict_event
 from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.core.refusals import Verdict, log_line, reason_for, refuse_ending, verdict_of
-from perdure.core.snapshot import STOP, Ledger, Snapshot
+from perdure.core.snapshot import STOP, WATCH, Ledger, Snapshot
 from perdure.core.step import Step
 from perdure.durable import rules
 from perdure.durable.agenda import Agenda, Arrival, Command, Ending, Parent, Task
@@ -33,6 +33,7 @@ from perdure.errors import DataError, LoopError, UsageError
 from perdure.logs import logger
 from perdure.loops import is_running_on, shared_loop
 
+DEFAULT_ID = "simulation"
 MAX_STEPS_AT_ONE_TIME = 100_000
 # Checking a new `Retry` would take a third of the time that a simulator needs to start.
 _DEFAULT_RETRY = Retry()
@@ -87,6 +88,7 @@ class Simulator:
         deps: What functions with a `deps` parameter are given.
         retry: The retry policy, where the chart has none. It is applied without jitter.
         run_actors: If false, bound functions and child machines too wait for `resolve` or `reject`.
+        instance_id: The root's id, which expressions and functions can read. By default `simulation`.
 
     Attributes:
         now: The time in epoch milliseconds.
@@ -107,7 +109,7 @@ class Simulator:
         ```
     """
 
-    _id = "simulation"
+    _id = DEFAULT_ID
 
     @checks_arguments
     def __init__(
@@ -119,7 +121,10 @@ class Simulator:
         retry: Retry | None = None,
         *,
         run_actors: bool = True,
+        instance_id: str | None = None,
     ) -> None:
+        if instance_id is not None:
+            self._id = name_of(instance_id, "an instance's id")
         self.now = 0 if now is None else instant(now)
         self.actions: list[Action] = []
         self.emitted: list[Event] = []
@@ -247,7 +252,7 @@ class Simulator:
     def _strict_step(self, instance: _Instance, event: AnyEvent) -> Step:
         machine, checked = instance.machine, strict_event(event)
         refuse_ending(machine, checked["type"], instance.snapshot.state)
-        step = machine.step(instance.snapshot, machine.accept(checked), self.now, self._deps)
+        step = machine.step(instance.snapshot, machine.accept(checked), self.now, self._deps, instance_id=instance.id)
         if step.outcome == "ignored":
             raise reason_for(machine, step)
         return step
@@ -308,7 +313,7 @@ class Simulator:
         self._ready[receiver] = None
 
     def _begin(self, id: str, prefix: str, machine: Machine, input: Any, parent: Parent | None) -> None:
-        step = machine.begin(machine.accept_input(input), self.now, self._deps)
+        step = machine.begin(machine.accept_input(input), self.now, self._deps, instance_id=id)
         instance = self._instances[id] = _Instance(id, prefix, machine, step.snapshot, self._policy, self._run_actors)
         instance.agenda.parent = parent
         self._record(instance, step)
@@ -330,7 +335,7 @@ class Simulator:
                 return  # Effects come next, since timers without delay may follow each other for ever.
 
     def _apply(self, instance: _Instance, event: Event) -> None:
-        step = instance.machine.step(instance.snapshot, event, self.now, self._deps)
+        step = instance.machine.step(instance.snapshot, event, self.now, self._deps, instance_id=instance.id)
         if step.outcome == "ignored" and event["type"] != STOP:
             logger.warning(*log_line(reason_for(instance.machine, step)))
         if event["type"].startswith(("xstate.done.actor.", "xstate.error.actor.")):
@@ -435,7 +440,7 @@ class Simulator:
         else:
             receiver = self._instances.get(rules.receiver_of(instance, effect) or "")
             if isinstance(effect, Send) and (receiver is None or effect.to == "instance"):
-                self.sent.append(effect)
+                self.sent += [effect] if effect.event["type"] != WATCH else []
             elif receiver:
                 self._post(receiver, effect.event if isinstance(effect, Send) else {"type": STOP})
 

@@ -38,10 +38,15 @@ class TakesDeps(Protocol[_Context, _Result]):
     def __call__(self, context: _Context, /, deps: Any, *args: Any, **kwargs: Any) -> _Result: ...
 
 
-Named: TypeAlias = TakesContext[Context, Result] | TakesNow[Context, Result] | TakesDeps[Context, Result]
+class TakesId(Protocol[_Context, _Result]):
+    def __call__(self, context: _Context, /, instance_id: str, *args: Any, **kwargs: Any) -> _Result: ...
+
+
+TakesMore: TypeAlias = TakesNow[Context, Result] | TakesDeps[Context, Result] | TakesId[Context, Result]
+Named: TypeAlias = TakesContext[Context, Result] | TakesMore[Context, Result]
 # A function that runs inside a transition.
 Function: TypeAlias = Callable[[Context, *Rest], Result] | Named[Context, Result] | TakesEvent[Context, Event, Result]
-OfContext: TypeAlias = Callable[[Context], Result] | TakesNow[Context, Result] | TakesDeps[Context, Result]
+OfContext: TypeAlias = Callable[[Context], Result] | TakesMore[Context, Result]
 # A function that runs after the transition is committed.
 Effectful: TypeAlias = Function[Context, *Rest, object, Event] | TakesEvent[Context, EffectInfo, object]
 

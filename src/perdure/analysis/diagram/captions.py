@@ -64,6 +64,8 @@ def _action_label(action: Act) -> str:
             return "assign"
         case model.Spawn():
             return f"spawn {action.actor.id or action.actor.src}"
+        case model.Post(is_forward=True):
+            return "forward"
         case model.Post():
             return _with_event("raise" if action.to == "self" else "send", action.event)
     return _with_event("emit", action.value) if action.verb == "emit" else action.verb
@@ -89,6 +91,7 @@ def _triggers(state: State) -> dict[str | None, tuple[str, ArrowKind]]:
     for invoke in state.invokes:
         subject = f" {invoke.src}" if len(state.invokes) > 1 or state.children else ""
         words[f"xstate.done.actor.{invoke.id}"] = f"done{subject}", "event"
+        words[f"xstate.snapshot.{invoke.id}"] = f"snapshot{subject}", "event"
         words[f"xstate.error.actor.{invoke.id}"] = f"error{subject}", "error"
     return words | {timer.key: (_delay(timer.delay), "delayed") for timer in state.after}
 
@@ -119,12 +122,16 @@ def _clipped(lines: list[Line]) -> list[Line]:
     return [Line(short(line.text), line.role) for line in lines]
 
 
+def _links(invoke: model.Invoke) -> str:
+    return (f" as {invoke.system_id}" if invoke.system_id else "") + (", forwarding" if invoke.auto_forward else "")
+
+
 def caption(state: State) -> list[Line]:
     """A state's name, and what happens in it."""
     if state.kind == "history":
         return [Line("H*" if state.deep else "H", "name")]
     details = [f"entry / {_action_labels(state.entry)}"] if state.entry else []
-    details += (f"invoke{' each' if each.each else ''} / {each.src}" for each in state.invokes)
+    details += (f"invoke{' each' if each.each else ''} / {each.src}{_links(each)}" for each in state.invokes)
     details += [f"exit / {_action_labels(state.exit)}"] if state.exit else []
     details += dict.fromkeys(
         " ".join(line.text for line in lines) for each, _, lines in _transitions(state) if not _is_drawn(each)

@@ -48,7 +48,8 @@ class _Qualifier(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id in _OWN_NAMES:
             return node
-        return syntax.parse_expression(f"context.{node.id} if {node.id!r} in context else event.{node.id}")
+        last = f" if {node.id!r} in event else {node.id}" if node.id == "instance_id" else ""
+        return syntax.parse_expression(f"context.{node.id} if {node.id!r} in context else event.{node.id}{last}")
 
 
 class _Writer:
@@ -76,7 +77,8 @@ class _Writer:
 
         def invoke(each: Invoke) -> Config:
             done, error = f"xstate.done.actor.{each.id}", f"xstate.error.actor.{each.id}"
-            return {"id": each.id, **self.actor(each)} | _present(onDone=take(done), onError=take(error))
+            config = {"id": each.id, **self.actor(each)} | _present(onDone=take(done), onError=take(error))
+            return config | ({"onSnapshot": take(f"xstate.snapshot.{each.id}") or {}} if each.is_watched else {})
 
         after: dict[str, list[Any]] = {}
         for timer in state.after:
@@ -135,7 +137,7 @@ class _Writer:
             target=self.targets(transition),
             guard=transition.guard and self.named_guard(transition.guard),
             actions=self.actions(transition.actions),
-            reenter=transition.reenter or None,
+            reenter=transition.reenter or written_at(self.machine, transition.place).get("reenter"),
         )
 
     def term(self, term: Term | None) -> Any:
@@ -201,6 +203,8 @@ class _Writer:
         return self.term(guard)
 
     def delay(self, delay: Delay) -> Any:
+        if isinstance(delay, model.WrittenDelay) and ("delays", delay.name) in self.shadowed:
+            return delay.name
         if isinstance(delay, model.Constant):
             return delay.value
         if not isinstance(delay, Call):
@@ -219,6 +223,8 @@ class _Writer:
             concurrency=invoke.concurrency,
             failures="collect" if invoke.collect else None,
             settle=invoke.settle or None,
+            systemId=invoke.system_id,
+            autoForward=invoke.auto_forward or None,
         ) | {key: self.term(term) for key, term in (("input", invoke.input), ("each", invoke.each)) if term}
 
     def actions(self, actions: Iterable[Act]) -> list[Any]:
@@ -244,9 +250,13 @@ class _Writer:
                 to = {"self": None, "parent": "parent"}.get(action.to, {action.to: self.term(action.target)})
                 delay = action.delay and self.delay(action.delay)
                 params = _present(event=self.term(action.event), to=to, delay=delay, id=self.term(action.id))
+                if action.is_forward:
+                    del params["event"]
+                    type, params["to"] = "xstate.forwardTo", to if isinstance(to, dict) else f"#_{to or 'internal'}"
             case model.Spawn():
                 type = "@perdure.spawn"
                 params = self.actor(action.actor) | _present(id=self.term(action.id), detached=action.detached or None)
+                params |= _present(syncSnapshot=action.actor.is_watched or None)
             case model.Command():
                 type = "@perdure.stop" if action.verb == "stop" else f"@xstate.{action.verb}"
                 params = {{"emit": "event", "log": "args"}.get(action.verb, "id"): self.term(action.value)}

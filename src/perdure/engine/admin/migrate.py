@@ -10,7 +10,7 @@ from perdure.core.definitions import version_numbers
 from perdure.core.effects import Action, StartActor
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
-from perdure.core.snapshot import Snapshot
+from perdure.core.snapshot import SNAPSHOT, Snapshot
 from perdure.core.step import Step
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of, reasons_of
 from perdure.engine.commit.requests import Operation
@@ -48,14 +48,16 @@ def check(runtime: Runtime, machine: Machine, migration: Migration, replay: bool
         definition = runtime.catalog.get(session, row.definition)
         migrating.fitted(LoadedInstance(Pages(session, row), definition, runtime.settings, now), machine, migration)
         moments = journal.replay_all(session, runtime.catalog, row) if replay else ()
-        if difference := _divergence(iter(moments), row.definition, machine, migration):
+        if difference := _divergence(row.id, iter(moments), row.definition, machine, migration):
             report.divergences[row.id] = difference
         return []
 
     return examine_all(runtime, _live(runtime, machine, migration, progress), examine)
 
 
-def _divergence(moments: Iterator[Moment], definition: str, machine: Machine, migration: Migration) -> str | None:
+def _divergence(
+    id: str, moments: Iterator[Moment], definition: str, machine: Machine, migration: Migration
+) -> str | None:
     """Give the new chart the same events and answers, and say where its states or calls first differ."""
     before: Moment | None = None
     snapshot: Snapshot | None = None
@@ -65,14 +67,14 @@ def _divergence(moments: Iterator[Moment], definition: str, machine: Machine, mi
             continue
         where = f"at version {entry.version}, on {entry.event['type']!r}"
         try:
-            expected = migration.fit(moment.snapshot, machine, entry.at).step.snapshot
+            expected = migration.fit(moment.snapshot, machine, entry.at, None, id).step.snapshot
         except MigrationError:
             expected = None
         try:
             if entry.outcome in ("operator", "late") or (snapshot is None and entry.version > 1):
                 before, snapshot = moment, expected if moment.detail.checkpoint or not snapshot else snapshot
                 continue
-            step = _again(moment, before, snapshot, machine, migration)
+            step = _again(id, moment, before, snapshot, machine, migration)
         except PerdureError as error:
             return f"{where}, the new chart fails: {error}"
         state = expected.state if expected else moment.snapshot.state
@@ -90,23 +92,24 @@ def _calls(effects: Any) -> list[str]:
 
 
 def _again(
-    moment: Moment, before: Moment | None, snapshot: Snapshot | None, machine: Machine, migration: Migration
+    id: str, moment: Moment, before: Moment | None, snapshot: Snapshot | None, machine: Machine, migration: Migration
 ) -> Step:
     answers: dict[str, deque[Any]] = defaultdict(deque)
     for name, answer in moment.asked:
         answers[name].append(answer)
     event, at = moment.event, moment.entry.at
     if snapshot is None or before is None:
-        return machine.begin(event["input"], at, None, lambda name: answers[name].popleft())
+        return machine.begin(event["input"], at, None, lambda name: answers[name].popleft(), instance_id=id)
     if "token" in event and event["type"].startswith("xstate."):
-        fitting, type = migration.fit(before.snapshot, machine, at), event["type"]
-        if type.startswith(("xstate.done.actor.", "xstate.error.actor.")):
-            tokens = {actor["token"]: id for id, actor in fitting.step.ledger.actors.items()}
-            *kind, id = type.split(".", 3)
-            type = ".".join([*kind, tokens.get(event["token"], id)])
+        fitting, type = migration.fit(before.snapshot, machine, at, None, id), event["type"]
+        for kind in filter(type.startswith, ("xstate.done.actor.", "xstate.error.actor.", SNAPSHOT)):
+            tokens = {actor["token"]: name for name, actor in fitting.step.ledger.actors.items()}
+            type = kind + tokens.get(event["token"], type.removeprefix(kind))
         event = {**event, "type": fitting.timers.get(type, type)}
         del event["token"]
-    return machine.step(snapshot, migration.adapt(event), at, None, lambda name: answers[name].popleft())
+    return machine.step(
+        snapshot, migration.adapt(event), at, None, lambda name: answers[name].popleft(), instance_id=id
+    )
 
 
 def migrate(runtime: Runtime, machine: Machine, migration: Migration, progress: Progress | None) -> Report:

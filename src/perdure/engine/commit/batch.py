@@ -278,7 +278,7 @@ class Commit:
             begin(instance := self._load(row, definition, _blank(past.snapshot.configuration)))
             return instance
         input = creation.input if creation.is_checked else machine.accept_input(creation.input)
-        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps)
+        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps, None, row.id)
         self.catalog.store(self.session, machine)
         instance = self._load(row, Definition(machine), _blank(step.configuration))
         instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)

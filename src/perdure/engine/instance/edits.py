@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, check, dumps
+from perdure.core import relatives
 from perdure.core.context import typed_edit, validate_context
-from perdure.core.effects import StartActor, StopActor
+from perdure.core.effects import Send, StartActor, StopActor
 from perdure.core.machine import TYPED
 from perdure.core.snapshot import Snapshot
 from perdure.core.step import Step
@@ -29,13 +30,14 @@ def draft(instance: LoadedInstance, snapshot: Snapshot, type: str) -> Step:
     step = Step()
     step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
     step.event, step.effects, step.now, step.deps = {"type": type}, [], instance.time, instance.settings.deps
+    step.instance_id = instance.id
     return step
 
 
 def queue_effects(instance: LoadedInstance, step: Step) -> None:
     """Of a draft's effects only those on actors are work, since timers are read from the snapshot."""
     for position, effect in enumerate(step.effects):
-        if isinstance(effect, StartActor | StopActor):
+        if isinstance(effect, StartActor | StopActor | Send):
             instance.agenda.queue.append(StoredTask(f"{instance.version}:{position}", effect))
 
 
@@ -123,6 +125,8 @@ def _restart(step: Step, actors: Actors, starts: Starts) -> list[StartActor]:
         step.ledger.actors[id] = {**{key: value for key, value in actor.items() if key != "was"}, "token": token}
         started.append(replace(starts[actor["token"]], id=id, token=token))
     step.effects += started
+    for id in (id for id, actor in actors.items() if "watched" in actor):
+        relatives.watch(step, id)
     return started
 
 
@@ -140,8 +144,9 @@ def forking(
     def begin(instance: LoadedInstance) -> None:
         step = draft(instance, past.snapshot, "perdure.fork")
         ledger = step.own()
+        ledger.watcher = None
         # The original sends these, or has sent them.
-        for key in [key for key, timer in ledger.timers.items() if timer.get("to") in ("parent", "instance")]:
+        for key in [key for key, timer in ledger.timers.items() if timer.get("to") in ("parent", "instance", "system")]:
             del ledger.timers[key]
         started = _restart(step, actors, starts)
         if fields:
@@ -173,6 +178,7 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
     step = draft(instance, past.snapshot, "perdure.rollback")
     step.own().serial = current.serial
     ledger = step.ledger
+    ledger.watcher = current.watcher
     live = {actor["token"]: (id, actor) for id, actor in current.actors.items()}
     ended = {id: actor for id, actor in ledger.actors.items() if actor["token"] not in live}
     starts = _starts(instance.session, catalog, instance.id, past, ended, restart_actors)

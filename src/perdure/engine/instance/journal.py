@@ -167,12 +167,12 @@ def replay(session: Session, catalog: Catalog, id: str, first: int, last: int) -
         elif moment is None:
             definition = detail.definition or ""
             machine = catalog.get(session, definition).machine
-            step = machine.begin(entry.event["input"], entry.at, None, recall)
+            step = machine.begin(entry.event["input"], entry.at, None, recall, instance_id=id)
             snapshot, effects = step.snapshot, step.effects
         else:
             definition, machine, snapshot = moment.definition, moment.machine, moment.snapshot
             if entry.outcome != "operator":
-                step = machine.step(snapshot, event, entry.at, None, recall)
+                step = machine.step(snapshot, event, entry.at, None, recall, instance_id=id)
                 snapshot, effects = step.snapshot, step.effects
         moment = Moment(entry, event, detail, definition, machine, snapshot, effects, asked)
         yield moment

@@ -148,7 +148,9 @@ class LoadedInstance:
         if scratch is not None and self.frame_size + self.context_size + 2 * MAX_EVENT_SIZE >= MAX_SNAPSHOT_SIZE:
             scratch = None  # the snapshot might turn out too large, and the step then has to be undone
         settings, step = self.settings, self.machine.step
-        return contained(settings, self.session, step, self.snapshot, event, self.time, settings.deps, None, scratch)
+        return contained(
+            settings, self.session, step, self.snapshot, event, self.time, settings.deps, None, scratch, self.id
+        )
 
     def adopt(self, snapshot: Snapshot) -> None:
         """Take a snapshot that no transition made. Raises `KeyTakenError`, having changed nothing."""

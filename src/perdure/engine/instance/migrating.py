@@ -112,7 +112,7 @@ def fitted(instance: LoadedInstance, machine: Machine, migration: Migration) -> 
     if migration.events and any(each.early for each in instance.agenda.sequences.values()):
         problems.append("events wait for a missing sequence number, and cannot be adapted until it comes")
     try:
-        fitting = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps)
+        fitting = migration.fit(instance.snapshot, machine, instance.time, instance.settings.deps, instance.id)
         step = fitting.step
         for id, actor in instance.snapshot.ledger.actors.items():
             if "detached" not in actor:

@@ -51,8 +51,8 @@ def _needs_time(effect: Effect) -> bool:
     return isinstance(effect, ScheduleTimer)
 
 
-def _timeless(machine: Machine, snapshot: Snapshot | None, given: Any) -> Step | None:
-    step = unaided(machine, snapshot, given, None, machine.context_model is not None)
+def _timeless(machine: Machine, snapshot: Snapshot | None, given: Any, id: str | None) -> Step | None:
+    step = unaided(machine, snapshot, given, None, machine.context_model is not None, id)
     return None if step is None or step.ledger.deadlines or any(map(_needs_time, step.effects)) else step
 
 
@@ -76,18 +76,24 @@ class Runtime:
         self._machine: Machine
         self._snapshot: Snapshot
 
+    @property
+    def _instance_id(self) -> str | None:
+        return self._inbox.instance_id or self._inbox.execution_id
+
     async def prepare(self, machine: Machine, snapshot: Snapshot | None, given: Any, index: int) -> bool:
         given, id = _checked(machine, snapshot, given), f"transition:{index}"
+        instance_id = self._instance_id
 
         async def attempt(number: int) -> AttemptOutcome:
             now = time.time_ns() // 1_000_000
             try:
-                return AttemptOutcome("succeeded", {"now": now, **ask(machine, snapshot, given, now, self._deps)})
+                record = ask(machine, snapshot, given, now, self._deps, instance_id)
+                return AttemptOutcome("succeeded", {"now": now, **record})
             except (DataError, TransitionError) as error:
                 # A function that reads the world may do better next time. An expression or a model will not.
                 return failed(id, error, may_retry=not isinstance(error.__cause__ or error, PerdureError))
 
-        step = _timeless(machine, snapshot, given)
+        step = _timeless(machine, snapshot, given, instance_id)
         if step is None:
             work = "the start" if snapshot is None else f"the event {given['type']!r} in {snapshot.state!r}"
             outcome = await self._steps.attempts(id, work, None, attempt)
@@ -95,7 +101,7 @@ class Runtime:
                 if self._inbox.is_from_outside:
                     return False
                 raise (DataError if error["type"] == "DataError" else TransitionError)(error["message"])
-            step = answered(machine, snapshot, given, outcome["now"], outcome)
+            step = answered(machine, snapshot, given, outcome["now"], outcome, instance_id)
         self._inbox.acknowledge()
         self._prepared = snapshot, dumps(given), step
         return True
@@ -106,7 +112,7 @@ class Runtime:
         if prepared and prepared[0] is snapshot and prepared[1] == dumps(given):
             step: Step | None = prepared[2]
         else:
-            step = _timeless(machine, snapshot, given)
+            step = _timeless(machine, snapshot, given, self._instance_id)
         if step is None:
             advice = "await prepare(input) first" if snapshot is None else "pass what wait_for_event gave, unchanged"
             raise UsageError(
@@ -177,7 +183,7 @@ class Runtime:
                 await self._steps.step.send_event(self._steps.claim(meta.id), sent)
 
     async def _call(self, meta: EffectMeta, effect: Action | StartActor, work: str) -> Record:
-        instance_id = self._inbox.instance_id or self._inbox.execution_id
+        instance_id = self._instance_id
         limit = time_limit(self._steps.retry, effect.retry)
 
         async def attempt(number: int) -> AttemptOutcome:

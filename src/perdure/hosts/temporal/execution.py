@@ -15,7 +15,7 @@ from perdure.chart.data import brief, dumps, loads
 from perdure.chart.retry import Retry, delay_after
 from perdure.core.calling import failure_data
 from perdure.core.effects import Send, StartActor, StopActor
-from perdure.core.events import outside_event
+from perdure.core.events import relayed_event
 from perdure.core.snapshot import STOP
 from perdure.core.step import Step
 from perdure.durable import rules
@@ -66,7 +66,7 @@ class Execution:
                 if message["execution"] == self.state.execution:
                     self._child_ended(int(message["token"]), wire.decode_ending(message["report"]))
                 return
-            arrival = Arrival(outside_event(message["event"]), self.port.now(), message.get("id"))
+            arrival = Arrival(relayed_event(message["event"]), self.port.now(), message.get("id"))
             if arrival.id is None or self._remember(arrival.id):
                 self.agenda.inbox.append(arrival)
                 self.has_news = True
@@ -184,11 +184,16 @@ class Execution:
         state, machine, snapshot = self.state, self.state.machine, self.state.snapshot
         given = due.event if due else state.input
         now = state.time = max(state.time, self.port.now())
-        if step := unaided(machine, snapshot, given, now, bool(state.setup and state.setup.validates_context)):
+        if step := unaided(
+            machine, snapshot, given, now, bool(state.setup and state.setup.validates_context), state.id
+        ):
             return step
         request = {"do": "ask", "snapshot": snapshot and snapshot.to_json(), "given": given, "now": now}
+        request["instance"] = state.id
         answer = await self._decide(request, due.arrival if due else None)
-        return answer if answer is None or "error" in answer else answered(machine, snapshot, given, now, answer)
+        if answer is None or "error" in answer:
+            return answer
+        return answered(machine, snapshot, given, now, answer, state.id)
 
     def _commit(self, due: rules.Due | None, step: Step) -> None:
         state = self.state

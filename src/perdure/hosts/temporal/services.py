@@ -78,7 +78,7 @@ class Services:
     def _ask(self, machine: Machine, request: Data) -> Data:
         try:
             snapshot = machine.restore(request["snapshot"]) if request["snapshot"] else None
-            record = ask(machine, snapshot, request["given"], request["now"], self.deps)
+            record = ask(machine, snapshot, request["given"], request["now"], self.deps, request.get("instance"))
             payload(record, "what the chart's functions answered")
         except Exception as error:  # a model's validator may raise anything
             return {"error": failure_data(error), "retry": isinstance(error, TransitionError)}

@@ -104,10 +104,10 @@ class Turn:
                 logger.error("Event %r of instance %r was not applied: %s", due.event["type"], state.id, reason)
 
     def _step(self, due: rules.Due | None) -> Step:
-        state, machine = self.state, self.state.machine
+        state, machine, deps = self.state, self.state.machine, self.state.setting.deps
         if due is None or state.snapshot is None:
-            return machine.begin(machine.accept_input(state.input), self.now, state.setting.deps)
-        return machine.step(state.snapshot, machine.accept(due.event), self.now, state.setting.deps)
+            return machine.begin(machine.accept_input(state.input), self.now, deps, instance_id=state.id)
+        return machine.step(state.snapshot, machine.accept(due.event), self.now, deps, instance_id=state.id)
 
     def _commit(self, due: rules.Due | None, step: Step) -> None:
         """The step is applied to a copy, since the result may be too large to keep."""

@@ -8,7 +8,7 @@ from perdure.chart.data import dumps, is_unicode, loads
 from perdure.chart.records import as_text
 from perdure.core.effects import CancelTimer, ScheduleTimer, StartActor
 from perdure.core.machine import Machine
-from perdure.core.snapshot import STOP, next_timer
+from perdure.core.snapshot import BETWEEN_RELATIVES, STOP, next_timer
 from perdure.durable import rules
 from perdure.durable.agenda import Agenda, Arrival, Child, Command, Ending, Parent, Task
 from perdure.durable.attempts import AttemptOutcome
@@ -136,7 +136,7 @@ def _decode_arrival(state: State, entry: Data) -> None:
         if any(actor["token"] == entry["event"]["token"] for actor in actors):
             state.unfit = entry["unfit"]
     elif event := entry.get("event"):
-        is_result = event["type"].startswith("xstate.") and event["type"] != STOP
+        is_result = event["type"].startswith("xstate.") and not event["type"].startswith((STOP, *BETWEEN_RELATIVES))
         state.agenda.inbox.append(Arrival(event, entry["at"], attempt=0 if is_result else None))
     else:
         state.tick = entry["at"]

@@ -22,6 +22,9 @@ _TITLES = {
     "xstate.done.actor.": "{} finished",
     "xstate.error.actor.": "{} failed",
     "xstate.done.state.": "{} completed",
+    "xstate.snapshot.": "{} changed",
+    "xstate.watch": "Watched by its parent",
+    "xstate.route": "Event passed on",
     "perdure.": "{}",
 }
 _ABSENT = object()

@@ -1,0 +1,77 @@
+"""What a chart and its relatives tell each other without an action: `onSnapshot`, `systemId` and `autoForward`.
+
+All of it travels as ordinary `Send` effects, so a host that has children needs no rule of its own for it.
+
+    WATCH     From a parent, right after the child's start. The child answers with its snapshot, now and at each change.
+    SNAPSHOT  That answer. It has the child's token, so one from a child that has been stopped is late.
+    ROUTE     An event for a `systemId` that none of the sender's own children has. It goes up until a parent has it.
+"""
+
+from typing import Any
+
+from perdure.chart.model import Invoke
+from perdure.core.snapshot import SNAPSHOT, WATCH
+from perdure.core.step import Step
+from perdure.errors import DataError
+
+_LINKS = ("system", "watched", "auto_forward")
+
+
+def links_of(invoke: Invoke) -> dict[str, Any]:
+    """What the ledger keeps of them with the running actor."""
+    values = (invoke.system_id, invoke.is_watched, invoke.auto_forward)
+    return {key: value for key, value in zip(_LINKS, values, strict=True) if value}
+
+
+def link(step: Step, id: str) -> None:
+    """Follow the start of an actor that has links."""
+    actors = step.ledger.actors
+    if name := actors[id].get("system"):
+        if any(actor.get("system") == name for other, actor in actors.items() if other != id):
+            raise DataError(f"a child with the systemId {name!r} is running already")
+    if "watched" in actors[id]:
+        watch(step, id)
+
+
+def watch(step: Step, id: str) -> None:
+    actor = step.ledger.actors[id]
+    step.send("child", id, {"type": WATCH, "actor": actor.get("was", id), "token": actor["token"]})
+
+
+def relink(step: Step, invoke: Invoke) -> None:
+    """Give a running actor the links of the invoke that it belongs to after a migration."""
+    old = step.ledger.actors[invoke.id]
+    step.own().actors[invoke.id] = {key: value for key, value in old.items() if key not in _LINKS} | links_of(invoke)
+    if invoke.is_watched and "watched" not in old:
+        watch(step, invoke.id)
+
+
+def note_watcher(step: Step) -> None:
+    if not isinstance(actor := step.event.get("actor"), str):
+        raise DataError("it names no actor")
+    step.own().watcher = {"actor": actor, "token": step.event.get("token")}
+
+
+def report_snapshot(step: Step, watcher: dict[str, Any]) -> None:
+    configuration = step.configuration
+    shown = {"status": "active", "value": configuration.value(), "context": step.context}
+    snapshot = {**shown, "tags": sorted(configuration.tags)}
+    step.send("parent", None, {"type": SNAPSHOT + watcher["actor"], "snapshot": snapshot, "token": watcher["token"]})
+
+
+def auto_forward(step: Step) -> None:
+    if not step.event["type"].startswith("xstate."):
+        for id, actor in step.ledger.actors.items():
+            if "auto_forward" in actor:
+                step.send("child", id, step.event)
+
+
+def void_delayed_sends(step: Step, id: str) -> None:
+    """An actor starts. What waits to be sent to its id was for an earlier one, unless it has just been sent ahead.
+
+    A timer does not keep its child's token, since that would change the snapshots that stored journals replay to.
+    """
+    for key, timer in list(step.ledger.timers.items()):
+        target = timer["target"] if timer.get("to") == "child" else None
+        if target and (target == id or target.startswith(f"{id}[")) and timer["token"] not in step.early_sends:
+            step.own().timers[key] = {**timer, "target": None}

@@ -126,6 +126,8 @@ class Post:
     sender: str | None = None
     # Whether `event` is the current one, which is passed on unless it is one of the machine's own.
     is_forward: bool = False
+    # Whether an entry works it out at its own place, as XState does, and not after the state's invokes have started.
+    keeps_place: bool = False
 
 
 @dataclass(frozen=True, slots=True)

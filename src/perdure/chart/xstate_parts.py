@@ -200,8 +200,8 @@ class PartsReader(Reader):
                 return model.Assign(self.fields(first, inner, binds_code=key == "assignment"), place)
             case "raise" | "send":
                 to, target = self.recipient(config.get("to"), (*place, "to")) if verb == "send" else ("self", None)
-                id = self.optional_term(config, "id", place)
-                return model.Post(self.event(first, inner), place, to, target, self.delay_of(config, place), id)
+                id, delay = self.optional_term(config, "id", place), self.delay_of(config, place)
+                return model.Post(self.event(first, inner), place, to, target, delay, id, keeps_place=to == "system")
             case "sendTo" | "sendParent" | "forwardTo":
                 return self.xstate_send(verb, config, place)
             case "spawn":
@@ -228,7 +228,7 @@ class PartsReader(Reader):
         id = self.optional_term(config, "id", place, binds_code=True) if config.get("id") else None
         # An event that a machine sends itself is a transition of its own, as a raised one is not.
         delay = self.delay_of(config, place) if config.get("delay") else Constant(0) if to == "self" else None
-        return model.Post(event, place, to, target, delay, id, is_forward=is_forward)
+        return model.Post(event, place, to, target, delay, id, is_forward=is_forward, keeps_place=True)
 
     def event(self, value: Any, place: Place, binds_code: bool = False) -> Term:
         if binds_code and is_code(value):

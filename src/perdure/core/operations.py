@@ -96,26 +96,19 @@ class Operations(TermCompiler):
         return actor if isinstance(actor, Callee) else None
 
     def _entry(self, state: State) -> list[Operation]:
-        late = [act for act in state.entry if state.invokes and self._follows_invokes(act, state)]
+        # A message to a child has to follow the child's start.
+        posts = [act for act in state.entry if state.invokes and isinstance(act, model.Post)]
+        late = [post for post in posts if post.to == "child" and not post.keeps_place]
         early = self.acts(act for act in state.entry if not any(act is each for each in late))
         starts = [(after.key, self.placed(self._arm(after), after.place)) for after in state.after]
         starts += [(invoke.id, self.placed(self._invoke(invoke), invoke.place)) for invoke in state.invokes]
         if starts:
             self.starts[state.index] = dict(starts)
-        return [*early, *(operation for _, operation in starts), *self.acts(late)]
-
-    def _follows_invokes(self, act: Act, state: State) -> bool:
-        """A message to a child has to follow the child's start."""
-        if not isinstance(act, Call):
-            return isinstance(act, model.Post) and act.to in ("child", "system")
-        # A declared action moves only if all of it would be lost otherwise, since effect ids follow from the order.
-        ids = [model.Constant(name) for each in state.invokes for name in (each.id, each.system_id) if name]
-        return (
-            bool(act.fallback)
-            and all(self._follows_invokes(it, state) and isinstance(it, model.Post) for it in act.fallback)
-            and all(it.target in ids and it.delay is None for it in act.fallback)
-            and self.find("actions", act.name, act.place, has_fallback=True) is None
-        )
+        operations = [*early, *(operation for _, operation in starts)]
+        if state.invokes and _has_send_in_place(state.entry):
+            hold, release = relatives.holding_sends(state.invokes)
+            operations = [hold, *operations, release]
+        return [*operations, *self.acts(late)]
 
     def _exit(self, state: State) -> list[Operation]:
         return [
@@ -307,6 +300,8 @@ class Operations(TermCompiler):
                     step.early_sends |= {step.ledger.serial}
             elif to == "self":
                 step.raise_event(message)
+            elif post.keeps_place and to in ("child", "system") and step.unstarted and recipient in step.unstarted:
+                step.unstarted[recipient].append(message)
             else:
                 step.send(to, recipient, message)
 
@@ -327,6 +322,15 @@ class Operations(TermCompiler):
                 start_as(step, name)
 
         return start
+
+
+def _has_send_in_place(acts: Iterable[Act]) -> bool:
+    return any(
+        _has_send_in_place(act.fallback or ())
+        if isinstance(act, Call)
+        else isinstance(act, model.Post) and act.keeps_place
+        for act in acts
+    )
 
 
 def _items(answer: Any, step: Step) -> Any:

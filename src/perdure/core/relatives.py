@@ -7,8 +7,10 @@ All of it travels as ordinary `Send` effects, so a host that has children needs 
     ROUTE     An event for a `systemId` that none of the sender's own children has. It goes up until a parent has it.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from perdure.chart.data import Event
 from perdure.chart.model import Invoke
 from perdure.core.snapshot import SNAPSHOT, WATCH
 from perdure.core.step import Step
@@ -64,6 +66,23 @@ def auto_forward(step: Step) -> None:
         for id, actor in step.ledger.actors.items():
             if "auto_forward" in actor:
                 step.send("child", id, step.event)
+
+
+def holding_sends(invokes: Sequence[Invoke]) -> tuple[Callable[[Step], None], Callable[[Step], None]]:
+    """What goes before a state's entry actions, and what goes after its invokes have started."""
+
+    def hold(step: Step) -> None:
+        step.unstarted = {}
+        for invoke in invokes:
+            step.unstarted |= dict.fromkeys(filter(None, (invoke.id, invoke.system_id)), list[Event]())
+
+    def release(step: Step) -> None:
+        held, step.unstarted = step.unstarted or {}, None
+        for invoke in invokes:
+            for event in held[invoke.id]:
+                step.send("child", invoke.id, event)
+
+    return hold, release
 
 
 def void_delayed_sends(step: Step, id: str) -> None:

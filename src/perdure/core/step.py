@@ -64,6 +64,8 @@ class Step(Scope):
     scratch: Scratch | None = None
     # The tokens of this step's delayed sends to children that were not running yet.
     early_sends: frozenset[int] = frozenset()
+    # During a state's entry actions, the ids of its invokes, each with the events that wait for its start.
+    unstarted: dict[str, list[Event]] | None = None
 
     @property
     def input(self) -> Any:

@@ -250,9 +250,11 @@ class _Writer:
                 to = {"self": None, "parent": "parent"}.get(action.to, {action.to: self.term(action.target)})
                 delay = action.delay and self.delay(action.delay)
                 params = _present(event=self.term(action.event), to=to, delay=delay, id=self.term(action.id))
+                if action.keeps_place:
+                    type, params["to"] = "xstate.sendTo", to if isinstance(to, dict) else f"#_{to or 'internal'}"
                 if action.is_forward:
+                    type = "xstate.forwardTo"
                     del params["event"]
-                    type, params["to"] = "xstate.forwardTo", to if isinstance(to, dict) else f"#_{to or 'internal'}"
             case model.Spawn():
                 type = "@perdure.spawn"
                 params = self.actor(action.actor) | _present(id=self.term(action.id), detached=action.detached or None)

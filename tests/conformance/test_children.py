@@ -28,7 +28,7 @@ with gzip.open(os.environ.get("PERDURE_CHILD_TRACES", HERE / "children.jsonl.gz"
 
 
 class Log:
-    """Each machine's actions, under the name that the recorder gives it: `k#2/w#1` is the first `w` of the second `k`."""
+    """Each machine's actions, by the recorder's name for it: `k#2/w#1` is the first `w` of the second `k`."""
 
     def __init__(self):
         self.ran, self.names, self.starts = {}, {"simulation": ""}, Counter()

@@ -215,3 +215,49 @@ def steps_are_refused_and_progress_is_harmless(open_host):
     with open_host([perdure.load(chart, actors={"work": work})]) as host:
         host.start("subject", "a")
         assert host.result("a") == "UnsupportedOperationError"
+
+
+def functions_and_expressions_have_the_id(open_host):
+    noted = []
+    row = {"from": "idle", "event": "GO", "to": "end", "guards": ["is_mine(job_id)", "is_known"]}
+    row["actions"] = ["assign(again=instance_id)", "note()"]
+    states = {"idle": {}, "end": {"final": True, "output": {"@expr": "context"}}}
+    chart = {"id": "subject", "context": {"job_id": {"@expr": "instance_id"}}, "states": states, "transitions": [row]}
+    guards = {"is_mine": lambda job_id, instance_id: job_id == instance_id, "is_known": lambda instance_id: instance_id}
+    machine = perdure.load(
+        chart,
+        guards=guards,
+        actions={"note": lambda instance_id, effect: noted.append((instance_id, effect.instance_id))},
+    )
+    with open_host([machine]) as host:
+        host.start("subject", "a")
+        host.send("a", "GO")
+        output = host.result("a")
+        id = noted[0][1]  # A test's ids have a prefix on a shared server.
+        assert id.endswith("a") and (output, noted[0][0]) == ({"job_id": id, "again": id}, id)
+
+
+def relatives_watch_forward_and_route(open_host):
+    """An event is forwarded to a child, whose change its parent sees. A grandchild reaches the hub by its systemId."""
+    tell = {"type": "xstate.sendTo", "to": {"system": "hub"}, "event": {"type": "NOTE", "n": {"@expr": "input"}}}
+    leaf = perdure.load({"id": "leaf", "on": {}, "entry": tell})
+    # The leaf starts in a later transition, so that its message cannot overtake the snapshot.
+    states = {
+        "idle": {"on": {"GO": "busy"}},
+        "busy": {"after": {0: "last"}},
+        "last": {"invoke": {"src": "leaf", "input": 7}},
+    }
+    kid = perdure.load({"id": "kid", "initial": "idle", "states": states}, actors={"leaf": leaf})
+    states = {"open": {"on": {"NOTE": {"target": "end", "guard": {"@expr": "event.n == 7"}}}}, "end": {"type": "final"}}
+    hub = perdure.load({"id": "hub", "initial": "open", "states": states})
+    seen = {"context": {"seen": {"@expr": "context.seen + [event.snapshot.value]"}}}
+    invokes = [
+        {"src": "hub", "systemId": "hub", "onDone": "end"},
+        {"src": "kid", "autoForward": True, "onSnapshot": seen},
+    ]
+    states = {"work": {"invoke": invokes}, "end": {"type": "final", "output": {"@expr": "context.seen"}}}
+    chart = {"id": "subject", "initial": "work", "context": {"seen": []}, "states": states}
+    with open_host([perdure.load(chart, actors={"hub": hub, "kid": kid})]) as host:
+        host.start("subject", "a")
+        host.send("a", "GO")
+        assert host.result("a")[:2] == ["idle", "busy"]

@@ -49,6 +49,12 @@ class TestEngine(HostContract):
     def _host(self, open_host):
         self.host = open_host
 
+    def test_functions_and_expressions_have_the_id(self):
+        scenarios.functions_and_expressions_have_the_id(self.host)
+
+    def test_relatives_watch_forward_and_route(self):
+        scenarios.relatives_watch_forward_and_route(self.host)
+
 
 @pytest.mark.parametrize("story", scenarios.ORDERS)
 def test_the_order_goes_as_on_the_simulator(open_host, story, tmp_path):

@@ -242,9 +242,10 @@ class Machine(Embeddable):
         type = step.event["type"]
         if type.startswith("xstate."):
             return self.program.advance(step)
-        if len(self.plain_types) < _MAX_PLAIN_TYPES and unicodedata.normalize("NFC", type) not in self.event_models:
-            if type != XSTATE_6_STOP:  # An old journal may have it as an ordinary event.
-                self.plain_types.add(type)
+        # A journal of release 0.1.0 may have XState 6's stop as an ordinary event.
+        may_add = len(self.plain_types) < _MAX_PLAIN_TYPES and type != XSTATE_6_STOP
+        if may_add and unicodedata.normalize("NFC", type) not in self.event_models:
+            self.plain_types.add(type)
         self.program.advance_fast(step, type)
 
     def restore(self, saved: Mapping[str, Any]) -> Snapshot:

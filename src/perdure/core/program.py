@@ -85,9 +85,9 @@ class Program:
         except DataError as error:
             raise TransitionError(f"event {type!r} in state {step.configuration.text!r}: {error}") from error
         self.conclude(step, context)
-        if (watcher := step.ledger.watcher) and step.ledger.status == "active":
-            if type == WATCH or step.configuration.active != before.active or step.context != context:
-                relatives.report_snapshot(step, watcher)
+        watcher = step.ledger.watcher if step.ledger.status == "active" else None
+        if watcher and (type == WATCH or step.configuration.active != before.active or step.context != context):
+            relatives.report_snapshot(step, watcher)
 
     def advance_fast(self, step: Step, type: str) -> None:
         """The fast path of `advance` for an outside event. It inlines `decide` and `take`, since calls cost most."""

@@ -28,9 +28,9 @@ def links_of(invoke: Invoke) -> dict[str, Any]:
 def link(step: Step, id: str) -> None:
     """Follow the start of an actor that has links."""
     actors = step.ledger.actors
-    if name := actors[id].get("system"):
-        if any(actor.get("system") == name for other, actor in actors.items() if other != id):
-            raise DataError(f"a child with the systemId {name!r} is running already")
+    name = actors[id].get("system")
+    if name and any(actor.get("system") == name for other, actor in actors.items() if other != id):
+        raise DataError(f"a child with the systemId {name!r} is running already")
     if "watched" in actors[id]:
         watch(step, id)
 
@@ -74,7 +74,9 @@ def holding_sends(invokes: Sequence[Invoke]) -> tuple[Callable[[Step], None], Ca
     def hold(step: Step) -> None:
         step.unstarted = {}
         for invoke in invokes:
-            step.unstarted |= dict.fromkeys(filter(None, (invoke.id, invoke.system_id)), list[Event]())
+            events: list[Event] = []  # Both names share the list, which keeps the order.
+            step.unstarted[invoke.id] = events
+            step.unstarted.setdefault(invoke.system_id or invoke.id, events)
 
     def release(step: Step) -> None:
         held, step.unstarted = step.unstarted or {}, None

@@ -18,6 +18,9 @@ class TestInngest(HostContract):
     def _host(self, server):
         self.host = partial(hosting, server)
 
+    def test_functions_and_expressions_have_the_id(self):
+        scenarios.functions_and_expressions_have_the_id(self.host)
+
     def test_steps_are_refused_and_progress_is_harmless(self):
         scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 

@@ -52,6 +52,12 @@ class TestRelayHost(HostContract, scenarios.Settling):
     def _host(self, open_host):
         self.host = open_host
 
+    def test_functions_and_expressions_have_the_id(self):
+        scenarios.functions_and_expressions_have_the_id(self.host)
+
+    def test_relatives_watch_forward_and_route(self):
+        scenarios.relatives_watch_forward_and_route(self.host)
+
     def test_steps_are_refused_and_progress_is_harmless(self):
         scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 

@@ -21,6 +21,12 @@ def chart(id="subject", /, **states):
 
 
 class RivetCases(HostContract):
+    def test_functions_and_expressions_have_the_id(self):
+        scenarios.functions_and_expressions_have_the_id(self.host)
+
+    def test_relatives_watch_forward_and_route(self):
+        scenarios.relatives_watch_forward_and_route(self.host)
+
     def test_steps_are_refused_and_progress_is_harmless(self):
         scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 

@@ -41,6 +41,17 @@ def test_a_file_is_checked_with_the_functions_of_the_application(perdure):
     assert (only["rule"], only["line"], only["message"]) == ("unbound", 3, "nothing is bound to the action 'greet'")
 
 
+def test_an_applications_child_is_checked_with_its_parent(perdure):
+    Path("kin.py").write_text(
+        "import perdure\n"
+        "child = perdure.load({'id': 'child', 'entry': {'type': 'xstate.sendParent', 'event': 'HI'}})\n"
+        "parent = perdure.load({'id': 'parent', 'invoke': {'src': child, 'onError': {}}})\n"
+        "both = [parent, child]\n"
+    )
+    assert perdure.json("check --app kin:both") == []
+    assert [each["rule"] for each in perdure.json("check kin:child")] == ["no-receiver"]
+
+
 def test_paths_are_steps_for_simulate(perdure):
     assert "no path reaches closed --DIVIDE" in perdure("paths door.yaml").stderr
     paths = perdure.json("paths door.yaml --event", 'DIVIDE {"by": 2}')

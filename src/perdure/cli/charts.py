@@ -52,10 +52,15 @@ def machines_in(source: str) -> list[Machine]:
         else:
             values = list(vars(sys.modules[module]).values())
         found = list(dict.fromkeys(each for each in values if isinstance(each, Machine)))
-        children = {child for each in found for child in each.family() if child is not each}
     if not found:
         raise UsageError(f"{source} has no chart at its top level; make one with perdure.Chart or perdure.load")
-    return [each for each in found if each not in children]
+    return outermost(found)
+
+
+def outermost(machines: list[Machine]) -> list[Machine]:
+    """Those that are not the child of another."""
+    children = {child for each in machines for child in each.family() if child is not each}
+    return [each for each in machines if each not in children]
 
 
 def _import_file(file: Path) -> str:

@@ -6,7 +6,7 @@ from perdure.analysis import Finding, check
 from perdure.analysis.findings import as_error
 from perdure.cli import output, reports
 from perdure.cli.application import Application, application
-from perdure.cli.charts import is_python, machines_named, migration_named, migration_option, with_functions
+from perdure.cli.charts import is_python, machines_named, migration_named, migration_option, outermost, with_functions
 from perdure.cli.options import given, subcommand, wants_json
 from perdure.cli.target import foreign_engine, opened
 from perdure.cli.text import safe
@@ -65,7 +65,8 @@ def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> 
 def _findings(charts: tuple[str, ...]) -> Iterator[Finding]:
     try:
         with application() as app:
-            for chart in charts or app.machines:
+            # A child is checked with its parent. Alone, it would seem to send to nobody.
+            for chart in charts or outermost(app.machines):
                 yield from _of_chart(app, chart)
     except ChartError as error:
         yield from (as_error(problem, "invalid") for problem in error.problems)

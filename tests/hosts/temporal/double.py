@@ -19,7 +19,7 @@ from tests.waiting import until
 
 class Workflow:
     def __init__(self, host, id, state):
-        self.host, self.id, self.runs = host, id, 0
+        self.host, self.id, self.runs, self.sent = host, id, 0, 0
         self.changed = asyncio.Event()
         self.begin(state)
         self.task = asyncio.create_task(self.run())
@@ -33,6 +33,15 @@ class Workflow:
             assert not self.activities
             self.begin(ending)
         return ending
+
+    async def execution_id(self):
+        return self.run_id
+
+    def began_as(self, execution):
+        return False
+
+    def has_room(self, largest):
+        return self.sent < self.host.sends_per_task
 
     def now(self):
         return self.host.clock.now() if self.host.clock else time.time_ns() // 1_000_000
@@ -51,9 +60,10 @@ class Workflow:
             self.changed.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.changed.wait(), until and (until - self.now()) / 1000)
-        self.history += 1
+        self.history, self.sent = self.history + 1, 0
 
     async def decide(self, request):
+        self.sent += 1
         return loads(dumps(await self.host.services.decide(loads(dumps(request)))))
 
     def perform(self, job, request, lease, rank, ended):
@@ -65,6 +75,7 @@ class Workflow:
         task = asyncio.create_task(self.host.services.perform(request))
         task.add_done_callback(done)
         self.activities.add(task)
+        self.sent += 1
         self.host.most_pending = max(self.host.most_pending, len(self.activities))
         return task.cancel
 
@@ -77,6 +88,7 @@ class DoubleHost:
         self.run, self.machines, self.options = run, machines, (deps, retry or Retry(), lease, on_emit)
         self.workflows, self.warnings, self.most_pending, self.clock = {}, [], 0, clock
         self.fullness = lambda workflow: min(workflow.history, 1)
+        self.sends_per_task = 50
         self.restart()
 
     def restart(self):

@@ -19,7 +19,7 @@ import perdure
 from perdure.hosts.temporal import create_replayer
 from perdure.hosts.temporal.workflow import MachineWorkflow
 from tests.hosts import scenarios, typed
-from tests.hosts.temporal import cases
+from tests.hosts.temporal import budgets, cases, resets
 from tests.hosts.temporal.cases import COUNT, machine
 from tests.hosts.temporal.real import RealHost, serving
 from tests.waiting import until
@@ -49,6 +49,14 @@ def open_host(server):
 
 
 class TestTemporal(cases.Cases):
+    pass
+
+
+class TestResets(resets.Resets):
+    pass
+
+
+class TestBudgets(budgets.Budgets):
     pass
 
 
@@ -157,6 +165,15 @@ def test_bad_signals_become_dead_letters_and_temporals_own_cancel_works(open_hos
             host.result("a")
         assert host.snapshot("a").status == "stopped"
         assert host.send("a", "GO") is False
+
+
+def test_a_termination_is_reported_as_one_with_its_reason(server):
+    host = RealHost(server, [])
+    host.start("subject", "a")
+    host.run(host.handle("a").terminate(reason="by the operator"))
+    with pytest.raises(perdure.Failure, match="was terminated: by the operator") as raised:
+        host.result("a")
+    assert raised.value.type == "TerminatedError"
 
 
 def test_mistakes_are_named(open_host):

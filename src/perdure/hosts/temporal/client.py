@@ -1,6 +1,8 @@
 """Starting instances on Temporal, and talking to them."""
 
 import asyncio
+import base64
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,9 +10,10 @@ from typing import Any
 from temporalio import exceptions
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 from temporalio.common import WorkflowIDReusePolicy
+from temporalio.converter import WorkflowSerializationContext
 from temporalio.service import RPCError, RPCStatusCode
 
-from perdure.chart.data import check, loads
+from perdure.chart.data import check, dumps, loads
 from perdure.chart.durations import Duration, patience
 from perdure.chart.records import AnyEvent
 from perdure.core.events import outside_event
@@ -18,11 +21,13 @@ from perdure.core.machine import Machine
 from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.errors import Failure, InstanceCancelledError, InstanceNotFoundError, ResultTimeoutError, UsageError
-from perdure.hosts.temporal.state import Data, State, bare_machine
-from perdure.hosts.temporal.wire import output_of, pack, payload
+from perdure.hosts.temporal.state import MAX_PAYLOAD, Data, State, bare_machine
+from perdure.hosts.temporal.wire import encoded_size, output_of, pack, refuse_oversize
 from perdure.hosts.temporal.workflow import DESCRIBE, SEND, WORKFLOW, outcome_in
 
 _CUT_SHORT = (WorkflowExecutionStatus.TERMINATED, WorkflowExecutionStatus.TIMED_OUT)
+# A payload of this size is used to measure a codec, and a smaller one is taken to fit under any.
+_SAMPLE_SIZE = 50_000
 
 
 def _workflow_id(id: Any) -> str:
@@ -39,9 +44,25 @@ def _finding(id: str) -> Iterator[None]:
         raise InstanceNotFoundError(f"no instance has the id {id!r}") from None
 
 
+async def largest_payload(client: Client, id: str) -> int:
+    """How many bytes stay under Temporal's limit after the client's payload codec, which a workflow cannot call."""
+    converter = client.data_converter.with_context(WorkflowSerializationContext(client.namespace, id))
+    if converter.payload_codec is None or converter.external_storage:
+        return MAX_PAYLOAD
+    incompressible = base64.b85encode(random.Random(0).randbytes(_SAMPLE_SIZE))[:_SAMPLE_SIZE].decode()
+    encoded = sum(each.ByteSize() for each in await converter.encode([incompressible]))
+    return min(MAX_PAYLOAD, 2_000_000 * _SAMPLE_SIZE // encoded)
+
+
+async def _checked(client: Client, id: str, text: str, name: str) -> str:
+    if (size := encoded_size(text)) > _SAMPLE_SIZE:
+        refuse_oversize(size, name, await largest_payload(client, id))
+    return text
+
+
 async def signal(client: Client, id: str, message: Data) -> bool:
     """Say whether the instance took the message, which it does unless it has ended."""
-    handle, text = client.get_workflow_handle(id), payload(message, "the event")
+    handle, text = client.get_workflow_handle(id), await _checked(client, id, dumps(message), "the event")
     while True:
         try:
             with _finding(id):
@@ -91,11 +112,12 @@ class MachineClient:
         if isinstance(chart, Machine):
             chart.accept_input(input)
         chart = chart.id if isinstance(chart, Machine) else name_of(chart, "a chart's id")
+        state, id = pack(State(chart, check(input, "input"))), _workflow_id(id)
         try:
             await self._client.start_workflow(
                 WORKFLOW,
-                pack(State(chart, check(input, "input"))),
-                id=_workflow_id(id),
+                await _checked(self._client, id, state, "the input"),
+                id=id,
                 task_queue=self._task_queue,
                 id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=chart[:50],
@@ -188,8 +210,8 @@ class MachineClient:
 
         Raises:
             InstanceNotFoundError: No instance has this id.
-            Failure: The instance failed.
-            InstanceCancelledError: The instance was stopped, or its workflow was terminated.
+            Failure: The instance failed. If its workflow was terminated, the `type` is `TerminatedError`.
+            InstanceCancelledError: The instance was stopped.
             ResultTimeoutError: It did not end in time.
         """
         try:
@@ -202,7 +224,9 @@ class MachineClient:
             cause = error.cause
         if ending := outcome_in(cause):
             return output_of(ending)
-        if isinstance(cause, exceptions.CancelledError | exceptions.TerminatedError):
+        if isinstance(cause, exceptions.TerminatedError):
+            raise Failure(f"instance {id!r} was terminated: {cause}", "TerminatedError") from cause
+        if isinstance(cause, exceptions.CancelledError):
             raise InstanceCancelledError(f"instance {id!r} was cancelled") from cause
         raise Failure(str(cause), type(cause).__name__) from cause
 

@@ -41,6 +41,7 @@ class Execution:
     def __init__(self, packed: str, port: Port) -> None:
         self.state = state = wire.unpack(packed)
         self.agenda, self.port = state.agenda, port
+        self.is_identified = state.execution is not None
         state.id, state.execution = port.id, state.execution or port.run_id
         self.jobs = Jobs(state, port, self._attempt_ended)
         # Whether a signal or an activity's answer has come since the loop last looked.
@@ -63,7 +64,8 @@ class Execution:
         try:
             message = loads(text) if isinstance(text, str) else text
             if "report" in message:
-                if message["execution"] == self.state.execution:
+                # The port is asked first, so that a replay asks it as often after a reset as before.
+                if self.port.began_as(message["execution"]) or message["execution"] == self.state.execution:
                     self._child_ended(int(message["token"]), wire.decode_ending(message["report"]))
                 return
             arrival = Arrival(relayed_event(message["event"]), self.port.now(), message.get("id"))
@@ -93,6 +95,10 @@ class Execution:
         state, turns = self.state, 0
         await self._set_up()
         while True:
+            await self._identify()
+            # Each pass sends at most one payload, apart from those of `launch`, which asks for room itself.
+            while not self.port.has_room(state.largest_payload):
+                await self.port.wait(lambda: False, self.port.now())
             self.has_news = False
             if packed := await self._pack_if_full():
                 return packed
@@ -111,6 +117,11 @@ class Execution:
             dues = [due for due in (retry_due, timer.at if timer else None) if due is not None]
             await self.port.wait(lambda: self.has_news, min(dues, default=None))
 
+    async def _identify(self) -> None:
+        """A run that perdure 0.1 began can come to this version after any wait."""
+        if not self.is_identified and (execution := await self.port.execution_id()):
+            self.state.execution, self.is_identified = execution, True
+
     async def _pack_if_full(self) -> str | None:
         """Activities end with their run, so this prefers a moment when none is running."""
         fullness, running = self.port.fullness(), self.jobs.running
@@ -122,7 +133,7 @@ class Execution:
         while running:
             await self.port.wait(lambda: not running, None)
         try:
-            return wire.pack(self.state)
+            return wire.pack(self.state, self.state.largest_payload)
         except DataError as error:
             self.port.warn("The workflow cannot continue as new yet: %r", str(error))
             self.continues_at = fullness + 0.25  # A backlog may have shrunk by then.
@@ -133,6 +144,7 @@ class Execution:
     async def _wait(self, condition: Callable[[], bool], until: int) -> None:
         while not condition() and self.port.now() < until:
             await self.port.wait(condition, until)
+            await self._identify()
 
     async def _decide(self, request: Data, applying: Arrival | None = None) -> Data | None:
         """Wait for a worker that has the chart's functions, unless another event cancels the instance meanwhile."""
@@ -141,7 +153,7 @@ class Execution:
         def is_cancelled() -> bool:
             return any(each.event["type"] == STOP and each is not applying for each in self.agenda.inbox)
 
-        request = {**request, "chart": state.chart, "definition": state.definition}
+        request = {**request, "chart": state.chart, "definition": state.definition, "largest": state.largest_payload}
         while "unserved" in (answer := await self.port.decide(request)):
             self.waiting_for, waits = answer["unserved"], waits + 1
             self.port.warn("The instance waits for a worker that can run it: %r", self.waiting_for)
@@ -201,7 +213,7 @@ class Execution:
         state.snapshot, state.input = step.snapshot, None
         try:
             if step.ledger.status == "done":
-                wire.payload([step.ledger.output, wire.ENVELOPE], "the output")
+                wire.payload([step.ledger.output, wire.ENVELOPE], "the output", state.largest_payload)
         except DataError as error:
             self.agenda.ending = Ending("error", error=failure_data(error))
         rules.record(state, step, state.index)
@@ -242,8 +254,11 @@ class Execution:
         child = State(state.setup.children[start.src], start.input, part.definition if part else None)
         child.agenda.parent = Parent(state.id, start.id, start.token, settles=job.settles and not start.detached)
         child.parent_execution, id = state.execution, self.agenda.children[start.token].id
+        # A reset may start the child again, and it then has to have the same keys.
+        child.execution = digest(f"{state.execution}:{job.id}")
         try:
-            await self.port.start_child(id, wire.pack(child), self.jobs.rank(), partial(self._child_lost, start.token))
+            packed = wire.pack(child, state.largest_payload)
+            await self.port.start_child(id, packed, self.jobs.rank(), partial(self._child_lost, start.token))
         except DataError as error:
             self._child_ended(start.token, Ending("error", error=failure_data(error)))
 

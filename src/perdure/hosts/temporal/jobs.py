@@ -16,10 +16,10 @@ from perdure.durable.attempts import AttemptOutcome
 from perdure.errors import DataError
 from perdure.hosts.common import decode_outcome
 from perdure.hosts.temporal.port import Port
-from perdure.hosts.temporal.state import Data, Job, State
+from perdure.hosts.temporal.state import MAX_PAYLOAD, Data, Job, State
 from perdure.hosts.temporal.wire import encode_job, payload
 
-# Temporal allows 2,000 pending activities, and 4 MiB for all that one workflow task starts.
+# Temporal allows 2,000 pending activities. Each has its request in the history, whose size is limited too.
 MAX_RUNNING = 200
 MAX_RUNNING_SIZE = 1_000_000
 
@@ -50,6 +50,8 @@ class Jobs:
             if job.stage == "waiting" and job.due > now:
                 dues.append(job.due)
             elif job.stage == "waiting":
+                if not self.port.has_room(self.state.largest_payload):
+                    return now
                 self._attempt(job)
         return min(dues, default=None)
 
@@ -71,9 +73,11 @@ class Jobs:
             request.update(hash=state.machine.hash, timeout=timeout)
             if state.sends_definition:
                 request["definition"] = state.definition
+            if state.largest_payload != MAX_PAYLOAD:
+                request["largest"] = state.largest_payload
         rules.attempt_began(job)
         try:
-            text = payload(request, f"effect {job.id}, with its context and event,")
+            text = payload(request, f"effect {job.id}, with its context and event,", state.largest_payload)
         except DataError as error:
             self.ended(job, AttemptOutcome.unfit(error))
             return

@@ -13,6 +13,15 @@ class Port(Protocol):
     id: str
     run_id: str
 
+    async def execution_id(self) -> str | None:
+        """The id of an execution that began with this run, which a reset keeps. `None` while replaying perdure 0.1."""
+
+    def began_as(self, execution: str) -> bool:
+        """Whether this is the id that the workflow had before any reset, after which perdure 0.1 took another."""
+
+    def has_room(self, largest: int) -> bool:
+        """Whether this workflow task may send one more payload of up to `largest` bytes. A `wait` leads to the next."""
+
     def now(self) -> int: ...
 
     def chance(self) -> float: ...

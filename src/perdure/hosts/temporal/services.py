@@ -19,11 +19,15 @@ from perdure.durable.answers import ask
 from perdure.errors import ChartError, InstanceNotFoundError, TransitionError, UsageError
 from perdure.hosts.attempts import Attempt
 from perdure.hosts.common import in_thread
-from perdure.hosts.temporal.state import Data, Setup, bare_machine
-from perdure.hosts.temporal.wire import encode_outcome, payload
+from perdure.hosts.temporal.state import MAX_PAYLOAD, Data, Setup, bare_machine
+from perdure.hosts.temporal.wire import encode_outcome, fitting_error, payload
 
 # Signals an instance and says whether it is still running. Raises `InstanceNotFoundError` if there is none.
 Signal = Callable[[str, Data], Awaitable[bool]]
+
+
+def _largest(request: Data) -> int:
+    return int(request.get("largest", MAX_PAYLOAD))
 
 
 class Services:
@@ -72,16 +76,19 @@ class Services:
             answer: Data = await in_thread(lambda: self._ask(machine, request))
             return answer
         children = {src: child.id for src in machine.program.compiled.actors if (child := machine.child(src))}
-        setup = Setup(self.retry, self.lease, children, machine.context_model is not None)
+        setup = Setup(self.retry, self.lease, children, machine.context_model is not None, _largest(request))
         return {"definition": machine.definition, **setup.to_json()}
 
     def _ask(self, machine: Machine, request: Data) -> Data:
         try:
             snapshot = machine.restore(request["snapshot"]) if request["snapshot"] else None
             record = ask(machine, snapshot, request["given"], request["now"], self.deps, request.get("instance"))
-            payload(record, "what the chart's functions answered")
+            payload(record, "what the chart's functions answered", _largest(request))
         except Exception as error:  # a model's validator may raise anything
-            return {"error": failure_data(error), "retry": isinstance(error, TransitionError)}
+            return {
+                "error": fitting_error(failure_data(error), _largest(request)),
+                "retry": isinstance(error, TransitionError),
+            }
         return record
 
     async def perform(self, text: str, losses: int = 0) -> Data:
@@ -110,7 +117,7 @@ class Services:
         while True:
             # Cancelling the activity stops the attempt. The workflow still waits for its answer.
             with suppress(asyncio.CancelledError):
-                return encode_outcome(await attempt.outcome())
+                return encode_outcome(await attempt.outcome(), _largest(job))
 
     async def _deliver(self, job: Data) -> Data:
         try:

@@ -15,6 +15,9 @@ from perdure.durable.rules import Policy
 
 Data = dict[str, Any]
 
+# Temporal refuses a payload of 2 MiB. The rest is room for what a cipher adds.
+MAX_PAYLOAD = 1_900_000
+
 
 @lru_cache(maxsize=256)
 def bare_machine(definition: str) -> Machine:
@@ -47,11 +50,14 @@ class Setup(NamedTuple):
     retry: Data
     lease: int
     children: dict[str, str]
-    # Whether it had a model for the context. It is stored only when true, since older workers do not know the key.
+    # Whether it had a model for the context.
     validates_context: bool = False
+    # The most bytes that still fit in a payload once its codec has encoded them.
+    largest_payload: int = MAX_PAYLOAD
 
     def to_json(self) -> Data:
-        return {key: value for key, value in self._asdict().items() if value is not False}
+        """Defaults are left out, since older workers do not know those keys."""
+        return {key: value for key, value in self._asdict().items() if value != self._field_defaults.get(key)}
 
 
 @dataclass
@@ -62,7 +68,7 @@ class State:
     setup: Setup | None = None
     # Most workers know the definition by its hash, so activities carry it only once a worker did not.
     sends_definition: bool = False
-    # The id of the first run, which begins every idempotency key. A report names its parent's.
+    # What begins every idempotency key: the first run's id, or what a parent gave. A report names its parent's.
     execution: str | None = None
     parent_execution: str | None = None
     snapshot: Snapshot | None = None
@@ -85,6 +91,10 @@ class State:
     def lease(self) -> int:
         assert self.setup
         return self.setup.lease
+
+    @property
+    def largest_payload(self) -> int:
+        return self.setup.largest_payload if self.setup else MAX_PAYLOAD
 
     @property
     def current(self) -> Job | None:

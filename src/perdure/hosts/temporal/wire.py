@@ -13,10 +13,8 @@ from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Child, Command, Ending, Parent, Work
 from perdure.durable.attempts import CHILD_STOPPED, AttemptOutcome
 from perdure.errors import DataError, InstanceCancelledError
-from perdure.hosts.temporal.state import Data, Delivery, Job, Setup, State
+from perdure.hosts.temporal.state import MAX_PAYLOAD, Data, Delivery, Job, Setup, State
 
-# Temporal refuses a payload of 2 MiB. The rest is room for a codec.
-MAX_PAYLOAD = 1_900_000
 # Room for the message that is wrapped around an output or an error.
 ENVELOPE = " " * 2000
 
@@ -26,15 +24,24 @@ _PLAIN = ("chart", "input", "definition", "sends_definition", "execution", "inde
 _SHARED = ("context", "event")
 
 
-def payload(value: Any, name: str) -> str:
+def encoded_size(text: str) -> int:
+    """The bytes that the SDK makes of a text, before any payload codec."""
+    return len(json.dumps(text))
+
+
+def payload(value: Any, name: str, largest: int) -> str:
     """The value as text. Raises a `DataError` about `name` if Temporal cannot carry it."""
     text = dumps(value)
-    if len(json.dumps(text)) > MAX_PAYLOAD:  # as the SDK will encode it
-        raise DataError(f"{name} is larger than the {MAX_PAYLOAD:,} bytes that Temporal can carry")
+    refuse_oversize(encoded_size(text), name, largest)
     return text
 
 
-def pack(state: State) -> str:
+def refuse_oversize(size: int, name: str, largest: int) -> None:
+    if size > largest:
+        raise DataError(f"{name} is larger than the {largest:,} bytes that Temporal can carry")
+
+
+def pack(state: State, largest: int = MAX_PAYLOAD) -> str:
     """The format has no place for a report that has not begun, or for an actor that has ended."""
     agenda, parent, current, ending = state.agenda, state.agenda.parent, state.current, rules.ending_of(state)
     shared: dict[int, tuple[int, Any]] = {}
@@ -70,8 +77,7 @@ def pack(state: State) -> str:
     }
     text = dumps([fields, [value for _, value in shared.values()]])
     packed = base64.b64encode(zlib.compress(text.encode(), 1)).decode()
-    if len(packed) > MAX_PAYLOAD:
-        raise DataError(f"the instance's state is larger than the {MAX_PAYLOAD:,} bytes that Temporal can carry")
+    refuse_oversize(len(packed), "the instance's state", largest)
     return packed
 
 
@@ -186,20 +192,25 @@ def output_of(saved: Data) -> Any:
     return ending.output
 
 
-def encode_outcome(outcome: AttemptOutcome) -> Data:
+def encode_outcome(outcome: AttemptOutcome, largest: int) -> Data:
     """An activity's answer after it has called a function."""
     if outcome.kind == "succeeded":
         try:
-            payload(answer := {"output": outcome.output}, "output")
+            payload(answer := {"output": outcome.output}, "output", largest)
             return answer
         except DataError as too_large:
             outcome = AttemptOutcome.unfit(too_large)
     if outcome.fault is None:
         return {"cancelled": True}
+    error = fitting_error(outcome.fault.error, largest)
     if outcome.kind == "unfit":
-        return {"fatal": outcome.fault.error}
-    answer = {"error": outcome.fault.error, "retry": outcome.kind == "failed", **_present(after=outcome.retry_after)}
+        return {"fatal": error}
+    return {"error": error, "retry": outcome.kind == "failed", **_present(after=outcome.retry_after)}
+
+
+def fitting_error(error: Data, largest: int) -> Data:
+    """A failure has to arrive even if its data cannot."""
     with suppress(DataError):
-        payload([answer, ENVELOPE], "the error")
-        return answer
-    return {**answer, "error": {**outcome.fault.error, "data": "<too large for Temporal>"}}
+        payload([error, ENVELOPE], "the error", largest)
+        return error
+    return {**error, "data": "<too large for Temporal>"}

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 from temporalio import activity
+from temporalio.api.enums.v1 import EventType
 from temporalio.client import Client
 from temporalio.worker import Replayer, Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
@@ -15,12 +16,16 @@ from perdure.chart.durations import Duration
 from perdure.chart.retry import Retry
 from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
-from perdure.hosts.temporal.client import signal
+from perdure.hosts.temporal.client import largest_payload, signal
 from perdure.hosts.temporal.services import Services
 from perdure.hosts.temporal.workflow import DECIDE, PERFORM, MachineWorkflow, as_error
 
 # A function hears of its cancellation in the answer to a heartbeat.
 _HEARTBEAT = timedelta(milliseconds=500)
+_USE_THE_EXECUTION_ID = (
+    EventType.EVENT_TYPE_ACTIVITY_TASK_SCHEDULED,
+    EventType.EVENT_TYPE_START_CHILD_WORKFLOW_EXECUTION_INITIATED,
+)
 
 
 @checks_arguments
@@ -66,8 +71,13 @@ def create_worker(
     )
 
     @activity.defn(name=DECIDE)
-    async def decide(request: str) -> str:
-        return dumps(await services.decide(loads(request)))
+    async def decide(text: str) -> str:
+        request = loads(text)
+        if request["do"] == "identify":
+            return dumps({"execution": await _execution_id(client, request["original"])})
+        if request["do"] == "define":
+            request["largest"] = await largest_payload(client, str(activity.info().workflow_id))
+        return dumps(await services.decide(request))
 
     @activity.defn(name=PERFORM)
     async def perform(request: str) -> str:
@@ -107,6 +117,18 @@ def create_replayer(**options: Any) -> Replayer:
     """
     settings: dict[str, Any] = {"workflow_runner": _sandbox(), **options}
     return Replayer(workflows=[MachineWorkflow], **settings)
+
+
+async def _execution_id(client: Client, original: str) -> str:
+    """The run's id before any reset, unless perdure 0.1 has made keys since one. It made them from the new run's id."""
+    info, execution, run = activity.info(), original, original
+    if info.workflow_run_id != original:
+        handle = client.get_workflow_handle(str(info.workflow_id), run_id=info.workflow_run_id)
+        async for event in handle.fetch_history_events():
+            run = event.workflow_task_failed_event_attributes.new_run_id or run
+            if event.event_type in _USE_THE_EXECUTION_ID:
+                execution = run
+    return execution
 
 
 def _sandbox() -> SandboxedWorkflowRunner:

@@ -13,7 +13,7 @@ from perdure.chart.rank import Rank
 from perdure.durable.ids import digest
 from perdure.hosts.temporal.execution import Execution
 from perdure.hosts.temporal.state import Data
-from perdure.hosts.temporal.wire import pack
+from perdure.hosts.temporal.wire import encoded_size, pack
 
 WORKFLOW = "perdure.machine"
 SEND = "perdure.send"
@@ -24,6 +24,8 @@ PERFORM = "perdure.perform"
 OURS = "perdure"
 
 MAX_LOSSES = 5
+# The bytes that a command takes beside its payload, generously.
+_COMMAND_SIZE = 1000
 _YEAR = timedelta(days=365)
 
 
@@ -42,9 +44,33 @@ def outcome_in(error: BaseException | None) -> Data | None:
 class WorkflowPort:
     def __init__(self) -> None:
         self.id, self.run_id = workflow.info().workflow_id, workflow.info().run_id
+        # The bytes that this workflow task will send.
+        self.sent = 0
+        # How often `_is_upgraded` has said no.
+        self.patch = 0
         self.children = 0
         self.timer: asyncio.Task[None] | None = None
         self.due: int | None = None
+
+    def _is_upgraded(self) -> bool:
+        """False while replaying what perdure 0.1 did. The SDK keeps a patch's first answer, so a no changes the id."""
+        is_upgraded = workflow.patched(f"perdure-1.{self.patch}")
+        self.patch += not is_upgraded
+        return is_upgraded
+
+    async def execution_id(self) -> str | None:
+        request = {"do": "identify", "original": workflow.info().original_execution_run_id}
+        return (await self.decide(request))["execution"] if self._is_upgraded() else None
+
+    def began_as(self, execution: str) -> bool:
+        return execution == workflow.info().first_execution_run_id and self._is_upgraded()
+
+    def has_room(self, largest: int) -> bool:
+        """Temporal terminates a workflow whose task sends 4 MiB. This keeps a task within about 3 MB as encoded."""
+        return self.sent < largest // 2 or not self._is_upgraded()
+
+    def _count(self, text: str) -> None:
+        self.sent += encoded_size(text) + _COMMAND_SIZE
 
     def now(self) -> int:
         return workflow.time_ns() // 1_000_000
@@ -68,7 +94,11 @@ class WorkflowPort:
         if until is not None and self.timer is None:
             delay = min(timedelta(milliseconds=max(until - self.now(), 1)), _YEAR)
             self.timer, self.due = asyncio.create_task(workflow.sleep(delay)), until
+        began = workflow.time_ns()
         await workflow.wait_condition(lambda: condition() or bool(self.timer and self.timer.done()))
+        # No local activity runs during a wait, so only a new workflow task moves the clock.
+        if workflow.time_ns() > began:
+            self.sent = 0
 
     async def decide(self, request: Data) -> Data:
         policy = RetryPolicy(maximum_attempts=MAX_LOSSES if request["do"] == "ask" else 0)
@@ -79,12 +109,14 @@ class WorkflowPort:
         except exceptions.FailureError as error:
             message = f"the chart's functions gave no answer: {error.__cause__ or error}"
             return {"error": {"type": "TransitionError", "message": message, "data": None}, "retry": True}
+        self._count(answer)
         return dict(loads(answer))
 
     def perform(
         self, job: Data, request: str, lease: int, rank: Rank, ended: Callable[[Data], None]
     ) -> Callable[[], object]:
         effect = job.get("effect", {})
+        self._count(request)
         handle = workflow.start_activity(
             PERFORM,
             request,
@@ -121,6 +153,7 @@ class WorkflowPort:
         else:
             self.children += 1
             handle.add_done_callback(closed)
+        self.sent = 0  # The server's answer has come in a new workflow task.
 
 
 def _priority(rank: Rank) -> Priority:

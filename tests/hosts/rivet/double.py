@@ -66,10 +66,10 @@ class Actor:
 class DoubleHost(PatientClient):
     """The real client, with its requests answered in this process."""
 
-    def __init__(self, loop, machines, deps, retry, clock):
+    def __init__(self, loop, machines, deps, retry, clock, workflows=None):
         super().__init__("http://127.0.0.1:1", machines, token=TOKEN)
         self.loop, self.actors, self.clock = loop, {}, clock
-        self.make_adapter = lambda: rivet.create_adapter(machines, deps=deps, retry=retry)
+        self.make_adapter = lambda: rivet.create_adapter(machines, deps=deps, retry=retry, workflows=workflows)
         self.restart()
 
     def now(self):
@@ -110,7 +110,7 @@ class DoubleHost(PatientClient):
 
 
 @contextmanager
-def open_double(machines, deps=None, retry=None, clock=None):
+def open_double(machines, deps=None, retry=None, clock=None, workflows=None):
     loop, closed = asyncio.new_event_loop(), asyncio.Event()
 
     def serve():
@@ -120,7 +120,7 @@ def open_double(machines, deps=None, retry=None, clock=None):
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
     try:
-        yield DoubleHost(loop, machines, deps, retry, clock)
+        yield DoubleHost(loop, machines, deps, retry, clock, workflows)
     finally:
         loop.call_soon_threadsafe(closed.set)
         thread.join(30)

@@ -92,8 +92,8 @@ class Rivet:
         until(lambda: not (self.processes() or is_listening(self.port)))
 
     @contextmanager
-    def open_host(self, machines, deps=None, retry=None):
-        yield RealHost(self, machines, deps, retry)
+    def open_host(self, machines, deps=None, retry=None, workflows=None):
+        yield RealHost(self, machines, deps, retry, workflows)
 
 
 class PatientClient(rivet.Client):
@@ -102,9 +102,9 @@ class PatientClient(rivet.Client):
 
 
 class RealHost(PatientClient):
-    def __init__(self, server, machines, deps, retry):
+    def __init__(self, server, machines, deps, retry, workflows):
         self.server, self.scope = server, f"test-{next(server.scopes)}"
-        self.make_app = lambda: rivet.create_app(machines, token=TOKEN, deps=deps, retry=retry)
+        self.make_app = lambda: rivet.create_app(machines, token=TOKEN, deps=deps, retry=retry, workflows=workflows)
         server.endpoint.apps[self.scope] = self.make_app()
         super().__init__(server.url, machines, token=TOKEN, scope=self.scope)
 

@@ -2,8 +2,10 @@ import asyncio
 import os
 import runpy
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from urllib.request import Request
 
 import pytest
 
@@ -12,6 +14,7 @@ from perdure.hosts import rivet
 from tests.hosts import scenarios, typed
 from tests.hosts.rivet.cases import RivetCases, chart
 from tests.hosts.rivet.rig import EXAMPLE, TOKEN, Rivet
+from tests.hosts.rivet.workflows import WorkflowCases
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("rivet")
@@ -29,7 +32,7 @@ def server(tmp_path_factory):
         server.endpoint.stop()
 
 
-class TestRivet(RivetCases):
+class TestRivet(RivetCases, WorkflowCases):
     @pytest.fixture(autouse=True)
     def _host(self, server):
         self.host = server.open_host
@@ -163,6 +166,25 @@ def test_after_a_kill_timers_queued_events_and_functions_go_on_and_no_action_rep
     assert sorted(call[0] for call in calls if call[0] != "queued") == ["timed", "timed", "working"]
     first, second = (key for key in keys if key != "gate")
     assert first == second
+
+
+def test_paging_skips_no_actor_that_shares_its_creation_time(server, monkeypatch):
+    """The client and Node follow the same cursor. A Rivet whose cursor is only a time would skip some."""
+    ids = []
+
+    def start_some():
+        ids.extend(batch := [f"a{len(ids) + number}" for number in range(16)])
+        with ThreadPoolExecutor(len(batch)) as pool:
+            list(pool.map(lambda id: host.start("subject", id), batch))
+        url = f"{server.url}/actors?namespace=default&name=perdure&limit={len(batch)}"
+        actors = host._fetch(Request(url, headers={"authorization": "Bearer default"}))["actors"]
+        return len({each["create_ts"] for each in actors}) < len(actors)
+
+    with server.open_host([perdure.load(chart(idle={}))]) as host:
+        if not any(start_some() for _ in range(5)):
+            pytest.skip("no two actors were created in the same millisecond")
+        monkeypatch.setattr("perdure.hosts.rivet.client.PAGE_SIZE", 1)
+        assert sorted(host._keys()) == sorted(ids)
 
 
 @pytest.fixture

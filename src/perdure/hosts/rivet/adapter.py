@@ -1,7 +1,7 @@
 """The two calls that the actor makes, apart from how they travel. Nothing of an instance stays here between them."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from perdure.chart.data import loads
@@ -11,19 +11,18 @@ from perdure.core.definitions import refuse_unfit
 from perdure.core.machine import Machine
 from perdure.durable.rules import Policy
 from perdure.errors import UsageError
-from perdure.hosts.turns.state import Limits, Setting
+from perdure.hosts.rivet.context import Workflow, take_turn
+from perdure.hosts.rivet.state import LIMITS, SavedRun, read_state
+from perdure.hosts.turns.state import Setting
 from perdure.hosts.turns.turn import Turn
 from perdure.hosts.turns.wire import Saved, decode, decode_job, encode_outcome
-
-# Rivet takes messages of 64 KiB and commits 512 KiB at once.
-LIMITS = Limits("Rivet", message=60_000, state=400_000)
 
 
 class Adapter:
     """Runs instances one step at a time, for a loop that stores their state. Get one from `create_adapter`."""
 
-    def __init__(self, setting: Setting) -> None:
-        self._setting = setting
+    def __init__(self, setting: Setting, workflows: Mapping[str, Workflow] | None = None) -> None:
+        self._setting, self._workflows = setting, dict(workflows or {})
 
     async def turn(
         self, state: str | None, message: dict[str, Any] | None, now: int, missing: bool = False
@@ -41,16 +40,22 @@ class Adapter:
             be running; whether the instance has `ended`; and perhaps a message to `post` or an event to `emit`.
 
         Raises:
-            UsageError: The first message is not a start, or the instance's chart is not among the machines.
+            UsageError: The first message is not a start, or the instance's chart or workflow is missing or changed.
             SnapshotError: The state does not fit the deployed chart, or was saved by a newer perdure.
         """
         body = loads(message["text"]) if message else {}
         if state is not None:
-            saved = Saved.read(state)
+            saved = read_state(state)
+        elif "start" in body and body["start"]["chart"] in self._workflows and "parent" not in body["start"]:
+            saved = SavedRun(**body["start"], input=body["input"])
         elif "start" in body:
             saved = Saved.begin(body)
         else:
             raise UsageError("an instance's first message has to be its start")
+        if isinstance(saved, SavedRun):
+            if saved.chart not in self._workflows:
+                raise UsageError(f"instance {saved.id!r} needs a function for {saved.chart!r} in workflows")
+            return await take_turn(self._workflows[saved.chart], saved, body, message["at"] if message else 0, now)
         turn = Turn(decode(saved, self._setting), now, missing)
         if message:
             turn.take(body, message["at"])
@@ -76,18 +81,28 @@ class Adapter:
 
 
 @checks_arguments
-def create_adapter(machines: Iterable[Machine], *, deps: Any = None, retry: Retry | None = None) -> Adapter:
+def create_adapter(
+    machines: Iterable[Machine],
+    *,
+    deps: Any = None,
+    retry: Retry | None = None,
+    workflows: Mapping[str, Workflow] | None = None,
+) -> Adapter:
     """Make an adapter for a loop or a transport of your own. `create_app` serves one to the actor in this package.
 
     Args:
         machines: The machines to run. Their children are included.
         deps: What functions get as their `deps` parameter.
         retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+        workflows: By a chart's id, an async function of `(context, input)` that runs its new instances.
 
     Returns:
         An adapter that serves any number of instances.
 
     Raises:
         ChartError: A name in a chart has no function, or one that does not fit.
+        UsageError: A workflow cannot be called.
     """
-    return Adapter(Setting(refuse_unfit(machines), deps, Policy(retry or Retry(), random.random), LIMITS))
+    if not all(map(callable, (workflows or {}).values())):
+        raise UsageError("each of workflows must be an async function of (context, input)")
+    return Adapter(Setting(refuse_unfit(machines), deps, Policy(retry or Retry(), random.random), LIMITS), workflows)

@@ -3,7 +3,7 @@
 import asyncio
 import hmac
 import json
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableMapping
 from importlib.resources import files
 from typing import Any
 
@@ -13,6 +13,7 @@ from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.errors import PerdureError, UsageError
 from perdure.hosts.rivet.adapter import create_adapter
+from perdure.hosts.rivet.context import Workflow
 from perdure.logs import logger, one_line
 
 Message = MutableMapping[str, Any]
@@ -41,7 +42,12 @@ def checked_token(token: str) -> str:
 
 @checks_arguments
 def create_app(
-    machines: Iterable[Machine], *, token: str, deps: Any = None, retry: Retry | None = None
+    machines: Iterable[Machine],
+    *,
+    token: str,
+    deps: Any = None,
+    retry: Retry | None = None,
+    workflows: Mapping[str, Workflow] | None = None,
 ) -> Callable[[Message, Receive, Send], Awaitable[None]]:
     """Make the ASGI app that Rivet's actor calls for every transition and function.
 
@@ -50,20 +56,23 @@ def create_app(
         token: The secret that a caller has to show: 16 or more ASCII characters without spaces.
         deps: What functions get as their `deps` parameter.
         retry: The policy for whatever has no `retry` in its chart. The default is `Retry()`.
+        workflows: By a chart's id, an async function of `(context, input)` that runs its new instances, usually with
+            `create_durable`. What it returns is the instance's result.
 
     Returns:
         An app that keeps nothing between calls, so it can be restarted or run several times.
 
     Raises:
         ChartError: A name in a chart has no function, or one that does not fit.
-        UsageError: The token is too weak, or two different charts have one id.
+        UsageError: The token is too weak, a workflow cannot be called, or two different charts have one id.
 
     Example:
         ```python
         app = rivet.create_app([machine], token=os.environ["PERDURE_TOKEN"])
         ```
     """
-    expected, adapter = f"Bearer {checked_token(token)}".encode(), create_adapter(machines, deps=deps, retry=retry)
+    expected = f"Bearer {checked_token(token)}".encode()
+    adapter = create_adapter(machines, deps=deps, retry=retry, workflows=workflows)
     operations: dict[str, Callable[..., Awaitable[dict[str, Any]]]] = {"turn": adapter.turn, "run": adapter.run}
 
     async def app(scope: Message, receive: Receive, send: Send) -> None:

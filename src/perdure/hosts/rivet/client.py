@@ -23,12 +23,20 @@ from perdure.core.operations import name_of
 from perdure.core.snapshot import STOP, Snapshot
 from perdure.durable.ids import digest
 from perdure.durable.loop import output_of
-from perdure.errors import InstanceNotFoundError, PerdureError, ResultTimeoutError, UsageError
-from perdure.hosts.rivet.adapter import LIMITS
+from perdure.errors import (
+    DurableExecutionCancelledError,
+    InstanceNotFoundError,
+    PerdureError,
+    ResultTimeoutError,
+    UnsupportedOperationError,
+    UsageError,
+)
 from perdure.hosts.rivet.app import checked_token
+from perdure.hosts.rivet.state import LIMITS, SavedRun, read_state
 from perdure.hosts.turns.wire import Saved, checked_id, key_of, message_text
 
 REQUEST_SECONDS = 60
+PAGE_SIZE = 50
 
 
 class RivetError(PerdureError):
@@ -141,9 +149,14 @@ class Client:
             InstanceNotFoundError: No instance has this id.
             Failure: The instance failed before its first snapshot.
             ResultTimeoutError: There is no snapshot yet.
+            UnsupportedOperationError: A workflow function runs the instance, so no snapshot is saved.
             RivetError: Rivet could not be reached, or refused.
         """
-        state = self._wait(id, timeout, lambda state, ended: ended or state.snapshot is not None)
+        state = self._wait(
+            id, timeout, lambda state, ended: ended or bool(state.snapshot) or isinstance(state, SavedRun)
+        )
+        if isinstance(state, SavedRun):
+            raise UnsupportedOperationError(f"instance {id!r} is run by a workflow function, which saves no snapshot")
         if state.snapshot is None:
             raise as_failure(state.failure or {})
         return self._machine(state.chart).restore(state.snapshot)
@@ -166,6 +179,14 @@ class Client:
             RivetError: Rivet could not be reached, or refused.
         """
         state = self._wait(id, timeout, lambda state, ended: ended)
+        if isinstance(state, SavedRun) and (ending := state.ending):
+            if ending.status == "done":
+                return ending.output
+            raise (
+                as_failure(ending.error)
+                if ending.error
+                else DurableExecutionCancelledError("the execution was stopped")
+            )
         if state.failure or state.snapshot is None:
             raise as_failure(state.failure or {})
         return output_of(self._machine(state.chart).restore(state.snapshot))
@@ -208,7 +229,7 @@ class Client:
             found = self._call(id, "read", [], creates=False)
             if not found["begun"]:
                 raise _not_found(id)
-            if found["text"] and is_ready(state := Saved.read(found["text"]), found["ended"]):
+            if found["text"] and is_ready(state := read_state(found["text"]), found["ended"]):
                 return state
             if time.monotonic() >= deadline:
                 raise ResultTimeoutError(f"instance {id!r} did not get that far in time")
@@ -241,7 +262,7 @@ class Client:
         return self._fetch(request)
 
     def _keys(self) -> Iterator[str]:
-        query = {"namespace": self._namespace, "name": "perdure", "limit": "50"}
+        query = {"namespace": self._namespace, "name": "perdure", "limit": str(PAGE_SIZE)}
         while True:
             request = Request(f"{self._url}/actors?{urlencode(query)}")
             request.add_unredirected_header("authorization", f"Bearer {self._rivet_token}")

@@ -53,7 +53,10 @@ class Saved:
 
     @classmethod
     def read(cls, text: str) -> "Saved":
-        fields = loads(text)
+        return cls.of(loads(text))
+
+    @classmethod
+    def of(cls, fields: Data) -> "Saved":
         if fields["format"] != FORMAT:
             raise SnapshotError(f"instance {fields['id']!r} was saved by a newer perdure")
         return cls(**fields)

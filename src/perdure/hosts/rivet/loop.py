@@ -62,10 +62,13 @@ class Steps:
                 {"error": small_error(outcome.fault.error)} if pause is None else {"pause": pause, "past": asdict(past)}
             )
 
-        recorded: Data = {"past": {}}
-        while "pause" in (recorded := await self.context.step(id, partial(record, Failures(**recorded["past"])))):
+        past = Failures()
+        while True:
+            recorded: Data = await self.context.step(id, partial(record, past))
+            if "pause" not in recorded:
+                return recorded
             await self.context.sleep(id, recorded["pause"])
-        return recorded
+            past = Failures(**recorded["past"])
 
     async def execute_action(self, action: Action, meta: durable.EffectMeta, runtime: Any) -> None:
         async def attempt(number: int) -> AttemptOutcome:

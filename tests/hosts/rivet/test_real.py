@@ -14,7 +14,7 @@ from perdure.hosts import rivet
 from tests.hosts import scenarios, typed
 from tests.hosts.rivet.cases import RivetCases, chart
 from tests.hosts.rivet.rig import EXAMPLE, TOKEN, Rivet
-from tests.hosts.rivet.workflows import WorkflowCases
+from tests.hosts.rivet.workflows import WorkflowCases, running
 from tests.waiting import until
 
 pytestmark = pytest.mark.xdist_group("rivet")
@@ -144,7 +144,17 @@ def test_after_a_kill_timers_queued_events_and_functions_go_on_and_no_action_rep
         chart("working", idle={"invoke": {"src": "work", "onDone": ends}}),
     ]
     bound = {"actions": {"note": note}, "guards": {"gate": gate}, "actors": {"work": work}}
-    with server.open_host([perdure.load(each, **bound) for each in charts]) as host:
+    looped_calls = []
+    looped = perdure.load(
+        chart("looped", idle={"entry": "note", "after": {"8s": ends}}),
+        actions={"note": lambda effect: looped_calls.append(effect.id)},
+    )
+    with server.open_host(
+        [looped, *(perdure.load(each, **bound) for each in charts)], workflows=running(looped)
+    ) as host:
+        host.start("looped", "looped")
+        # Reading saves the state, so the kill cannot come between the action and its record.
+        until(lambda: '"schedule"' in (host._call("looped", "read", [], False)["text"] or ""))
         for each in charts:
             host.start(each["id"], each["id"])
         host.send("timed", "PING")
@@ -162,6 +172,8 @@ def test_after_a_kill_timers_queued_events_and_functions_go_on_and_no_action_rep
         host.send("queued", "GO")
         for each in charts:
             host.result(each["id"])
+        host.result("looped")
+    assert [id.partition(":")[0] for id in looped_calls] == ["0", "1"]
     assert [call[1:] for call in calls if call[0] == "queued"] == [(f"{n + 1}:0", n) for n in range(4)]
     assert sorted(call[0] for call in calls if call[0] != "queued") == ["timed", "timed", "working"]
     first, second = (key for key in keys if key != "gate")

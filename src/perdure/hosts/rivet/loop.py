@@ -84,7 +84,9 @@ class Steps:
         async def attempt(number: int) -> AttemptOutcome:
             now = _now()
             try:
-                answers = await in_thread(lambda: ask(machine, snapshot, given, now, self.deps))
+                answers = await in_thread(
+                    lambda: ask(machine, snapshot, given, now, self.deps, self.context.instance_id)
+                )
             except Exception as error:  # a model's validator may raise anything
                 return AttemptOutcome.of_error(error, isinstance(error, TransitionError))
             return AttemptOutcome("succeeded", {"now": now, **answers})
@@ -96,7 +98,9 @@ class Steps:
                 raise (DataError if error["type"] == "DataError" else TransitionError)(error["message"])
             await self.context.step(id, partial(self.context._add_dead_letter, given, error))
             return False
-        step = answered(machine, snapshot, given, recorded["output"]["now"], recorded["output"])
+        step = answered(
+            machine, snapshot, given, recorded["output"]["now"], recorded["output"], self.context.instance_id
+        )
         self.prepared = snapshot, dumps(given), step
         return True
 
@@ -104,7 +108,7 @@ class Steps:
         given, prepared, self.prepared = _checked(snapshot, given), self.prepared, None
         if prepared and prepared[0] is snapshot and prepared[1] == dumps(given):
             return prepared[2].snapshot, prepared[2].effects
-        step = unaided(machine, snapshot, given, None, machine.context_model is not None)
+        step = unaided(machine, snapshot, given, None, machine.context_model is not None, self.context.instance_id)
         if step is None or step.ledger.deadlines:
             advice = "await prepare(input) first" if snapshot is None else "pass what wait_for_event gave, unchanged"
             raise UsageError(f"this transition needs the time or a function, or fails, so it is a step; {advice}")

@@ -227,6 +227,16 @@ def finding(bench):
             yield Row(name, results["many"][key], "ms", f"with {few:,}", results["few"][key], most=1.5)
 
 
+def proof(bench):
+    """proving a chart of 200,000 states, beside one of 50,000"""
+    few, many = bench.size((125, 500), (1, 2))
+    results = bench.compare(few=Job("proof.explore", {"size": few}), many=Job("proof.explore", {"size": many}))
+    name, beside = f"Proving {400 * many:,} states", f"with {400 * few:,}"
+    yield Row(name, results["many"]["seconds"], "s", most=60)
+    for key, label, unit in (("each", "time", "µs a state"), ("bytes", "memory", "bytes a state")):
+        yield Row(f"{name}, {label}", results["many"][key], unit, beside, results["few"][key] or 1, most=1.5)
+
+
 def chart(bench):
     """loading 10,000 states, and the size of caches"""
     few, many = bench.size((1000, 10_000), (100, 1000))
@@ -248,5 +258,19 @@ def imports(bench):
 
 GROUPS = {
     group.__name__: group
-    for group in (memory, single, batch, latency, workers, million, history, drain, flow, finding, chart, imports)
+    for group in (
+        memory,
+        single,
+        batch,
+        latency,
+        workers,
+        million,
+        history,
+        drain,
+        flow,
+        finding,
+        proof,
+        chart,
+        imports,
+    )
 }

@@ -20,28 +20,38 @@ from perdure.core.snapshot import Snapshot, next_timer
 from perdure.errors import DataError, Failure, LoopError, UsageError
 from perdure.testing.simulator import DEFAULT_ID, MAX_STEPS_AT_ONE_TIME, Simulator
 
-Kind = Literal["send", "advance", "resolve", "reject"]
+Kind = Literal["send", "advance", "resolve", "reject", "perform", "take_effect", "end"]
+# A proof's steps that say when something happens which a plain simulator does at once.
+_TIMINGS = ("perform", "take_effect", "end")
 # A step without its sample: its kind, and an event's type or an actor's `src`.
 Choice = tuple[Kind, str]
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """One call of the simulator. As text it is a step of `perdure simulate`.
+    """One call of the simulator. As text it is a step of `perdure simulate`, unless only a proof has its kind.
 
     Attributes:
-        kind: The name of the simulator's method.
-        value: The event, the milliseconds, the output or the exception.
-        actor: The actor's id, for `resolve` and `reject`.
+        kind: The name of the simulator's method. A proof also has `perform`, for an instance's next action or message;
+            `take_effect`, for the work of a function that is running or was given up; and `end`, for a function that
+            was stopped with `settle`.
+        value: The event, the milliseconds, the output or the exception. For `perform`, the effect's name.
+        actor: The actor's id. For `send` and `perform`, that of the child, or `None` for the root.
+        answers: In a proof, what the unbound guards answer during the step.
     """
 
     kind: Kind
     value: Any
     actor: str | None = None
+    answers: Mapping[str, bool] = field(default_factory=dict, compare=False, repr=False)
 
     @checks_arguments
     def apply(self, simulator: Simulator) -> Snapshot:
         """Make the call on `simulator`, and return its snapshot. What the call raises passes through."""
+        if self.kind in _TIMINGS:
+            return simulator.snapshot
+        if self.kind == "send":
+            return simulator.send(self.value, to=self.actor)
         arguments = (self.value,) if self.actor is None else (self.actor, self.value)
         snapshot: Snapshot = getattr(simulator, self.kind)(*arguments)
         return snapshot
@@ -49,6 +59,8 @@ class Step:
     def __str__(self) -> str:
         if self.kind == "advance":
             return f"advance {self.value}ms"
+        if self.kind in _TIMINGS:
+            return " ".join(filter(None, (self.kind, self.value, self.actor)))
         if self.actor is None:
             type, fields = self.value["type"], {key: each for key, each in self.value.items() if key != "type"}
             if not type.replace(".", "_").isidentifier() or type in ("advance", "resolve", "reject"):
@@ -210,13 +222,17 @@ class Moves:
         if timer := next_timer(snapshot):
             found["advance", ""] = [Step("advance", timer[0] - path._now)]
         for id, actor in snapshot.ledger.actors.items():
-            samples = list(self.outputs.get(actor.get("fan", id), self.outputs.get(actor["src"], ())))
-            made_up = self.made_up.get(actor["src"], [])
-            results = _outputs(samples) or _outputs(made_up) or [None]
-            errors = _errors(samples) or _errors(made_up) or [Failure("rejected")]
-            found.setdefault(("resolve", actor["src"]), []).extend(Step("resolve", each, id) for each in results)
-            found.setdefault(("reject", actor["src"]), []).extend(Step("reject", each, id) for each in errors)
+            for step in self.results(id, actor):
+                found.setdefault((step.kind, actor["src"]), []).append(step)
         return found
+
+    def results(self, id: str, actor: Mapping[str, Any]) -> list[Step]:
+        """The ways in which the running actor `id` can end. `actor` is what the ledger has of it."""
+        samples = list(self.outputs.get(actor.get("fan", id), self.outputs.get(actor["src"], ())))
+        made_up = self.made_up.get(actor["src"], [])
+        results = _outputs(samples) or _outputs(made_up) or [None]
+        errors = _errors(samples) or _errors(made_up) or [Failure("rejected")]
+        return [*(Step("resolve", each, id) for each in results), *(Step("reject", each, id) for each in errors)]
 
 
 def is_one_sample(given: Any) -> bool:

@@ -6,7 +6,7 @@ put back afterwards. That is done on the class, so that copies from `provide` an
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,14 +41,18 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def listening_alone(listener: Listener = lambda chart, plans: None) -> Iterator[None]:
+def listening_alone(listener: Listener | None = None) -> Iterator[None]:
     """Tell only `listener` of this thread's macrosteps, so that a search does not count as a test."""
-    token = _only.set(listener)
+    token = _only.set(listener or _nobody)
     try:
-        with listening(lambda chart, plans: None):
+        with listening(_nobody) if listener else nullcontext():
             yield
     finally:
         _only.reset(token)
+
+
+def _nobody(chart: Chart, plans: list[Plan]) -> None:
+    """It stands in for a listener where none is to be told."""
 
 
 def _install(methods: dict[str, Any]) -> None:

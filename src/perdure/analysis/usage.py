@@ -30,7 +30,12 @@ class Posted:
     type: str | None
     event: Term
     place: Place
-    is_raised: bool
+    # The kind of its receiver, or `None` if it is emitted.
+    to: str | None
+
+    @property
+    def is_raised(self) -> bool:
+        return self.to == "self"
 
 
 class Usage:
@@ -87,11 +92,11 @@ class Usage:
                 self._visit_all((part.actor, part.id), site)
             case model.Post():
                 self.sends.append(part)
-                self.posted.append(Posted(_type_of(part.event), part.event, part.place, part.to == "self"))
+                self.posted.append(Posted(_type_of(part.event), part.event, part.place, part.to))
                 self._visit_all((part.event, part.target, part.delay, part.id), site)
             case model.Command():
                 if part.verb == "emit":
-                    self.posted.append(Posted(_type_of(part.value), part.value, part.place, False))
+                    self.posted.append(Posted(_type_of(part.value), part.value, part.place, None))
                 self._visit(part.value, site)
 
     def _call(self, call: model.Call, site: Site) -> None:

@@ -46,6 +46,7 @@ COMMANDS = {
     "schedules": ("schedules", "List schedules and delayed events."),
     "unschedule": ("schedules", "End a schedule, or withdraw a delayed event."),
     "check": ("check", "Find the faults of a chart, and the live instances that do not fit it."),
+    "prove": ("prove", "Explore every way that a chart can go, and show the shortest that breaks it."),
     "paths": ("simulate", "Print the shortest path to each state and transition."),
     "diagram": ("diagram", "Draw a chart, or write it as XState JSON."),
     "schema": ("schema", "Print the JSON Schema of charts, for an editor."),

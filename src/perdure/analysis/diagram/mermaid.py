@@ -29,8 +29,11 @@ def mermaid(chart: Chart, active: Collection[str] = ()) -> str:
 
 
 def _text(lines: list[Line], separator: str = _BREAK) -> str:
-    texts = (_MARKS.sub("\N{WORD JOINER}", line.text) for line in lines)
-    return separator.join(_SYNTAX.sub(lambda found: f"#{ord(found[0])};", text) for text in texts)
+    return separator.join(escaped(line.text) for line in lines)
+
+
+def escaped(text: str) -> str:
+    return _SYNTAX.sub(lambda found: f"#{ord(found[0])};", _MARKS.sub("\N{WORD JOINER}", text))
 
 
 def _name(state: State, separator: str) -> str:

@@ -7,8 +7,8 @@ from tests.proof import bugs
 from tests.proof.bugs import BUGS
 
 
-def run_pasted(proof, machine, options):
-    names = {**vars(bugs), "machine": machine, "outputs": options.get("outputs")}
+def run_pasted(proof, machine):
+    names = {**vars(bugs), "machine": machine}
     exec(proof.test, names)
     [test] = [value for name, value in names.items() if name.endswith("_counterexample")]
     test()
@@ -23,8 +23,8 @@ def test_a_planted_bug_is_found_and_the_mended_chart_is_proved(name):
         assert [told[: len(start)] for told, start in zip(proof.story, story, strict=True)] == story
     assert prove(make(False), **options).verdict == "holds"
     with pytest.raises((AssertionError, perdure.TransitionError)):
-        run_pasted(proof, make(True), options)
-    run_pasted(proof, make(False), options)
+        run_pasted(proof, make(True))
+    run_pasted(proof, make(False))
 
 
 def test_the_demos_order_is_never_left_charged():

@@ -1,5 +1,9 @@
 """What a proof explores, and what it says."""
 
+import asyncio
+import tracemalloc
+from datetime import timedelta
+
 import pytest
 from pydantic import BaseModel
 
@@ -149,7 +153,7 @@ LOG = {"context": {"log": expr(f"context.log + [{'x' * 100!r}]")}}
         (LOG, {}, "the limit on the size of one state; context.log kept growing"),
         (
             {"actions": "note"},
-            {"limit": 50, "always": ["calls != ['other']"]},
+            {"limit": 50, "always": ["calls[:0] == []"]},
             "world.calls, with 'note', kept growing",
         ),
     ],
@@ -218,8 +222,89 @@ def test_users_text_stays_text_in_the_story_the_diagram_and_the_test():
         {"always": [3]},
         {"always": ["state ==="]},
         {"limit": 0},
+        {"always": ["state != 'bb'"]},
+        {"always": ["'nobody' not in calls"]},
+        {"always": ["ignored != 'G0'"]},
+        {"always": ["stat == 'a'"]},
+        {"always": [asyncio.sleep]},
+        {"within": "state == 'b'"},
+        {"events": ["GO"], "exclude": ["GO"]},
     ],
 )
 def test_a_mistaken_option_is_refused(options):
     with pytest.raises(perdure.PerdureError):
         prove(perdure.load(chart(a={"on": {"GO": "b"}}, b=END)), **options)
+
+
+def test_a_failure_that_nothing_handles_is_no_end():
+    again = [{"target": "b", "guard": expr("event.output == 'redy'")}, {"target": "a", "reenter": True}]
+    polling = perdure.load(chart("poll", a={"invoke": {"src": "ask", "onDone": again}}, b=END))
+    parent = perdure.load(chart(a={"invoke": {"id": "it", "src": "it", "onDone": "b"}}, b=END), actors={"it": polling})
+    options = {"outputs": {"ask": ["ready", ConnectionError()]}, "retry": perdure.Retry(timeout=timedelta(seconds=5))}
+    assert prove(parent, **options).reason.startswith("it can never end")
+    proof = prove(polling, **options)
+    assert proof.reason == "no end can be reached any more: poll is in a"
+    exec(proof.test, names := {"machine": polling})
+    with pytest.raises(AssertionError):
+        names["test_poll_counterexample"]()
+    assert prove(parent, outputs={"ask": ["redy"]})
+
+
+def test_storing_the_time_takes_away_no_order_of_timers():
+    window = {"before": {"after": {"10h": "open"}}, "open": {"after": {"1h": "shut"}}, "shut": {}}
+    hold = {"free": {"on": {"HOLD": {"target": "held", "context": {"at": expr("now")}}}}, "over": {}, "bad": {}}
+    inside = {"target": "bad", "guard": {"type": "xstate.stateIn", "params": {"stateId": "#m.window.open"}}}
+    hold["held"] = {"after": {"5h": [inside, "over"]}}
+    proof = prove(perdure.load({"id": "m", **regions(window=window, hold=hold)}), always=["'hold.bad' not in states"])
+    assert proof.verdict == "fails" and proof.path.replay().snapshot.matches("hold.bad")
+
+
+def test_until_bounds_a_loop_that_stores_the_time():
+    again = {"target": "a", "reenter": True, "context": {"at": expr("now")}}
+    machine = perdure.load(chart(a={"after": {"1 day": again}}))
+    assert all(part in prove(machine, limit=50).reason for part in ("context.at", "the time"))
+    assert "a run is followed only for 10 days" in prove(machine, until="10 days").assumptions
+
+
+def test_none_is_false_from_an_invariant_that_gives_answers():
+    machine = perdure.load(chart(context={"receipt": None}, a={"on": {"GO": "b"}}, b=END))
+    assert not prove(machine, always=[lambda world: world.snapshot.matches("a") or world.snapshot.context["receipt"]])
+
+
+def test_an_unbound_guard_may_change_its_answer_with_the_data():
+    check = {"always": [{"target": "done", "guard": "valid"}, {"target": "again", **COUNT}]}
+    again = {"always": [{"target": "fixed", "guard": "valid"}, "done"]}
+    assert "fixed" in reached(perdure.load(chart(context={"n": 0}, check=check, again=again, done=END, fixed=END)))
+    loop = {"always": [{"target": "a", "guard": "more", "reenter": True, **COUNT}, "b"]}
+    machine = perdure.load(chart(context={"n": 0}, a=loop, b=END))
+    assert reached(machine, lambda world: world.snapshot.context["n"]) == {0, 1, 2, 3}
+
+
+def test_an_event_that_was_queued_goes_before_a_timer_without_delay():
+    machine = perdure.load(chart(a={"on": {"GO": "b"}}, b={"after": {0: "c"}, "on": {"OK": "d"}}, c=END, d=END))
+    assert prove(machine, always=["state != 'd'"]).path.replay().snapshot.state == "d"
+
+
+def test_a_world_is_not_idle_while_an_action_waits():
+    machine = perdure.load(chart(a={"on": {"GO": {"target": "b", "actions": "note"}}}, b=END))
+    exec(prove(machine, always=["is_idle"]).test, names := {"machine": machine})
+    with pytest.raises(AssertionError, match="'is_idle' is false"):
+        names["test_m_counterexample"]()
+
+
+def test_the_states_that_no_sample_leads_to_are_named():
+    declined = {"target": "c", "guard": expr("event.error.type == 'Declined'")}
+    machine = perdure.load(chart(a={"invoke": {"src": "charge", "onDone": "b", "onError": declined}}, b=END, c={}))
+    assert str(prove(machine)).endswith("No run reached: c")
+
+
+def test_the_bound_on_memory_counts_what_running_functions_hold():
+    step = {"target": "a", "reenter": True, "context": {"n": expr("context.n * 3 + event.by")}}
+    work = {"invoke": {"src": "work", "input": expr("input + str(context.n)")}, "on": {"GO": step}}
+    machine = perdure.load(chart(context={"n": 0}, a=work))
+    tracemalloc.start()
+    try:
+        proof = prove(machine, input="x" * 100_000, events=[{"type": "GO", "by": by} for by in range(3)], memory=10)
+        assert "the limit of 10 MB" in proof.reason and tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()

@@ -18,6 +18,10 @@ from perdure.errors import UsageError
 
 Result = TypeVar("Result")
 
+# Within one step: how often a guard can be true as the data changes, and how many answers are tried in all their ways.
+MAX_ROUNDS = 3
+_MAX_QUESTIONS = 10
+
 
 def listed(given: Iterable[Result], name: str) -> list[Result]:
     if is_one_sample(given):
@@ -26,12 +30,13 @@ def listed(given: Iterable[Result], name: str) -> list[Result]:
 
 
 class Guards:
-    """Stands for the guards that have no function. Each gives one answer throughout a step."""
+    """Stands for the guards that have no function. Within a step, each gives one answer for the same data."""
 
     def __init__(self, machine: Machine) -> None:
         self.names: dict[str, None] = {}
         self.fixed: Mapping[str, bool] = {}
         self.given: dict[str, bool] = {}
+        self._data: dict[str, list[Any]] = {}
         self.machine = self._bound(machine, [])
 
     def _bound(self, machine: Machine, above: list[Machine]) -> Machine:
@@ -49,14 +54,19 @@ class Guards:
         return machine.provide(guards=guards, actors=actors) if guards or actors else machine
 
     def _guard(self, name: str) -> Callable[..., bool]:
-        def answer(*args: Any, **params: Any) -> bool:
+        def answer(*args: Any, context: Any, event: Any, **params: Any) -> bool:
             question = f"{name}({dumps([*args, *params.values()])[1:-1]})" if args or params else name
+            seen = self._data.setdefault(question, [])
+            seen += [] if (context, event) in seen else [(context, event)]
+            if (round := seen.index((context, event))) >= MAX_ROUNDS:
+                return False
+            question = "then " * round + question
             return self.given.setdefault(question, self.fixed.get(question, True))
 
         return answer
 
     def answer(self, answers: Mapping[str, bool]) -> None:
-        self.fixed, self.given = answers, {}
+        self.fixed, self.given, self._data = answers, {}, {}
 
     def each_way(self, step: Callable[[], Result]) -> Iterator[tuple[Result, dict[str, bool]]]:
         """Take a step once for each set of answers that it can get."""
@@ -64,6 +74,10 @@ class Guards:
         while pending:
             self.answer(fixed := pending.pop())
             result, given = step(), list(self.given.items())
+            if len(given) > _MAX_QUESTIONS:
+                raise UsageError(
+                    f"one step asks over {_MAX_QUESTIONS} unbound guards, such as {given[0][0]}; bind some"
+                )
             pending += [{**dict(given[:at]), given[at][0]: False} for at in range(len(fixed), len(given))]
             yield result, dict(given)
 
@@ -84,6 +98,8 @@ class Samples:
         outside = {it: taken[it] - _from_relatives(it, machines) - excluded for it in machines}
         mine: dict[Machine, list[Event]] = {it: [] for it in machines}
         for event in (each for each in given if each["type"] != STOP):
+            if event["type"] in excluded:
+                raise UsageError(f"the event {event['type']!r} has a sample, and is excluded too")
             keys = set(descriptors(event["type"]))
             takers = [it for it in machines if keys & outside[it]] or [it for it in machines if keys & taken[it]]
             if not takers:

@@ -45,11 +45,11 @@ def is_over(instance: Member) -> bool:
     return instance.snapshot.ledger.status != "active" and not (agenda.queue or agenda.actors)
 
 
-def can_be_late(instance: Member, task: Task, instances: Mapping[str, Member], calls: Container[str]) -> bool:
+def can_be_late(instance: Member, task: Task, instances: Mapping[str, Member], actions: Container[str]) -> bool:
     """Whether it can matter when an effect happens. Only such an effect is a step, and the others happen at once."""
     effect, agenda = task.effect, instance.agenda
     if isinstance(effect, Action):
-        return effect.type != LOG and effect.type in calls
+        return effect.type != LOG and effect.type in actions
     if isinstance(effect, StartActor):
         return instance.machine.child(effect.src) is not None
     if isinstance(effect, Command):

@@ -14,7 +14,7 @@ from perdure.analysis.proof import zones
 from perdure.analysis.proof.choices import Guards, Samples
 from perdure.analysis.proof.instances import Call, Instance
 from perdure.analysis.proof.states import Change, Setting, State, TimerRef
-from perdure.analysis.proof.world import UntrackedError
+from perdure.analysis.proof.world import Tracked, UntrackedError
 from perdure.chart.data import Event, output_data
 from perdure.chart.model import descriptors
 from perdure.core.calling import as_failure
@@ -56,14 +56,20 @@ class _Outcome(NamedTuple):
 
 
 class Model:
-    """`reads_clock` and `shows_ignored` cost states or time, so a search has them only once it has needed them."""
+    """`tracked` has what the chart or an invariant has needed so far, of all that a search would do without."""
 
-    def __init__(self, start: Start, setting: Setting, guards: Guards, samples: Samples, repeats: int) -> None:
+    def __init__(
+        self, start: Start, setting: Setting, guards: Guards, samples: Samples, repeats: int, until: int | None
+    ) -> None:
         self.start, self.setting, self.guards, self.samples, self.repeats = start, setting, guards, samples, repeats
-        self.reads_clock = self.shows_ignored = False
+        self.until, self.tracked = until, set[Tracked]()
         # What a proof has rested on so far.
-        self.has_held_back = self.has_fixed_times = False
+        self.has_held_back = self.has_loose_times = False
         self._sends: dict[tuple[Configuration, str], list[tuple[Step, Event]]] = {}
+
+    @property
+    def reads_clock(self) -> bool:
+        return "clock" in self.tracked
 
     def first_moves(self) -> list[Move]:
         machine = self.guards.machine
@@ -72,8 +78,7 @@ class Model:
         return self._moves(None, zone, _TIMER, lambda change: change.begin(DEFAULT_ID, "", machine, input, None), None)
 
     def moves(self, state: State) -> Iterator[Move]:
-        count = len(state.timers)
-        in_time = zones.moment(state.zone, count, None)
+        in_time = zones.moment(state.zone, state.delays, None)
         is_behind = any(each.agenda.queue or each.snapshot.ledger.deferred for each in state.instances)
         for step, act in self._steps(state) if in_time else ():
             assert in_time
@@ -81,7 +86,7 @@ class Model:
                 if not (is_behind and step.kind != "perform" and self._piles_up(state, move)):
                     yield move
         for row, timer in enumerate(state.timers, 1):
-            if zone := zones.moment(state.zone, count, row):
+            if zone := zones.moment(state.zone, state.delays, row):
                 for move in self._moves(state, zone, _TIMER, partial(_fire, timer), row):
                     if not (is_behind and in_time and self._piles_up(state, move)):
                         yield move
@@ -109,16 +114,16 @@ class Model:
 
     def _events_for(self, instance: Instance) -> list[tuple[Step, Event]]:
         snapshot, prefix = instance.snapshot, instance.prefix
-        if snapshot.ledger.status != "active" and not self.shows_ignored:
+        if snapshot.ledger.status != "active" and "ignored" not in self.tracked:
             return []
         configuration = snapshot.configuration
         if (found := self._sends.get((configuration, prefix))) is None:
             compiled, taken = instance.machine.program.compiled, {STOP}.union(*(it.on for it in configuration.states))
-            takes_all = self.shows_ignored or configuration.has_eventless or compiled.forwards or compiled.auto_forwards
+            takes_all = configuration.has_eventless or compiled.forwards or compiled.auto_forwards
             found = [
                 (Step("send", sample, prefix[:-1] or None), event)
                 for sample, event in self.samples.events[instance.machine]
-                if takes_all or not taken.isdisjoint(descriptors(event["type"]))
+                if takes_all or "ignored" in self.tracked or not taken.isdisjoint(descriptors(event["type"]))
             ]
             if len(self._sends) < 10_000:
                 self._sends[configuration, prefix] = found
@@ -150,21 +155,24 @@ class Model:
     def _moves(self, state: State | None, zone: zones.Zone, step: Step, act: Act, firing: int | None) -> list[Move]:
         if not self.reads_clock:
             return [self._move(state, zone, step, each, firing) for each in self._outcomes(state, act, None)]
-        # If a step does the same at its earliest and its latest time, it is taken to do so in between.
         least, most = zones.span(zone)
-        times = dict.fromkeys((least, int(most if most != float("inf") else max(least, _A_CENTURY))))
-        outcomes = {passed: self._outcomes(state, act, self.start.now + passed) for passed in times}
-        early, late = (outcomes[passed] for passed in (least, max(times)))
-        if len(early) == len(late) and all(map(_are_alike, early, late)):
-            return [
-                self._move(state, zone, step, it, firing, other.change) for it, other in zip(early, late, strict=True)
-            ]
-        self.has_fixed_times = True
-        return [
-            replace(self._move(state, zones.at_time(zone, passed), step, each, firing), passed=passed)
-            for passed, found in outcomes.items()
-            for each in found
-        ]
+        most = int(min(most, max(least, self.until or _A_CENTURY)))
+        early = self._outcomes(state, act, self.start.now + least)
+        late = self._outcomes(state, act, self.start.now + most) if most > least else early
+
+        def at(passed: int, outcomes: list[_Outcome]) -> list[Move]:
+            fixed = zones.at_time(zone, passed)
+            return [replace(self._move(state, fixed, step, each, firing), passed=passed) for each in outcomes]
+
+        if len(early) != len(late) or not all(map(_go_the_same_way, early, late)):
+            return at(least, early) + at(most, late)
+        # If a step goes the same way at its earliest and its latest time, it is taken to do so in between.
+        moves = [self._move(state, zone, step, it, firing, other.change) for it, other in zip(early, late, strict=True)]
+        if all(map(_keep_the_same_data, early, late)):
+            return moves
+        # The earliest time stands in the data for all the others, so a counterexample has to be confirmed.
+        self.has_loose_times = True
+        return moves + at(most, late)
 
     def _outcomes(self, state: State | None, act: Act, now: int | None) -> list[_Outcome]:
         def attempt() -> tuple[Change, State | Exception]:
@@ -197,16 +205,23 @@ class Model:
                 timers.append(zones.Timer(None, len(zone) - 1, new.due - self.start.now))
             else:
                 timers.append(zones.Timer(None, 0, new.delay))
+        state.delays = tuple(old.delays[it.kept - 1] if old and it.kept else it.delay > 0 for it in timers)
         state.zone = zones.after(zone, tuple(timers), self.reads_clock)
         return Move(step, state, None, change.ignored, firing, tuple(timers))
 
 
-def _are_alike(early: _Outcome, late: _Outcome) -> bool:
+def _keep_the_same_data(early: _Outcome, late: _Outcome) -> bool:
+    one, other = early.result, late.result
+    return isinstance(one, Exception) or isinstance(other, Exception) or one.key() == other.key()
+
+
+def _go_the_same_way(early: _Outcome, late: _Outcome) -> bool:
     one, other = early.result, late.result
     if isinstance(one, Exception) or isinstance(other, Exception):
         return isinstance(one, Exception) and isinstance(other, Exception)
     ours, theirs = early.change.started, late.change.started
-    if (one.key(), one.timers, early.answers, ours.keys()) != (other.key(), other.timers, late.answers, theirs.keys()):
+    places = [[(each.id, each.snapshot.configuration.active) for each in it.instances] for it in (one, other)]
+    if (places[0], one.timers, early.answers, ours.keys()) != (places[1], other.timers, late.answers, theirs.keys()):
         return False
     return all(timer.delay == theirs[name].delay or timer.due == theirs[name].due for name, timer in ours.items())
 

@@ -4,7 +4,9 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from perdure.analysis.moves import Start
@@ -12,15 +14,15 @@ from perdure.analysis.proof.choices import Guards, Samples, listed
 from perdure.analysis.proof.growth import growth
 from perdure.analysis.proof.model import Model
 from perdure.analysis.proof.replay import kept_calls
-from perdure.analysis.proof.report import Proof, assumptions, failure
-from perdure.analysis.proof.search import Bounds, Search
+from perdure.analysis.proof.report import Proof, failure, happens, reason_of, without_failure
+from perdure.analysis.proof.search import Bounds, Counterexample, Progress, Search
 from perdure.analysis.proof.states import Setting
 from perdure.analysis.proof.world import Condition, Invariant, UntrackedError, invariants_of
 from perdure.analysis.samples import input_or_sample
 from perdure.analysis.tracing import listening_alone
 from perdure.analysis.tree import family
 from perdure.chart import data
-from perdure.chart.durations import instant
+from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.chart.problems import choices
 from perdure.chart.records import AnyEvent
 from perdure.chart.retry import Retry
@@ -34,6 +36,7 @@ from perdure.logs import logger
 DEFAULT_LIMIT = 250_000
 DEFAULT_MEMORY = 1000
 DEFAULT_REPEATS = 2
+_SAMPLED = 500
 
 
 @checks_arguments
@@ -50,6 +53,7 @@ def prove(
     exclude: Iterable[str] = (),
     calls: Iterable[str] | None = None,
     within: Condition | None = None,
+    until: Duration | None = None,
     repeats: int = DEFAULT_REPEATS,
     limit: int = DEFAULT_LIMIT,
     memory: int = DEFAULT_MEMORY,
@@ -73,6 +77,7 @@ def prove(
         exclude: The types of events that never come from outside.
         calls: The functions that `world.calls` lists. The default is all.
         within: Written as an invariant is. A run is followed only while it is true, which bounds a counter.
+        until: For how long a run is followed, if the chart reads the clock. It bounds a loop that stores the time.
         repeats: How many copies of an event may be deferred, or of an effect be queued, before its cause waits.
         limit: The most states to explore.
         memory: The most megabytes that the search may hold.
@@ -98,48 +103,64 @@ def prove(
     if not all(type(each) is int and each > 0 for each in (repeats, limit, memory)):
         raise UsageError("repeats, limit and memory must be whole numbers from 1")
     start = Start(machine, data.check(input_or_sample(machine, input), "input"), instant(now), deps)
-    guards, invariants = Guards(machine), invariants_of(always)
-    events, exclude = listed(events, "events"), listed(exclude, "exclude")
-    samples, names = Samples(guards.machine, events, outputs or {}, exclude), _function_names(machine, calls)
-    policy = Policy(retry or Retry(), runs_ahead=True)
-    model = Model(start, Setting(policy, deps, ()), guards, samples, repeats)
-    bound = None if within is None else Invariant(within)
-    search = Search(model, invariants, bound, keeps_calls=False)
+    guards, invariants, lasts = Guards(machine), invariants_of(always), None if until is None else milliseconds(until)
+    events, exclude = list(map(outside_event, listed(events, "events"))), listed(exclude, "exclude")
+    bounds = Bounds(limit, memory, None if within is None else Invariant(within))
+    names = None if calls is None else listed(calls, "calls")
+    _refuse_misspelt(start, [*invariants, *filter(None, [bounds.within])], names or [])
+    samples = Samples(guards.machine, events, outputs or {}, exclude)
+    model = Model(start, Setting(Policy(retry or Retry(), runs_ahead=True), deps), guards, samples, repeats, lasts)
+    options = {"events": events, "outputs": outputs, "now": start.now, "exclude": exclude, "within": bounds.within}
+    options = {name: value for name, value in options.items() if value}
+    others = {"input": start.input, "deps": deps, "retry": retry, "calls": names, "until": lasts}
+    options |= {name: value for name, value in others.items() if value is not None}
+    options |= {} if repeats == DEFAULT_REPEATS else {"repeats": repeats}
     with listening_alone(), _without_logs():
-        while True:
-            try:
-                found = search.run(Bounds(limit, memory), progress)
-                break
-            except UntrackedError as error:
-                # Most proofs need none of these, and each makes a search larger, so it begins without them.
-                model.reads_clock |= error.args[0] == "clock"
-                model.shows_ignored |= error.args[0] == "ignored"
-                keeps_calls = search.keeps_calls or error.args[0] == "calls"
-                model.setting = Setting(policy, deps, kept_calls(names) if keeps_calls else ())
-                search = Search(model, invariants, bound, keeps_calls)
+        search, found = _search(
+            partial(Search, model, invariants, bounds, partial(happens, model, options)), names, progress
+        )
         if found:
-            shared = {"input": start.input, "now": start.now, "retry": retry}
-            given = {"events": list(map(outside_event, events)), "exclude": exclude, **shared}
-            keywords = [f"{name}={'perdure.' * (name == 'retry')}{value!r}" for name, value in given.items() if value]
-            keywords += [f"{name}={name}" for name, it in (("outputs", outputs), ("deps", deps)) if it]
-            keywords += [f"within={bound.source}"] if bound else []
-            options = {**shared, "calls": names if search.keeps_calls else []}
-            return failure(search, found, options, f"prove({', '.join(['machine', *keywords])})")
+            return failure(search, found, options)
         if search.bound:
-            reason = f"the search met {search.bound}; {growth(search.moves_to(len(search.known) - 1))}"
-            return Proof("incomplete", reason, len(search.known), assumptions(search, names))
+            cause = growth(search.moves_to(len(search.known) - 1), search.frontier(_SAMPLED))
+            return without_failure(search, "incomplete", f"the search met {search.bound}; {cause}", names)
+    if search.unconfirmed:
+        reason = f"the times that the chart stores could not rule out that {reason_of(search.unconfirmed)}"
+        return without_failure(search, "incomplete", reason, names)
     proved = [*(each.name for each in invariants), "no step raises", "nothing is stuck"]
-    return Proof("holds", "; ".join(proved), len(search.known), assumptions(search, names))
+    return without_failure(search, "holds", "; ".join(proved), names)
 
 
-def _function_names(machine: Machine, calls: Iterable[str] | None) -> list[str] | None:
-    if calls is None:
-        return None
-    tables = [each.program.compiled for each in family(machine)]
-    known, names = sorted({name for each in tables for name in (*each.actions, *each.actors)}), listed(calls, "calls")
-    for name in set(names).difference(known):
-        raise UsageError(f"the chart has no action or actor {name!r}; {choices(name, known)}")
-    return names
+def _search(
+    begin: Callable[[], Search], calls: list[str] | None, progress: Progress | None
+) -> tuple[Search, Counterexample | None]:
+    """Begin again whenever the chart or an invariant needs what the search has not kept."""
+    while True:
+        model = (search := begin()).model
+        try:
+            return search, search.run(progress)
+        except UntrackedError as error:
+            model.tracked.add(error.args[0])
+            kept = kept_calls(calls if "calls" in model.tracked else [])
+            model.setting = replace(
+                model.setting, calls=kept, late=kept_calls(None) if "is_idle" in model.tracked else kept
+            )
+
+
+def _refuse_misspelt(start: Start, conditions: list[Invariant], calls: list[str]) -> None:
+    machines = family(start.machine)
+    functions = {name for it in machines for name in (*it.program.compiled.actions, *it.program.compiled.actors)}
+    for name in set(calls) - functions:
+        raise UsageError(f"the chart has no action or actor {name!r}; {choices(name, sorted(functions))}")
+    events = {event for it in machines for state in it.chart.states for event in state.on}
+    known = {"state": start.machine.paths, "states": start.machine.paths, "calls": functions}
+    known |= {} if any("*" in each for each in events) else {"ignored": events}
+    # A field of the context goes before one of the world, and the chart has to name a field to have it.
+    written = start.machine.definition + data.dumps(start.input)
+    for condition in conditions:
+        condition.refuse_misspelt(
+            {name: texts for name, texts in known.items() if name == "states" or f'"{name}"' not in written}
+        )
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 from perdure.analysis.moves import Path, Step
 from perdure.analysis.proof.choices import Guards, listed
 from perdure.analysis.proof.instances import can_be_late, in_order
-from perdure.analysis.proof.world import Condition, World, invariants_of
+from perdure.analysis.proof.world import ALL_TRACKED, Condition, World, invariants_of
 from perdure.analysis.samples import input_or_sample
 from perdure.chart.data import Event
 from perdure.chart.durations import milliseconds
@@ -36,8 +36,10 @@ def kept_calls(names: Iterable[str] | None) -> Container[str]:
 class _HeldSimulator(Simulator):
     """It calls no function, and does nothing that can be late until a step says so."""
 
-    def __init__(self, machine: Machine, input: Any, now: Any, deps: Any, retry: Any, kept: Container[str]) -> None:
-        self._kept, self._calls = kept, list[str]()
+    def __init__(
+        self, machine: Machine, input: Any, now: Any, deps: Any, retry: Any, kept: Container[str], late: Container[str]
+    ) -> None:
+        self._kept, self._late, self._calls = kept, late, list[str]()
         self._ignored: Event | None = None
         self._stragglers: list[tuple[str, str | None]] = []
         # By `id()`, the tasks whose work has been done. They are kept so that no other gets the same.
@@ -45,7 +47,7 @@ class _HeldSimulator(Simulator):
         super().__init__(machine, input, now, deps, retry)
 
     def world(self) -> World:
-        return World(in_order(self._instances.values()), self._calls, self._ignored)
+        return World(in_order(self._instances.values()), self._calls, self._ignored, ALL_TRACKED)
 
     def take(self, step: Step, check: Callable[[], None]) -> None:
         """A step that is not possible is passed over, since the chart may have been mended."""
@@ -131,6 +133,8 @@ class _HeldSimulator(Simulator):
             has_moved = False
             for instance in list(self._instances.values()):
                 while instance.agenda.inbox or instance.snapshot.release:
+                    for arrival in instance.agenda.inbox:
+                        arrival.at = -1  # The steps say when timers fire.
                     due, has_moved = rules.next_transition(instance, self.now), True
                     assert due
                     rules.take_event(instance, due)
@@ -141,7 +145,7 @@ class _HeldSimulator(Simulator):
         return self._snapshot
 
     def _is_held(self, instance: _Instance, task: Task) -> bool:
-        return can_be_late(instance, task, self._instances, self._kept)
+        return can_be_late(instance, task, self._instances, self._late)
 
     def _perform(self, instance: _Instance) -> None:
         turn = rules.next_effect(instance)
@@ -181,6 +185,7 @@ def replay(
     deps: Any = None,
     retry: Retry | None = None,
     calls: Iterable[str] | None = None,
+    holds_actions: bool = False,
     answers: Mapping[str, bool] | None = None,
 ) -> Simulator:
     """Take a counterexample's steps on a simulator, and check invariants after each. `Proof.test` writes this call.
@@ -196,6 +201,7 @@ def replay(
         deps: What functions with a `deps` parameter are given.
         retry: The retry policy, where the chart has none.
         calls: The functions that `world.calls` lists, as for `prove`.
+        holds_actions: Whether every action waits for its `perform` step, and not only those in `calls`.
         answers: What the unbound guards answer at the start. Each step has its own, and the default is true.
 
     Returns:
@@ -213,7 +219,9 @@ def replay(
                 raise AssertionError(f"{fault} after {taken}: {simulator.world()!r}")
 
     guards.answer(answers or {})
-    simulator = _HeldSimulator(guards.machine, input_or_sample(machine, input), now, deps, retry, kept_calls(calls))
+    kept = kept_calls(calls)
+    late = kept_calls(None) if holds_actions else kept
+    simulator = _HeldSimulator(guards.machine, input_or_sample(machine, input), now, deps, retry, kept, late)
     check()
     for step in steps:
         taken.append(str(step))
@@ -235,5 +243,5 @@ class ProofPath(Path):
         return self._steps
 
     def replay(self, invariant: Callable[[Snapshot], object] | None = None) -> Simulator:
-        always = [lambda world: invariant(world.snapshot)] if invariant else []
-        return replay(self._start.machine, self._steps, always=always, deps=self._start.deps, **self._options)
+        always = [lambda world: (answer := invariant(world.snapshot)) is None or answer] if invariant else []
+        return replay(self._start.machine, self._steps, always=always, **self._options)

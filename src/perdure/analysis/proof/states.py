@@ -38,7 +38,7 @@ class TimerRef(NamedTuple):
 class State:
     """The root comes first among `instances`. `timers` are in the order of the zone's rows, from 1."""
 
-    __slots__ = ("calls", "instances", "stragglers", "timers", "zone")
+    __slots__ = ("calls", "delays", "instances", "stragglers", "timers", "zone")
 
     def __init__(self, instances: list[Instance], calls: tuple[str, ...], stragglers: tuple[Straggler, ...]) -> None:
         self.instances, self.calls, self.stragglers = instances, calls, stragglers
@@ -46,6 +46,8 @@ class State:
             TimerRef(it.id, *timer) for it in instances if it.snapshot.ledger.timers for timer in it.timers()
         ]
         self.zone: Zone = ()
+        # Whether each timer was set with a delay.
+        self.delays: tuple[bool, ...] = ()
 
     def key(self) -> str:
         """All that decides the future, apart from the zone."""
@@ -61,6 +63,10 @@ class State:
             (labels[token], places.get(it.id, 0), it.is_stopped) for token, it in parent.agenda.children.items()
         )
 
+    def failed(self) -> set[str]:
+        """The instances that a failure has ended, which nothing handled."""
+        return {each.id for each in self.instances if each.snapshot.ledger.status == "error"}
+
     def backlog(self, with_deferred: bool) -> Counter[tuple[str, str]]:
         """How many there are of each effect that waits for its turn, and of each deferred event."""
         found = Counter[tuple[str, str]]()
@@ -72,11 +78,12 @@ class State:
 
 @dataclass(frozen=True, slots=True)
 class Setting:
-    """`calls` has the names of the functions whose calls are kept."""
+    """`calls` has the names of the functions whose calls are kept, and `late` those of the actions that are steps."""
 
     policy: rules.Policy
     deps: Any
-    calls: Container[str]
+    calls: Container[str] = ()
+    late: Container[str] = ()
 
 
 class Change:
@@ -113,7 +120,7 @@ class Change:
                 raise LoopError(f"the chart does not come to rest in {instance.snapshot.state!r}")
             while instance.agenda.queue or instance.agenda.settling:
                 task = rules.first_unblocked(instance)
-                if task is None or can_be_late(instance, task, self.instances, self.setting.calls):
+                if task is None or can_be_late(instance, task, self.instances, self.setting.late):
                     break
                 self.perform(instance)
         instances = list(self.instances.values())

@@ -1,8 +1,7 @@
 """A counterexample in plain words, as a sequence diagram, and as a test."""
 
 import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from perdure.analysis.diagram.mermaid import escaped
@@ -52,7 +51,7 @@ def scenes(moves: list[Move]) -> list[Scene]:
         before, move = moves[place - 1].state, moves[place]
         assert before
         if is_pause:
-            found.append(Scene(step, f"after {_length(step.value)}", _OUTSIDE, _OUTSIDE))
+            found.append(Scene(step, f"after {length(step.value)}", _OUTSIDE, _OUTSIDE))
             continue
         scene = Scene(step, *_words(step, before, move))
         answers = [f"{name} is {str(answer).lower()}" for name, answer in step.answers.items()]
@@ -63,7 +62,7 @@ def scenes(moves: list[Move]) -> list[Scene]:
     return found
 
 
-def _length(milliseconds: int) -> str:
+def length(milliseconds: int) -> str:
     parts = [f"{count} {_UNITS[unit]}{'s' * (count != 1)}" for unit, count in in_units(milliseconds).items() if count]
     return " ".join(parts) or "no time"
 
@@ -77,7 +76,7 @@ def _words(step: Step, before: State, move: Move) -> tuple[str, str, str]:
     if move.firing:
         timer = before.timers[move.firing - 1]
         owner = name_of(next(each for each in before.instances if each.id == timer.instance))
-        return f"after {_length(step.value)}, {_timer(timer.key)} fires", owner, owner
+        return f"after {length(step.value)}, {_timer(timer.key)} fires", owner, owner
     if step.kind == "send":
         return _arrival(step, by_path[step.actor or ""], move)
     if step.kind == "perform":
@@ -147,32 +146,3 @@ def diagram(story: Sequence[Scene], root: str, ending: str) -> str:
             lines.append(f"Note over {ids[scene.receiver]}: {escaped(one_line(scene.changes))}")
     lines.append(f"Note over p0,p{len(ids) - 1}: {escaped(one_line(ending))}")
     return "\n  ".join(["sequenceDiagram", *lines]) + "\n"
-
-
-def _source(step: Step) -> str:
-    value = repr(step.value)
-    if step.kind == "reject":
-        error = failure_data(step.value)
-        value = f"perdure.Failure({error['message']!r}, {error['type']!r}, {error['data']!r})"
-    actor = f", {step.actor!r}" if step.actor else ""
-    return f"Step({step.kind!r}, {value}{actor}" + (f", answers={dict(step.answers)!r})" if step.answers else ")")
-
-
-def test(story: Sequence[Scene], chart: str, options: Mapping[str, str], last_line: str | None) -> str:
-    """`options` are the source of `replay`'s keywords."""
-
-    def lines() -> Iterator[str]:
-        yield from (
-            "import perdure",
-            f"from perdure.analysis import Step, {'prove, ' if last_line else ''}replay",
-            "",
-            "",
-        )
-        yield f"def test_{re.sub('[^0-9A-Za-z]+', '_', chart).strip('_').lower()}_counterexample():"
-        yield "    steps = ["
-        yield from (f"        {_source(each.step)},  # {one_line(each.words)}" for each in story)
-        yield "    ]"
-        yield f"    replay({', '.join(['machine', 'steps', *(f'{name}={text}' for name, text in options.items())])})"
-        yield from [f"    {last_line}"] if last_line else []
-
-    return "\n".join(lines()) + "\n"

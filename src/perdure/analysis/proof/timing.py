@@ -13,7 +13,7 @@ def _times(moves: list[Move]) -> list[int]:
     bounds: list[tuple[int, int, int]] = []
     for number, move in enumerate(moves):
         times = [(number, 0), *rows, (0, 0)]
-        for later, earlier, most in zones.limits(len(rows), move.firing):
+        for later, earlier, most in zones.limits([delay > 0 for _, delay in rows], move.firing):
             (one, plus), (other, minus) = times[later], times[earlier]
             bounds.append((one, other, most - plus + minus))
         bounds.append((max(number - 1, 0), number, 0))

@@ -2,6 +2,7 @@
 
 from array import array
 from functools import cache
+from typing import Literal
 
 from perdure.analysis.proof.instances import Instance, unnumbered
 from perdure.analysis.proof.states import State
@@ -12,6 +13,7 @@ ROOT = ""
 
 # By actor path, the token of each child that its parent waits for. The root's path is empty.
 Awaited = dict[str, int]
+Cause = Literal["outside", "failure", "own"]
 
 
 def has_end(chart: Chart) -> bool:
@@ -25,7 +27,10 @@ class Waits:
         self.bits = {ROOT: 1}
         self.awaited: list[int] = []
         self.can_end: list[int] = []
+        # The states in which a failure is on its way to a parent. They may well have no way to an end.
+        self._failing: set[int] = set()
         # Each state's incoming edges are a linked list in these arrays, which take 8 bytes an edge.
+        # A failure that nothing handles is not a child's own end, so its edge has the complement of its source.
         self._last_edge, self._next_edge, self.sources = array("i"), array("i"), array("i")
         self._has_end = cache(lambda machine: has_end(machine.chart))
 
@@ -47,27 +52,30 @@ class Waits:
     def mask(self, paths: Awaited | list[str]) -> int:
         return sum(self.bits.setdefault(path, 1 << len(self.bits)) for path in paths)
 
-    def add_state(self, awaited: Awaited) -> None:
+    def add_state(self, awaited: Awaited, has_failed: bool) -> None:
         """Until a state is expanded, all in it is taken to be able to end."""
+        if has_failed and awaited:
+            self._failing.add(len(self.awaited))
         self.awaited.append(mask := self.mask(awaited))
         self.can_end.append(mask)
         self._last_edge.append(-1)
 
-    def add_edge(self, source: int, target: int, before: Awaited, after: Awaited, is_from_outside: bool) -> None:
-        """A child that only an event from outside can stop is still waited for in vain."""
-        if before != after:
+    def add_edge(self, source: int, target: int, before: Awaited, after: Awaited, cause: Cause) -> None:
+        """A child that only an event from outside can stop is still waited for in vain. An incident is no end."""
+        if before != after and cause != "failure":
             ended = self.mask([path for path, token in before.items() if after.get(path) != token])
-            self.can_end[source] |= ended & 1 if is_from_outside else ended
+            self.can_end[source] |= ended & 1 if cause == "outside" else ended
         if source != target:
             self._next_edge.append(self._last_edge[target])
             self._last_edge[target] = len(self.sources)
-            self.sources.append(source)
+            self.sources.append(~source if cause == "failure" else source)
 
-    def _before(self, state: int) -> list[int]:
+    def _before(self, state: int) -> list[tuple[int, int]]:
+        """Each state that leads here, and the mask of those who can end by that way."""
         found, edge = [], self._last_edge[state]
         while edge >= 0:
-            found.append(self.sources[edge])
-            edge = self._next_edge[edge]
+            source, edge = self.sources[edge], self._next_edge[edge]
+            found.append((source, self.awaited[source]) if source >= 0 else (~source, self.awaited[~source] & 1))
         return found
 
     def first_stuck(self) -> tuple[int, list[str]] | None:
@@ -76,13 +84,13 @@ class Waits:
         pending = array("i", (state for state, mask in enumerate(can_end) if mask))
         while pending:
             state = pending.pop()
-            for source in self._before(state):
-                if gained := can_end[state] & awaited[source] & ~can_end[source]:
+            for source, mask in self._before(state):
+                if gained := can_end[state] & mask & ~can_end[source]:
                     can_end[source] |= gained
                     pending.append(source)
-        stuck = [state for state, mask in enumerate(awaited) if mask & ~can_end[state]]
+        stuck = [state for state, mask in enumerate(awaited) if mask & ~can_end[state] and state not in self._failing]
         if not stuck:
             return None
-        passing = {source for state in stuck for source in self._before(state)}
+        passing = {source for state in stuck for source, _ in self._before(state)}
         state = next((each for each in stuck if each not in passing), stuck[0])
         return state, [path for path, bit in self.bits.items() if bit & awaited[state] & ~can_end[state]]

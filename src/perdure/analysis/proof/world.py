@@ -1,14 +1,21 @@
 """What an invariant is given, and how one is checked."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import ast
+import inspect
+from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
+from typing import Any, Literal, get_args
 
 from perdure.analysis.proof.instances import Member, is_over
 from perdure.chart import expressions
 from perdure.chart.data import Event, kind_name
+from perdure.chart.problems import choices
 from perdure.core.calling import failure_data
 from perdure.core.snapshot import Snapshot
 from perdure.errors import UsageError
+
+# Each of these makes a search larger, so it begins without them, and begins again once one is needed.
+Tracked = Literal["clock", "calls", "ignored", "is_idle"]
+ALL_TRACKED = get_args(Tracked)
 
 
 class UntrackedError(BaseException):
@@ -18,8 +25,14 @@ class UntrackedError(BaseException):
 class World:
     """One moment of a run, as an invariant sees it. Treat it as read-only."""
 
-    def __init__(self, instances: Sequence[Member], calls: Sequence[str] | None, ignored: Event | bool | None) -> None:
-        self._instances, self._calls, self._ignored = instances, calls, ignored
+    def __init__(
+        self, instances: Sequence[Member], calls: Sequence[str], ignored: Event | None, tracked: Container[Tracked]
+    ) -> None:
+        self._instances, self._calls, self._ignored, self._tracked = instances, calls, ignored, tracked
+
+    def _need(self, name: Tracked) -> None:
+        if name not in self._tracked:
+            raise UntrackedError(name)
 
     @property
     def snapshot(self) -> Snapshot:
@@ -34,24 +47,23 @@ class World:
     @property
     def calls(self) -> list[str]:
         """The names of the actions and invoked functions whose work may have taken effect so far, in that order."""
-        if self._calls is None:
-            raise UntrackedError("calls")
+        self._need("calls")
         return list(self._calls)
 
     @property
     def ignored(self) -> Event | None:
         """The event that an instance has just ignored, if one has."""
-        if isinstance(self._ignored, bool):
-            raise UntrackedError("ignored")
+        self._need("ignored")
         return self._ignored
 
     @property
     def is_idle(self) -> bool:
         """Whether every effect has happened and no function is running. One that was stopped may still take effect."""
+        self._need("is_idle")
         return not any(each.agenda.queue or each.agenda.actors for each in self._instances)
 
     def __repr__(self) -> str:
-        return f"World(snapshot={self.snapshot!r}, children={self.children!r}, calls={self._calls!r})"
+        return f"World(snapshot={self.snapshot!r}, children={self.children!r}, calls={list(self._calls)!r})"
 
 
 Condition = Callable[[World], object] | str
@@ -89,28 +101,44 @@ class Invariant:
     """A function or an expression. `name` is what a story calls it, and `source` what a pasted test does."""
 
     def __init__(self, given: Condition) -> None:
-        self.given = given
+        self.given, self._gives_answers = given, False
         if isinstance(given, str):
             self.name = self.source = repr(given)
-            self.evaluate = expressions.parse(given, bare_names=True).evaluate
+            self.expression = expressions.parse(given, bare_names=True)
+        elif inspect.iscoroutinefunction(given) or inspect.isgeneratorfunction(given):
+            raise UsageError("an invariant is a plain function, since calling an async one would not run it")
         elif callable(given):
             name = str(getattr(given, "__name__", ""))
             self.name, self.source = (name, name) if name.isidentifier() else ("the invariant", "invariant")
         else:
             raise UsageError(f"an invariant is a function of the world, or an expression, not {kind_name(given)}")
 
+    def refuse_misspelt(self, known: Mapping[str, Collection[str]]) -> None:
+        """A text that the chart does not have would make a comparison always true. `known` has them by field."""
+        for node in ast.walk(self.expression.tree()) if isinstance(self.given, str) else ():
+            parts = list(ast.walk(node)) if isinstance(node, ast.Compare) else []
+            names = {each.id for each in parts if isinstance(each, ast.Name)}
+            if len(names) == 1 and (texts := known.get(names.pop())):
+                for text in (each.value for each in parts if isinstance(each, ast.Constant)):
+                    if isinstance(text, str) and text not in texts and not set(text.split(",")) <= set(texts):
+                        raise UsageError(f"{self.name}: the chart has no {text!r}; {choices(text, sorted(texts))}")
+
     def answer(self, world: World) -> bool:
-        """A function that returns nothing is taken to use `assert`."""
+        """A function that has never returned anything is taken to use `assert`."""
         if not isinstance(self.given, str):
-            return (answer := self.given(world)) is None or bool(answer)
+            answer = self.given(world)
+            self._gives_answers |= answer is not None
+            return bool(answer) or not self._gives_answers
         scope: Any = expressions.Scope()
         scope.context, scope.event, scope.input = world.snapshot.context, _Fields(world), world.snapshot.ledger.input
-        return bool(self.evaluate(scope))
+        return bool(self.expression.evaluate(scope))
 
     def fault(self, world: World) -> str | None:
         try:
             return None if self.answer(world) else f"{self.name} is false"
         except Exception as error:
+            if isinstance(self.given, str):
+                raise UsageError(f"{self.name} cannot be evaluated in {world.snapshot.state!r}: {error}") from error
             failure = failure_data(error)
             return f"{self.name} raises {failure['type']}: {failure['message']}".removesuffix(": ")
 

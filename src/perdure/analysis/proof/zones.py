@@ -36,17 +36,21 @@ def _bounded(zone: Zone, later: int, earlier: int, most: float) -> Zone | None:
     return tuple(tuple(min(old, row[later] + most + more) for old, more in zip(row, rest, strict=True)) for row in zone)
 
 
-def limits(timers: int, firing: int | None) -> list[tuple[int, int, int]]:
-    """When a step can be taken: as the timer `firing` is due, or else before any is. An earlier timer wins a tie."""
-    found = [(0, timer, 0 if firing and timer >= firing else -1) for timer in range(1, timers + 1)]
+def limits(delays: Sequence[bool], firing: int | None) -> list[tuple[int, int, int]]:
+    """When a step can be taken: as the timer `firing` is due, or else before any is. An earlier timer wins a tie.
+
+    `delays` says of each timer whether it has one. An event that was queued already goes before one that has none.
+    """
+    may_tie = [row >= firing if firing else not has_delay for row, has_delay in enumerate(delays, 1)]
+    found = [(0, row, 0 if ties else -1) for row, ties in enumerate(may_tie, 1)]
     return [*found, (firing, 0, 0)] if firing else found
 
 
 @lru_cache(_CACHED)
-def moment(zone: Zone, timers: int, firing: int | None) -> Zone | None:
+def moment(zone: Zone, delays: tuple[bool, ...], firing: int | None) -> Zone | None:
     """The timings at which a step can be taken, if there are any."""
     found: Zone | None = zone
-    for later, earlier, most in limits(timers, firing):
+    for later, earlier, most in limits(delays, firing):
         found = found and _bounded(found, later, earlier, most)
     return found
 

@@ -33,6 +33,7 @@ _POSITIVE = click.IntRange(1)
 @click.option("--now", metavar="TIME", callback=checked(instant), help="When it starts. By default 1970-01-01.")
 @click.option("--call", "calls", metavar="NAME", multiple=True, help="List only these functions in calls.")
 @click.option("--within", metavar="EXPRESSION", help="Follow a run only while this is true.")
+@click.option("--until", metavar="DURATION", help="Follow a run only for so long, if the chart reads the clock.")
 @click.option("--repeats", type=_POSITIVE, default=DEFAULT_REPEATS, show_default=True, help="Copies that may wait.")
 @click.option("--limit", type=_POSITIVE, default=DEFAULT_LIMIT, show_default=True, help="States to explore.")
 @click.option("--memory", type=_POSITIVE, default=DEFAULT_MEMORY, show_default=True, help="Megabytes to use.")
@@ -83,7 +84,7 @@ def _results(outputs: Any, failures: tuple[str, ...]) -> dict[str, list[Any]]:
 
 def _report(proof: Proof, machine: Machine, svg: Path | None) -> None:
     if wants_json():
-        fields = ("verdict", "reason", "states", "assumptions", "story", "diagram", "test")
+        fields = ("verdict", "reason", "states", "assumptions", "unreached", "story", "diagram", "test")
         steps = [str(step) for step in proof.path.steps] if proof.path else None
         output.as_json({**{name: getattr(proof, name) for name in fields}, "steps": steps})
     else:

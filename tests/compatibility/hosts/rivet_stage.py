@@ -186,7 +186,8 @@ class Stage(rivet.Client):
 
     def leap(self):
         dues = [due for actor in self.actors.values() if (due := actor.answer["due"]) is not None and due > self.now]
-        if soon := [due for due in dues if due <= self.now + A_WHILE]:
+        # A retry's delay counts from the end of its attempt, which is a little after this clock's time.
+        if soon := [due for due in dues if due < self.now + 2 * A_WHILE]:
             self.now = min(soon)
         return bool(soon)
 

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import contextmanager
 
 import perdure
+from perdure.hosts.inngest.relay.ids import GATES
 from perdure.hosts.turns.wire import key_of
 from perdure.testing import VirtualClock
 from tests.hosts.differential.virtual_loop import VirtualLoop
@@ -128,7 +129,7 @@ class Relays(Driver):
     def is_idle(self):
         with self.host.server.lock:
             runs, attempts, relays = (self.host.runs(name, status="running") for name in ("run", "attempt", "relay"))
-            are_started = all(run.sleep for run in self.host.runs("claim", status="running"))
+            are_started = all(run.sleep for gate in GATES for run in self.host.runs(gate, status="running"))
             return (
                 are_started
                 and all(run.wait for run in runs)

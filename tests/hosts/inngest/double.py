@@ -66,6 +66,7 @@ class Run:
     output: object = None
     error: dict | None = None
     size: int = 0
+    slept: float = 0
     # Whether the run has begun. A cancellation that comes before that is lost.
     has_begun: bool = False
     sleep: object = None
@@ -127,6 +128,8 @@ class Server:
         self.functions = []
         asyncio.run_coroutine_threadsafe(drain(), self.loop).result(30)
         self.functions, self.runs, self.events, self.tasks, self.started = [], [], [], [], {}
+        # The smallest plan allows 30 days.
+        self.longest_run = float("inf")
         # Time passes `speed` times as fast as it really does, and `advance` makes it jump.
         self.speed, self.began, self.skipped, self.sleeps = 1, time.time(), 0, {}
         # The ids of steps whose next response is lost, as when the application dies after doing the work.
@@ -166,13 +169,16 @@ class Server:
             timer = self.loop.call_later(seconds, _resolve, future, None)
             future.add_done_callback(lambda _: timer.cancel())
 
-    async def _sleep(self, future, seconds):
+    async def _sleep(self, run, future, seconds):
+        if run.slept + seconds > self.longest_run:
+            raise ServerLimitError("the run is too long")
         sleeps = self.sleeps
         sleeps[future] = end = self.now() + seconds
         self._wake_at(future, end)
         try:
             return await future
         finally:
+            run.slept += min(seconds, self.now() - end + seconds)
             del sleeps[future]
 
     def receive(self, event):
@@ -213,12 +219,12 @@ class Server:
             self.end_wait(run)
             if run.sleep:
                 self.loop.call_soon_threadsafe(_resolve, run.sleep, None)
-            self._notify(run, {"error": "function cancelled", "name": "Error"})
+            self._notify(run, None)
 
     def _notify(self, run, error):
         name, data = f"inngest/function.{run.status}", {"function_id": run.function.id, "run_id": run.id}
         if any(trigger.event == name for function in self.functions for trigger in function.triggers):
-            self.receive({"name": name, "data": {**data, "error": error, "event": run.event}})
+            self.receive({"name": name, "data": {**data, **({"error": error} if error else {}), "event": run.event}})
 
     def end_wait(self, run, event=None):
         """Without an event, the wait times out."""
@@ -289,14 +295,14 @@ class Server:
                 return {"error": {key: step["error"][key] for key in ("name", "message", "stack")}}
             case "Sleep":
                 run.sleep = self.loop.create_future()
-                return await self._sleep(run.sleep, datetime.fromisoformat(step["name"]).timestamp() - time.time())
+                return await self._sleep(run, run.sleep, datetime.fromisoformat(step["name"]).timestamp() - time.time())
             case "WaitForEvent":
                 timeout = step["opts"]["timeout"]
                 if (seconds := int(timeout[:-1]) * SECONDS[timeout[-1]]) > 366 * DAY:
                     raise ServerLimitError("the wait is too long")
                 run.wait = (step, future := self.loop.create_future())
                 try:
-                    return await self._sleep(future, seconds)
+                    return await self._sleep(run, future, seconds)
                 finally:
                     run.wait = None
         raise NotImplementedError(step["op"])

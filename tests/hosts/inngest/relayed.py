@@ -7,6 +7,7 @@ from unittest.mock import patch
 import perdure
 from perdure.hosts.inngest import RelayHost
 from perdure.hosts.inngest.relay.state import Position
+from tests.hosts.inngest.double import DAY
 from tests.waiting import until
 
 
@@ -64,11 +65,11 @@ class Relayed:
 
 @contextmanager
 def relayed(server, machines, clock=None, **options):
-    server.speed = 20
+    server.speed, server.longest_run = 20, 30 * DAY
     now = clock.now if clock else lambda: int(server.now() * 1000)
     try:
         with patch("perdure.hosts.inngest.relay.wire.now", now):
             yield Relayed(server, machines, **options)
-            assert not [run.error for run in server.runs if run.error and run.error["name"] != "NonRetriableError"]
+            assert not [run.error for run in server.runs if run.error]
     finally:
         server.reset()

@@ -43,6 +43,10 @@ def numbered(host, id, numbers, last):
     return [*events, host.host.message(id, "GO", sequence_id=last)]
 
 
+def gates(host):
+    return [run for name in ("start", "claim") for run in host.runs(name, status="running")]
+
+
 def wait_for_rest(host, id):
     until(lambda: not host.runs("relay", status="running") and any(run.wait for run in host.runs("run", id)))
 
@@ -138,7 +142,7 @@ def test_a_relay_that_gives_up_is_reported_with_its_event(open_host, monkeypatch
     monkeypatch.setattr("perdure.hosts.inngest.relay.relays.TRIES", 2)
     with open_host([COUNTER]) as host:
         host.post(host.host.message("nobody", {"type": "ADD", "n": 10**30}, "e1"))
-        until(lambda: host.runs("relay", status="failed"))
+        until(lambda: host.runs("relay", status="completed"))
         [letter] = host.events("dead-letter", "nobody")
     assert (json.loads(letter["event_json"]), letter["event_id"]) == ({"type": "ADD", "n": 10**30}, "e1")
     assert "for instance 'nobody' is a dead letter" in caplog.text
@@ -195,13 +199,18 @@ def test_an_id_is_taken_until_a_day_after_its_instance_has_ended(open_host):
     with open_host([COUNTER]) as host:
         host.start("subject", "a", {"seen": [1]})
         wait_for_rest(host, "a")
-        host.server.advance(3 * DAY)
-        host.start("subject", "a", {"seen": [2]})
+        for _ in range(14):
+            steps = sum(len(run.steps) for run in host.runs("run"))
+            host.server.advance(6 * DAY)
+            until(lambda: sum(len(run.steps) for run in host.runs("run")) > steps + 1)  # noqa: B023
+            wait_for_rest(host, "a")
+            host.start("subject", "a", {"seen": [2]})
+            until(lambda: all(run.sleep and not run.sleep.done() for run in gates(host)))
         host.send("a", "GO")
-        assert (host.result("a"), len(host.runs("claim"))) == ([1], 1)
+        assert host.result("a") == [1] and len({run.event["data"]["execution"] for run in host.runs("run")}) == 1
         until(lambda: any(run.wait for run in host.runs("close")))
         host.server.advance(DAY + 1)
-        until(lambda: host.runs("claim", status="cancelled"))
+        until(lambda: host.events("released") and not gates(host))
         host.start("subject", "a", {"seen": [3]})
         host.send("a", "GO")
         assert until(lambda: host.events("ended")[1:])[0]["output_json"] == "[3]"
@@ -216,7 +225,7 @@ def test_a_step_whose_answer_is_lost_sends_and_starts_nothing_twice(open_host):
     actors = {"child": child, "call": lambda effect: keys.append(effect.idempotency_key)}
     with open_host([perdure.load(chart(**states), actors=actors)]) as host:
         steps = [f"{kind}:{n}" for kind in ("turn", "announce") for n in range(9)]
-        host.server.crashes = ["start", "report", *steps] * 2
+        host.server.crashes = ["pass", "pass", "report", *steps] * 2
         host.start("subject", "a")
         assert host.result("a") == [1]
         assert len(keys) == 1 and len(host.runs("run")) == 2
@@ -246,7 +255,7 @@ def test_a_run_that_inngest_ends_is_not_waited_for(open_host, src, function):
         host.start("subject", "a")
         [run] = until(lambda: host.runs(function, "a:it:1" if src == "child" else "a"))
         host.server.cancel(run)
-        with pytest.raises(perdure.Failure, match="function cancelled"):
+        with pytest.raises(perdure.Failure, match="it was cancelled"):
             host.result("a")
         release.set()
 
@@ -301,3 +310,63 @@ def test_the_example(server, monkeypatch, capsys):
     until(lambda: any(run.function.id == "expenses-tell" and run.status == "completed" for run in server.runs))
     paying, ended = capsys.readouterr().out.splitlines()
     assert paying.startswith("Paying 4200") and ended == """Claim 'c-1' has ended with {"paid":4200}"""
+
+
+def test_an_instance_that_always_has_work_can_still_be_stopped(open_host):
+    again = {"type": "@perdure.send", "to": {"instance": "a"}, "event": "NEXT"}
+    with open_host(
+        [perdure.load(chart(busy={"entry": again, "on": {"NEXT": {"target": "busy", "reenter": True}}}))]
+    ) as host:
+        host.start("subject", "a")
+        host.cancel("a")
+        with pytest.raises(perdure.InstanceCancelledError):
+            host.result("a")
+
+
+def test_an_event_from_long_before_the_start_beats_the_first_timer(open_host, monkeypatch):
+    monkeypatch.setattr("perdure.hosts.inngest.relay.relays._EVEN_TRIES", 0)
+    monkeypatch.setattr("perdure.hosts.inngest.relay.relays._pause", lambda tries: 3_600_000 if first else 1000)
+    first = [True]
+    with open_host([perdure.load(chart(idle={"after": {"10m": "got"}, "on": {"GO": "got"}}))]) as host:
+        host.post(host.host.message("a", "GO"))
+        until(lambda: host.runs("relay")[0].wait)
+        first.clear()
+        host.start("subject", "a")
+        assert host.result("a") == {"type": "GO"}
+
+
+def test_a_relay_that_inngest_gives_up_is_followed_by_another_and_then_reported(open_host):
+    def lose(run):
+        until(lambda: run.sleep)
+        host.server.cancel(run)
+        data = {"function_id": run.function.id, "run_id": run.id, "event": run.event, "error": {"message": "down"}}
+        host.server.receive({"name": "inngest/function.failed", "data": data})
+
+    with open_host([COUNTER]) as host:
+        host.post(host.host.message("a", "GO"))
+        lose(host.runs("relay")[0])
+        lose(until(lambda: host.runs("relay")[1:])[0])
+        assert until(lambda: host.events("dead-letter"))[0]["reason"].endswith(": down")
+
+
+def test_a_retry_waits_from_the_end_of_its_attempt(open_host, server):
+    times = []
+
+    def slow(effect):
+        if effect.attempt == 1:
+            server.advance(400)
+        times.append(server.now())
+        if effect.attempt == 1:
+            raise perdure.Failure("later", retry_after="10s")
+
+    with open_host([perdure.load(chart(go={"entry": "slow", "always": "end"}), actions={"slow": slow})]) as host:
+        host.start("subject", "a")
+        host.result("a")
+    assert times[1] - times[0] > 9.9
+
+
+def test_a_relatives_message_follows_one_that_is_no_longer_among_those_seen(monkeypatch):
+    monkeypatch.setattr("perdure.hosts.inngest.relay.mailbox.MAX_SEEN", 1)
+    messages = [Message("a", "first", "{}", 1, sender="b"), Message("a", "other", "{}", 2)]
+    mailbox, messages = Mailbox(), [*messages, Message("a", "second", "{}", 3, sender="b", follows="first")]
+    assert all(mailbox.accept(each, ["inbox"]) for each in messages) and mailbox.ready == messages

@@ -1,5 +1,6 @@
 """The two calls that the actor makes, apart from how they travel. Nothing of an instance stays here between them."""
 
+import asyncio
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -56,7 +57,7 @@ class Adapter:
             if saved.chart not in self._workflows:
                 raise UsageError(f"instance {saved.id!r} needs a function for {saved.chart!r} in workflows")
             return await take_turn(self._workflows[saved.chart], saved, body, message["at"] if message else 0, now)
-        turn = Turn(decode(saved, self._setting), now, missing)
+        turn = Turn(decode(saved, self._setting), now, missing, asyncio.get_running_loop().time)
         if message:
             turn.take(body, message["at"])
         return await turn.proceed()

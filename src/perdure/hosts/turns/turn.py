@@ -5,6 +5,7 @@ arguments, and no effect runs for a transition that could still be lost. `durabl
 """
 
 from collections import deque
+from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 
@@ -26,10 +27,13 @@ from perdure.logs import logger, one_line
 
 
 class Turn:
-    """`receiver_is_missing` says that this repeats a turn whose message could not be delivered."""
+    """`receiver_is_missing` says that this repeats a turn whose message could not be delivered.
 
-    def __init__(self, state: State, now: int, receiver_is_missing: bool) -> None:
-        self.state = state
+    `clock` gives seconds from any origin, by which an attempt is timed.
+    """
+
+    def __init__(self, state: State, now: int, receiver_is_missing: bool, clock: Callable[[], float]) -> None:
+        self.state, self.clock = state, clock
         self.now = state.now = max(now, state.now)
         self.receiver_is_missing = receiver_is_missing
         # What the host has to post or emit before it saves the state, and the id of the post's receiver.
@@ -162,11 +166,13 @@ class Turn:
             self._cancel(task)
         elif order == "attempt":
             rules.attempt_began(task)
+            began = self.clock()
             try:
                 outcome = await self._attempt(task)
             except DataError as too_large:
                 outcome = AttemptOutcome.of_error(too_large, is_retryable=False)
-            if rules.attempt_ended(state, task, outcome, self.now) == "failed_for_good" and task.error:
+            ended = self.now + round((self.clock() - began) * 1000)
+            if rules.attempt_ended(state, task, outcome, ended) == "failed_for_good" and task.error:
                 # If an error was too large to report, that error is reported in short.
                 ending = rules.ending_of(state) if isinstance(task.effect, Command) else None
                 self._fail((ending and ending.error) or task.error)

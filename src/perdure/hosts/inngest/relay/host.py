@@ -19,7 +19,7 @@ from perdure.core.operations import name_of
 from perdure.durable.ids import digest
 from perdure.durable.rules import Policy
 from perdure.errors import DataError, UsageError
-from perdure.hosts.inngest.relay import relays, wire
+from perdure.hosts.inngest.relay import ids, relays, wire
 from perdure.hosts.inngest.relay.losses import news_of_loss, result_message
 from perdure.hosts.inngest.relay.run import Run
 from perdure.hosts.inngest.relay.state import Carried
@@ -136,8 +136,11 @@ class RelayHost:
 def _functions(worker: Worker) -> list[inngest.Function[Any]]:
     events = worker.events
 
+    async def start(ctx: inngest.Context) -> None:
+        await ids.gate(ctx.step, ctx.event, events)
+
     async def claim(ctx: inngest.Context) -> None:
-        await relays.claim(ctx.step, ctx.event, events)
+        await ids.gate(ctx.step, ctx.event, events)
 
     async def run(ctx: inngest.Context) -> str:
         return await Run(ctx.step, ctx.event, worker).run()
@@ -151,10 +154,11 @@ def _functions(worker: Worker) -> list[inngest.Function[Any]]:
         await relays.relay(ctx.step, ctx.event, events)
 
     async def close(ctx: inngest.Context) -> None:
-        await relays.close(ctx.step, ctx.event, events)
+        await ids.close(ctx.step, ctx.event, events, worker.client)
 
     async def lost(ctx: inngest.Context) -> None:
-        await ctx.step.send_event("report", news_of_loss(dict(ctx.event.data), events))
+        if news := news_of_loss(dict(ctx.event.data), events):
+            await ctx.step.send_event("report", news)
 
     def define(handler: Handler, trigger: Any, **options: Any) -> inngest.Function[Any]:
         id = f"{events.name}-{handler.__name__}"
@@ -166,18 +170,18 @@ def _functions(worker: Worker) -> list[inngest.Function[Any]]:
     def until(kind: str, condition: str = _SAME_INSTANCE) -> inngest.Cancel:
         return inngest.Cancel(event=events.named(kind), if_exp=condition)
 
-    awaited = [define(run, on("run")), define(attempt, on("attempt"))]
-    losses = [
-        inngest.TriggerEvent(event=f"inngest/function.{end}", expression=f'event.data.function_id == "{each.id}"')
-        for each in awaited
-        for end in ("failed", "cancelled")
-    ]
+    def after(end: str, function: inngest.Function[Any]) -> inngest.TriggerEvent:
+        is_its = f'event.data.function_id == "{function.id}"'
+        return inngest.TriggerEvent(event=f"inngest/function.{end}", expression=is_its)
+
+    gate = {"cancel": [until("released")], "singleton": inngest.Singleton(key="event.data.key", mode="skip")}
     acknowledged = until("ack", f"{_SAME_INSTANCE} && async.data.id == event.data.id")
-    only_one = {"idempotency": "event.data.key", "singleton": inngest.Singleton(key="event.data.key", mode="skip")}
-    return [
-        define(claim, on("start"), cancel=[until("released")], **only_one),
-        *awaited,
+    working = [define(run, on("run")), define(attempt, on("attempt"))]
+    # It is usual for these to be cancelled.
+    passing = [
+        define(start, on("start"), idempotency="event.data.once", **gate),
+        define(claim, on("claim"), **gate),
         define(relay, on("message"), cancel=[acknowledged, until("closed")]),
-        define(close, on("closed")),
-        define(lost, losses),
     ]
+    losses = [*(after("failed", it) for it in (*working, *passing)), *(after("cancelled", it) for it in working)]
+    return [*working, *passing, define(close, on("closed")), define(lost, losses)]

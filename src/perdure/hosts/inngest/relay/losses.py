@@ -9,6 +9,7 @@ from perdure.durable.attempts import AttemptOutcome
 from perdure.durable.ids import digest
 from perdure.errors import Failure
 from perdure.hosts.inngest.relay import wire
+from perdure.hosts.inngest.relay.ids import GATES
 from perdure.hosts.inngest.relay.state import Carried
 from perdure.hosts.inngest.relay.wire import LIMITS, Events, Message
 from perdure.hosts.inngest.relay.worker import ending
@@ -24,8 +25,16 @@ def result_message(attempt: Data, text: str) -> Message:
 
 def news_of_loss(notice: Data, events: Events) -> list[inngest.Event]:
     """`notice` is the data of Inngest's own event about the run."""
-    trigger, cause = inngest.Event.model_validate(notice["event"]), notice["error"]
-    reason = f"Inngest ended run {notice['run_id']}: {cause.get('message') or cause.get('error')}"
+    trigger, cause = inngest.Event.model_validate(notice["event"]), notice.get("error") or {}
+    reason = f"Inngest ended run {notice['run_id']}: {cause.get('message') or 'it was cancelled'}"
+    if trigger.name == events.named("message"):
+        # A relay fails only in a long outage. A second one is likely to outlast that.
+        again = inngest.Event(name=trigger.name, data={**trigger.data, "is_second": True})
+        return [events.undelivered(Message.read(trigger), reason) if "is_second" in trigger.data else again]
+    if trigger.name in map(events.named, GATES):
+        id, start = str(trigger.data["actorId"]), {"type": "xstate.init"}
+        is_start = "position" in trigger.data
+        return [events.dead_letter(id, start, f"the start may be lost; {reason}", notice["run_id"])] * is_start
     if trigger.name == events.named("attempt"):
         token, number = str(trigger.data["job"]).split(":")
         text = encode_outcome(token, int(number), AttemptOutcome.unfit(Failure(reason, "RunLostError")), LIMITS)
@@ -37,4 +46,4 @@ def news_of_loss(notice: Data, events: Events) -> list[inngest.Event]:
         text = dumps({"child": str(parent["token"]), "event": error_event(parent["actor"], parent["token"], error)})
         report = Message(parent["id"], digest(f"{saved.execution}:lost"), text, wire.now(), "results", sender=saved.id)
         news.append(events.relay(report))
-    return [*news, events.about(saved.id, "closed", once=saved.execution)]
+    return [*news, events.about(saved.id, "closed", {"at": wire.now()}, saved.execution)]

@@ -20,9 +20,9 @@ GAP_TIMEOUT = 2 * DAY
 
 
 class Posted(NamedTuple):
-    """A message that this instance has sent."""
+    """A message between this instance and another."""
 
-    to: str
+    other: str
     id: str
     sent: int
 
@@ -43,19 +43,21 @@ class Mailbox:
     ready: list[Message] = field(default_factory=list)
     # By receiver, this instance's last message while that may still be on its way.
     posted: dict[str, Posted] = field(default_factory=dict)
+    # By sender, its last message here while another may follow it. `seen` can forget that one sooner.
+    received: dict[str, Posted] = field(default_factory=dict)
     # What has to be reported as dead letters. It is empty between two turns.
     rejected: list[Rejected] = field(default_factory=list)
 
     def to_json(self) -> Data:
         waiting = {"early": [asdict(each) for each in self.early], "ready": [asdict(each) for each in self.ready]}
-        posted = [list(each) for each in self.posted.values()]
-        return {"seen": list(self.seen), "sequences": self.sequences, **waiting, "posted": posted}
+        last = {"posted": list(map(list, self.posted.values())), "received": list(map(list, self.received.values()))}
+        return {"seen": list(self.seen), "sequences": self.sequences, **waiting, **last}
 
     @staticmethod
     def from_json(saved: Data) -> "Mailbox":
         early, ready = ([Message(**each) for each in saved[name]] for name in ("early", "ready"))
-        posted = {each[0]: Posted(*each) for each in saved["posted"]}
-        return Mailbox(dict.fromkeys(saved["seen"]), saved["sequences"], early, ready, posted)
+        posted, received = ({each[0]: Posted(*each) for each in saved[name]} for name in ("posted", "received"))
+        return Mailbox(dict.fromkeys(saved["seen"]), saved["sequences"], early, ready, posted, received)
 
     def accept(self, message: Message, queues: Collection[str]) -> bool:
         """Take a delivery, and say whether its relay may stop. `queues` are those that the instance now reads."""
@@ -87,7 +89,10 @@ class Mailbox:
         for message in [each for each in self.early if each.sent + GAP_TIMEOUT <= now]:
             self.early.remove(message)
             self.rejected.append(Rejected(message, f"event {self.sequences[message.source]} has not come before it"))
-        self.posted = {to: last for to, last in self.posted.items() if last.sent + GAP_TIMEOUT > now}
+        self.posted, self.received = (
+            {other: last for other, last in each.items() if last.sent + lasts > now}
+            for each, lasts in ((self.posted, GAP_TIMEOUT), (self.received, 2 * GAP_TIMEOUT))
+        )
 
     def _is_copy(self, message: Message) -> bool:
         if message.id in self.seen or any(each.id == message.id for each in self.early):
@@ -101,7 +106,12 @@ class Mailbox:
     def _has_turn(self, message: Message, now: int) -> bool:
         if message.sequence_id is not None:
             return message.sequence_id == self.sequences[message.source]
-        return message.follows is None or message.follows in self.seen or message.sent + GAP_TIMEOUT <= now
+        last = self.received.get(message.sender or "")
+        return (
+            message.follows in (None, last and last.id)
+            or message.follows in self.seen
+            or message.sent + GAP_TIMEOUT <= now
+        )
 
     def _release(self, now: int) -> None:
         while released := [each for each in self.early if self._has_turn(each, now)]:
@@ -110,6 +120,10 @@ class Mailbox:
             self.ready.append(message)
             if message.sequence_id is not None:
                 self.sequences[message.source] += 1
+            if message.sender is not None and message.queue == "inbox":
+                self.received[message.sender] = Posted(message.sender, message.id, message.sent)
+            elif message.sender != message.to:
+                self.received.pop(message.sender or "", None)  # A child's report is its last message.
             self.seen[message.id] = None
             if len(self.seen) > MAX_SEEN:
                 del self.seen[next(iter(self.seen))]

@@ -1,22 +1,20 @@
-"""The functions that stand between senders and instances. Like `run`, they are replayed."""
+"""The relay, which repeats one message until its instance has it. Like `run`, it is replayed."""
 
 import random
 
 import inngest
 
-from perdure.hosts.inngest.relay.wire import DAY, LONGEST_WAIT, Events, Message
+from perdure.hosts.inngest.relay.wire import Events, Message
+from perdure.hosts.turns.wire import key_of
 from perdure.logs import logger
 
-# The pauses are 1 to 3 s at first, and then each is a tenth longer. These tries take about a day.
-TRIES = 98
+# The pauses are 1 to 3 s at first, and then each is a tenth longer. These tries take a day at least, and less than two.
+TRIES = 102
 _EVEN_TRIES = 10
-_MAX_LATE_MESSAGES = 400
-# Inngest forgets after a year that a run is to be cancelled.
-_CLAIM_SLEEPS = 60
 
 
-def _pause(number: int) -> int:
-    return int(random.uniform(1000, 3000) * 1.1 ** max(0, number - _EVEN_TRIES))
+def _pause(tries: int) -> int:
+    return int(random.uniform(1000, 3000) * 1.1 ** max(0, tries - _EVEN_TRIES))
 
 
 def longest_pause(waited: int) -> int:
@@ -25,29 +23,24 @@ def longest_pause(waited: int) -> int:
 
 
 async def relay(step: inngest.Step, event: inngest.Event, events: Events) -> None:
-    """Repeat a message. Its acknowledgement, or the end of its instance, cancels this run."""
-    for number in range(TRIES):
+    """The message's acknowledgement, or the end of its instance, cancels this run."""
+    message, tries, has_begun = Message.read(event), 0, False
+    mine = f'async.data.key == "{key_of(message.to)}"'
+    for number in range(2 * TRIES):
         await step.send_event(f"send:{number}", inngest.Event(name=events.named("deliver"), data=event.data))
-        await step.sleep(f"pause:{number}", _pause(number))
-    message, reason = Message.read(event), "no instance with this id has taken it in a day"
-    await step.send_event("give up", events.undelivered(message, reason))
-    logger.error("A message for instance %r is a dead letter: %s", message.to, reason)
-    raise inngest.NonRetriableError(reason)
-
-
-async def claim(step: inngest.Step, event: inngest.Event, events: Events) -> None:
-    """Start an instance's first run, and stay until its id is released. Inngest skips other starts meanwhile."""
-    first = events.about(str(event.data["actorId"]), "run", dict(event.data), f"{event.data['execution']}:0")
-    await step.send_event("start", first)
-    for number in range(_CLAIM_SLEEPS):
-        await step.sleep(f"hold:{number}", LONGEST_WAIT)
-
-
-async def close(step: inngest.Step, event: inngest.Event, events: Events) -> None:
-    """Answer for an instance that has ended, so that the relays of late messages end too. Then release its id."""
-    id = str(event.data["actorId"])
-    for number in range(_MAX_LATE_MESSAGES):
-        if (message := await events.next_delivery(step, f"wait:{number}", id, DAY)) is None:
+        if (tries := tries + 1) == TRIES:
             break
-        await step.send_event(f"ack:{number}", events.ack(message))
-    await step.send_event("release", events.about(id, "released"))
+        if has_begun or tries <= _EVEN_TRIES:
+            await step.sleep(f"pause:{number}", _pause(tries))
+            continue
+        # The instance may not have started yet. Its start ends a long pause, or its first timer could come sooner.
+        timeout = _pause(tries) // 1000 * 1000
+        if await step.wait_for_event(f"pause:{number}", event=events.named("begun"), if_exp=mine, timeout=timeout):
+            tries, has_begun = 0, True
+    await step.sleep("last", longest_pause(0))
+    await step.run("log", _log, message.to)
+    await step.send_event("give up", events.undelivered(message, "no instance with this id has taken it in a day"))
+
+
+async def _log(instance_id: str) -> None:
+    logger.error("A message for instance %r is a dead letter, since its relay has given up", instance_id)

@@ -21,23 +21,28 @@ from perdure.hosts.turns.state import Data
 MAX_TURNS = 100
 MAX_BYTES = 2_000_000
 MAX_AGE = 20 * DAY
+# An instance that always has something to do listens for a moment after this many turns.
+_BUSY_TURNS, _MOMENT = 25, 3000
+_QUEUES = ("inbox", "results")
 
 
 class Run:
     def __init__(self, step: inngest.Step, event: inngest.Event, worker: Worker) -> None:
         self.step, self.worker = step, worker
         self.instance = Carried.read(event)
-        self.size = 0
+        self.size = self.busy_turns = 0
 
     async def run(self) -> str:
         """Make turns until the instance is closed, or has to carry on in a new run. The result says which."""
-        instance, began = self.instance, 0
+        instance, began, had_ended = self.instance, 0, self.instance.position.has_ended
         for number in range(MAX_TURNS):
             await self._turn(number)
             if instance.position.is_closed:
                 return "closed"
             began = began or instance.position.now
-            if self.size > MAX_BYTES or instance.position.now - began > MAX_AGE:
+            # If a run is lost, only its first event can say whether its instance had ended.
+            has_just_ended = instance.position.has_ended and not had_ended
+            if has_just_ended or self.size > MAX_BYTES or instance.position.now - began > MAX_AGE:
                 break
         instance.run += 1
         await self.step.send_event("carry on", instance.as_event(self.worker.events, "run"))
@@ -45,9 +50,11 @@ class Run:
 
     async def _turn(self, number: int) -> None:
         instance, mailbox, before = self.instance, self.instance.mailbox, self.instance.position
-        is_idle = before.wake_at != 0 and not mailbox.first_in(before.open_queues)
+        self.busy_turns = self.busy_turns + 1 if before.wake_at == 0 else 0
+        pauses = self.busy_turns > 0 and self.busy_turns % _BUSY_TURNS == 0
+        is_idle = not (mailbox.ready if pauses else before.wake_at == 0 or mailbox.first_in(before.open_queues))
         accepted = await self._wait(number) if is_idle else None
-        message = mailbox.first_in(before.queues)
+        message = mailbox.first_in(_QUEUES if pauses else before.queues)
 
         async def turn() -> Data:
             return asdict(await self.worker.turn(instance, accepted, message, is_idle))
@@ -70,7 +77,8 @@ class Run:
         """The message to acknowledge. It is safe with Inngest from here on, as the output of the wait."""
         instance, now = self.instance, wire.now()
         # Only the first request that reaches a wait sets its timeout, so the clock cannot change a replay.
-        ends = (instance.position.wake_at, instance.mailbox.next_expiry(), now + LONGEST_WAIT)
+        wake_at = now + _MOMENT if instance.position.wake_at == 0 else instance.position.wake_at
+        ends = (wake_at, instance.mailbox.next_expiry(), now + LONGEST_WAIT)
         timeout = min(end for end in ends if end is not None) - now
         message = await self.worker.events.next_delivery(self.step, f"wait:{number}", instance.id, timeout)
         self.size += message.size if message else 0

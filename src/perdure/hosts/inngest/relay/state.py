@@ -7,7 +7,7 @@ import inngest
 from perdure.hosts.inngest.relay.mailbox import Mailbox
 from perdure.hosts.inngest.relay.wire import Events, pack, unpack
 from perdure.hosts.turns.state import Data
-from perdure.hosts.turns.wire import Saved
+from perdure.hosts.turns.wire import Saved, key_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +19,9 @@ class Position:
     now: int = 0
     # When the last wait ended. No relay has reached the instance since then.
     busy_since: int = 0
+    # When the instance's id was last held against other starts, and how often that was renewed.
+    held_at: int = 0
+    holds: int = 0
     # The queues whose next message gives the instance a turn, and when it gets one without a message. 0 is at once.
     queues: list[str] = field(default_factory=list)
     wake_at: int | None = 0
@@ -75,6 +78,11 @@ class Carried:
         return Carried(data["actorId"], data["execution"], data["run"], position, mailbox)
 
     def as_event(self, events: Events, kind: str) -> inngest.Event:
-        data = {"execution": self.execution, "run": self.run, "position": asdict(self.position)}
+        data = {
+            "execution": self.execution,
+            "run": self.run,
+            "position": asdict(self.position),
+            "once": key_of(self.id),
+        }
         once = f"{self.execution}:{self.run}"
         return events.about(self.id, kind, {**data, "mailbox": pack(self.mailbox.to_json())}, once)

@@ -8,7 +8,7 @@ import inngest
 from perdure.chart.data import dumps, loads
 from perdure.durable.ids import digest
 from perdure.errors import SnapshotError, UsageError
-from perdure.hosts.inngest.relay import wire
+from perdure.hosts.inngest.relay import ids, wire
 from perdure.hosts.inngest.relay.relays import longest_pause
 from perdure.hosts.inngest.relay.state import Carried, Position, TurnRecord
 from perdure.hosts.inngest.relay.wire import Events, Message, pack, unpack
@@ -32,12 +32,13 @@ class Worker:
         """Acknowledge what was `accepted`. Then, if there is a `message` or the time has come, make one turn."""
         if accepted:
             await self.client.send(self.events.ack(accepted))
-        before, now = instance.position, wire.now()
+        now = wire.now()
+        before = await self._with_id_held(instance, now)
         is_due = before.wake_at is not None and before.wake_at <= now
         if not is_due and (message is None or before.is_unserved):
             return TurnRecord(replace(before, state="", now=now))
         try:
-            turn = Turn(decode(before.saved, self.setting), now, receiver_is_missing=False)
+            turn = Turn(decode(before.saved, self.setting), now, False, lambda: wire.now() / 1000)
         except (UsageError, SnapshotError) as error:
             logger.error("Instance %r waits for a deploy that can run it: %s", instance.id, one_line(str(error)))
             return TurnRecord(replace(before, state="", now=now, wake_at=now + _UNSERVED_PAUSE, is_unserved=True))
@@ -50,10 +51,20 @@ class Worker:
         saved = Saved.read(answer["state"])
         dead_letters, saved.dead_letters = pack(saved.dead_letters) if saved.dead_letters else "", []
         busy_since = now if has_waited else before.busy_since or now
-        after = Position(pack(saved.text), wire.now(), busy_since, answer["queues"], jobs=answer["jobs"])
-        has_ended, wake_at = answer["ended"], _wake_at(after, answer["due"])
-        after = replace(after, wake_at=wake_at, has_ended=has_ended, is_closed=has_ended and not saved.jobs)
+        after = replace(before, state=pack(saved.text), now=wire.now(), busy_since=busy_since, is_unserved=False)
+        after = replace(after, queues=answer["queues"], jobs=answer["jobs"], has_ended=answer["ended"])
+        after = replace(after, wake_at=_wake_at(after, answer["due"]), is_closed=after.has_ended and not saved.jobs)
         return TurnRecord(after, message is not None, posted, dead_letters)
+
+    async def _with_id_held(self, instance: Carried, now: int) -> Position:
+        position = instance.position
+        if not position.held_at:
+            await self.client.send(self.events.about(instance.id, "begun"))
+            return replace(position, held_at=now or 1)
+        if now - position.held_at < ids.RENEW_AFTER:
+            return position
+        await self.client.send(ids.hold(self.events, instance.id, instance.execution, position.holds))
+        return replace(position, held_at=now, holds=position.holds + 1)
 
     async def _carry_out(self, instance: Carried, turn: Turn) -> list[str | int] | None:
         """Send what the turn has posted or emitted. If the step is repeated, so are the ids."""
@@ -97,7 +108,7 @@ class Worker:
             error = saved.failure or snapshot.get("error")
             yield ending(events, saved, "error" if error else snapshot["status"], snapshot.get("output"), error)
         if after.is_closed:
-            yield events.about(id, "closed", once=execution)
+            yield events.about(id, "closed", {"at": after.now}, execution)
 
     async def attempt(self, data: Data) -> str:
         """Call an invoked function, and give the text of the message that tells its instance the outcome."""

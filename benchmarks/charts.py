@@ -2,6 +2,9 @@
 
 from itertools import pairwise
 
+from pydantic import BaseModel
+
+import perdure
 from benchmarks.measure import EVENTS
 
 COUNT = {"n": {"@expr": "context.n + 1"}}
@@ -30,6 +33,27 @@ def one_more(context):
 FLAT = ring("abc")
 FLAT_WITH_FUNCTIONS = ring("abc", is_counting, {"n": one_more})
 
+
+class Count(BaseModel):
+    n: int = 0
+
+
+def typed_ring():
+    """The flat chart as a `Chart`."""
+    chart = perdure.Chart("ring", Count)
+    states = [chart.state(key) for key in "abc"]
+
+    def is_counting(context: Count) -> bool:
+        return context.n >= 0
+
+    def one_more(context: Count) -> None:
+        context.n += 1
+
+    for state, following in pairwise([*states, states[0]]):
+        state.on("TICK", to=following, when=is_counting)(one_more)
+    return chart
+
+
 # Each TICK moves both regions, and so runs two exit and two entry actions.
 _REGION = toggle("TICK", entry="hit", exit="hit")
 NESTED = {"initial": "p", "states": {"p": {"type": "parallel", "states": {"r1": _REGION, "r2": _REGION}}}}
@@ -46,6 +70,10 @@ ORDER = {
         EVENTS[-1]: {"type": "final", "output": {"@expr": "context.n"}},
     },
 }
+
+# The indexed field changes with every event.
+ORDER_WITH_FEATURES = {**ORDER, "index": {"n": "context.n"}, "tenant": "context.team"}
+ORDER_WITH_FEATURES["context"] = {"n": 0, "team": "a"}
 
 # A TICK sets the timer anew.
 REMINDER = {

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import perdure
 from benchmarks.measure import EVENTS, check, family_cpu, order_ids, wait_for
-from benchmarks.workers import Worker, machines, sender, worker_process
+from benchmarks.workers import Worker, keys, machines, sender, worker_process
 
 
 def everything(engine, **filters):
@@ -17,21 +17,21 @@ def everything(engine, **filters):
         page = engine.list(limit=1000, after=page[-1].cursor, **filters)
 
 
-def check_finished(url, chart, instances, events):
+def check_finished(url, chart, instances, events, has_features=False):
     """Nothing works by now, so an effect that was not recorded in time shows as unfinished."""
-    with sender(url) as engine:
+    with sender(url, **keys(has_features)) as engine:
         ends = [(each.status, each.context["n"], each.unfinished_effects) for each in everything(engine, chart=chart)]
     check((len(ends), set(ends)), (instances, {("done", events, 0)}), "instances, and their status, events and effects")
 
 
-async def _start(url, ids):
-    async with perdure.AsyncEngine(url, machines(lambda: None)) as engine:
+async def _start(url, ids, has_features):
+    async with perdure.AsyncEngine(url, machines(lambda: None, has_features), **keys(has_features)) as engine:
         await asyncio.gather(*(engine.start("order", id) for id in ids))
 
 
-def start_orders(url, count):
+def start_orders(url, count, has_features=False):
     ids = order_ids(count)
-    asyncio.run(_start(url, ids))
+    asyncio.run(_start(url, ids, has_features))
     return ids
 
 
@@ -41,12 +41,16 @@ def warm_up(engine):
     engine.send("warm-up", "TICK")
 
 
-def orders(url, instances, batch=None, processes=0, server=None):
-    """One sender calls `send`, or `send_many` with `batch` events. With no `processes` it is the worker too."""
-    ids = start_orders(url, instances)
+def orders(url, instances, batch=None, processes=0, server=None, has_features=False):
+    """One sender calls `send`, or `send_many` with `batch` events. With no `processes` it is the worker too.
+
+    Then it can have the features, which are an index, a tenant and encryption.
+    """
+    ids = start_orders(url, instances, has_features)
     messages = [(id, event) for event in EVENTS for id in ids]
     with ExitStack() as stack:
-        workers = [stack.enter_context(worker_process(url)) for _ in range(processes)] or [Worker(url)]
+        workers = [stack.enter_context(worker_process(url)) for _ in range(processes)]
+        workers = workers or [Worker(url, has_features=has_features)]
         engine = stack.enter_context(sender(url) if processes else workers[0].engine)
 
         def ran():
@@ -72,7 +76,7 @@ def orders(url, instances, batch=None, processes=0, server=None):
             worker.stop()
         seconds, after = time.perf_counter() - start, cpu()
         check(ran() - 1, len(messages), "actions run")
-    check_finished(url, "order", instances, len(EVENTS))
+    check_finished(url, "order", instances, len(EVENTS), has_features)
     cores = {name: (after[name] - spent) / seconds for name, spent in before.items() if spent is not None}
     each = {f"{name}_each": share * seconds / len(messages) * 1e6 for name, share in cores.items()}
     return {"rate": len(messages) / seconds, **cores, **each, "cores": sum(cores.values())}

@@ -28,9 +28,13 @@ def _on_node(bench, **arguments):
     return {f"xstate{n}": Job(XSTATE, {"version": n, **arguments}, peer=f"xstate{n}") for n in (5, 6)}
 
 
-def _floor(bench, store, batch):
+def _floor(bench, store, batch, finishes=False):
     instances = bench.size(200, 20) if batch == 1 else bench.size(2000, 100)
-    return Job("peers.floors.floor", {"instances": instances, "batch": batch}, store)
+    return Job("peers.floors.floor", {"instances": instances, "batch": batch, "finishes": finishes}, store)
+
+
+def _queue(jobs, batch):
+    return Job("peers.queue.empty_jobs", {"jobs": jobs, "batch": batch}, POSTGRES, "pgqueuer")
 
 
 def _dbos(workload, is_slow=False, **arguments):
@@ -43,13 +47,15 @@ def memory(bench):
     for chart, over_node, over_python in (("flat", 5, 3), ("nested", 8, 8)):
         arguments = {"chart": chart, "seconds": seconds}
         jobs = {chart: Job("memory.tick", arguments)}
+        targets = {chart: (over_node, over_python)}
         if chart == "flat":
             jobs["flat with Python functions"] = Job("memory.tick", {**arguments, "chart": "functions"})
+            jobs["flat as a typed chart"] = Job("memory.tick", {**arguments, "chart": "typed"})
+            targets |= {"flat with Python functions": (5, None), "flat as a typed chart": (1, 1)}
         peers = {name: Job(f"peers.libraries.{name}", arguments, peer=name) for name in libraries}
         results = bench.compare(**jobs, **peers, **_on_node(bench, chart=chart))
         for name in jobs:
-            for rivals, target in ((("xstate5", "xstate6"), over_node), (libraries, over_python)):
-                least = target if name == chart else None
+            for rivals, least in zip((("xstate5", "xstate6"), libraries), targets[name], strict=True):
                 yield Row(f"In memory, {name}", results[name]["rate"], RATE, *_fastest(results, *rivals), least)
     traces = [
         {
@@ -66,41 +72,41 @@ def memory(bench):
     yield Row(name, results["ours"]["rate"], RATE, *_fastest(results, "xstate5", "xstate6"), 5)
 
 
+def _beside_others(bench, store, name, size, batch, dbos, shares, **more):
+    """One way to send, and the `more` like it, beside the floors, DBOS, a job queue, and itself with features."""
+    ours = {name: Job("durable.orders", {**size, "batch": batch}, store), **more}
+    others = {
+        "floor": _floor(bench, store, batch or 1),
+        "floor that marks its outbox": _floor(bench, store, batch or 1, finishes=True),
+        "features": Job("durable.orders", {**size, "batch": batch, "has_features": True}, store),
+    }
+    if store == POSTGRES:
+        others |= {"DBOS": dbos, "PgQueuer's empty jobs": _queue(5 * size["instances"], batch or 1)}
+    rates = {key: result["rate"] for key, result in bench.compare(**ours, **others).items()}
+    for label in ours:
+        targets = {"floor": shares[0], "DBOS": shares[1]}
+        targets |= {"floor that marks its outbox": None, "PgQueuer's empty jobs": 1} if label == name else {}
+        for other in filter(rates.__contains__, targets):
+            yield Row(f"{store}, {label}", rates[label], RATE, other, rates[other], targets[other])
+    label = f"{store}, {name}, with an index, a tenant and encryption"
+    yield Row(label, rates["features"], RATE, "without", rates[name], 1 / 2)
+
+
 def single(bench):
     """one sender that awaits each send"""
-    size = {"instances": bench.size(120, 20)}
+    size, dbos = {"instances": bench.size(120, 20)}, _dbos("orders", instances=bench.size(12, 3), concurrency=1)
     for store in bench.stores:
-        peers = {"dbos": _dbos("orders", instances=bench.size(12, 3), concurrency=1)} if store == POSTGRES else {}
-        results = bench.compare(
-            together=Job("durable.orders", size, store),
-            floor=_floor(bench, store, 1),
-            apart=Job("durable.orders", {**size, "processes": 1}, store),
-            **peers,
-        )
-        name, floor = f"{store}, one sender", ("floor, 1 a commit", results["floor"]["rate"])
-        yield Row(name, results["together"]["rate"], RATE, *floor, 1 / 2)
-        if peers:
-            yield Row(name, results["together"]["rate"], RATE, "DBOS", results["dbos"]["rate"], 10)
-        yield Row(f"{name}, worker in another process", results["apart"]["rate"], RATE, *floor, 1 / 3)
+        apart = {"one sender, worker in another process": Job("durable.orders", {**size, "processes": 1}, store)}
+        yield from _beside_others(bench, store, "one sender", size, None, dbos, (1 / 2, 10), **apart)
 
 
 def batch(bench):
     """send_many, and 100 concurrent callers"""
     size, crowd = {"instances": bench.size(1000, 100)}, {"concurrency": bench.size(100, 10)}
+    dbos = _dbos("orders", True, instances=crowd["concurrency"], **crowd)
     for store in bench.stores:
-        peers = {"dbos": _dbos("orders", True, instances=crowd["concurrency"], **crowd)} if store == POSTGRES else {}
-        results = bench.compare(
-            many=Job("durable.orders", {**size, "batch": 100}, store),
-            floor=_floor(bench, store, 100),
-            callers=Job("durable.callers", {**size, **crowd}, store),
-            **peers,
-        )
-        callers = f"{crowd['concurrency']} callers"
-        for key, name in (("many", "`send_many` of 100"), ("callers", f"{callers} of `AsyncEngine.send`")):
-            ours = (f"{store}, {name}", results[key]["rate"], RATE)
-            yield Row(*ours, "floor, 100 a commit", results["floor"]["rate"], 1 / 4)
-            if peers:
-                yield Row(*ours, f"DBOS, {callers}", results["dbos"]["rate"], 50)
+        callers = {f"{crowd['concurrency']} async callers": Job("durable.callers", {**size, **crowd}, store)}
+        yield from _beside_others(bench, store, "`send_many` of 100", size, 100, dbos, (1 / 3, 100), **callers)
 
 
 def latency(bench):
@@ -108,7 +114,7 @@ def latency(bench):
     if POSTGRES in bench.stores:
         ours = Job("durable.latency", {"instances": bench.size(40, 4)}, POSTGRES)
         results = bench.compare(ours=ours, dbos=_dbos("latency", instances=bench.size(20, 4)))
-        for label, percent, most in (("median", 50, 1 / 3), ("p99", 99, None)):
+        for label, percent, most in (("median", 50, 1 / 4), ("p99", 99, None)):
             figure, reference = (results[key].percentile(percent) for key in ("ours", "dbos"))
             name = f"{POSTGRES}, `send` to action in another process, {label}"
             yield Row(name, figure, "ms", "DBOS, in one process", reference, most=most)
@@ -119,11 +125,12 @@ def workers(bench):
     if POSTGRES in bench.stores:
         arguments = {"instances": bench.size(2000, 100), "batch": 100, "server": bench.postgres().process.pid}
         jobs = {str(n): Job("durable.orders", {**arguments, "processes": n}, POSTGRES) for n in (1, 2, 4)}
-        for count, result in bench.compare(**jobs).items():
+        for count, result in (results := bench.compare(**jobs)).items():
             parts = [part for part in ("sender", "workers", "server") if not isinstance(result[part], str)]
             cpu = ", ".join(f"{part} {result[part]:.2f} ({result[part + '_each']:.0f} µs an event)" for part in parts)
             name = f"{POSTGRES}, `send_many` of 100, worker processes: {count}"
             yield Row(name, result["rate"], RATE, f"{result['cores']:.2f} cores busy: {cpu}")
+        yield Row(f"{POSTGRES}, four workers", results["4"]["rate"], RATE, "one", results["1"]["rate"], 0.9)
 
 
 @contextmanager
@@ -178,7 +185,7 @@ def drain(bench):
                 batched=Job("durable.orders", {"instances": bench.size(1000, 100), "batch": 100}, store),
             )
             name, rate = f"{store}, {many:,} {kind}", results["many"]["rate"]
-            yield Row(name, rate, RATE, "floor, 100 a commit", results["floor"]["rate"], 1 / 4)
+            yield Row(name, rate, RATE, "floor, 100 a commit", results["floor"]["rate"], 1 / 3)
             yield Row(name, rate, RATE, "`send_many` of 100", results["batched"]["rate"])
             peak, reference = (results[key]["megabytes"] for key in ("many", "few"))
             yield Row(f"{name}, worker's memory", peak, "MiB", f"with {few:,}", reference, most=1.5)

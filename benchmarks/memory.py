@@ -11,11 +11,12 @@ from benchmarks import charts
 from benchmarks.measure import Counter, check, rate, ticks
 
 CHARTS = {"flat": (charts.FLAT, 1), "functions": (charts.FLAT_WITH_FUNCTIONS, 1), "nested": (charts.NESTED, 4)}
+CHARTS["typed"] = None, 1
 
 
 def tick(chart, seconds):
     calls, (document, each) = Counter(), CHARTS[chart]
-    machine = perdure.load(document, actions={"hit": calls.hit})
+    machine = perdure.load(document, actions={"hit": calls.hit}) if document else charts.typed_ring()
     snapshot, _ = machine.initial_transition()
 
     def send():

@@ -71,7 +71,7 @@ def setting(bench):
     versions = [f"Python {platform.python_version()}", f"SQLite {sqlite3.sqlite_version}"]
     if bench.server:
         versions.append(f"PostgreSQL {_printed(bench.server.bin / 'postgres', '--version').split()[2]}")
-    for package in ("perdure", "psycopg", "dbos", "transitions", "xstate-statemachine"):
+    for package in ("perdure", "psycopg", "dbos", "pgqueuer", "transitions", "xstate-statemachine"):
         with suppress(PackageNotFoundError):
             versions.append(f"{package} {version(package)}")
     if shutil.which("node"):

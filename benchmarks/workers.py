@@ -10,17 +10,23 @@ from benchmarks import charts
 from benchmarks.measure import PATIENCE, peak_megabytes
 
 
-def machines(hit):
-    return [perdure.load(chart, actions={"hit": hit}) for chart in (charts.ORDER, charts.REMINDER, charts.FLAT)]
+def machines(hit, has_features=False):
+    order = charts.ORDER_WITH_FEATURES if has_features else charts.ORDER
+    return [perdure.load(chart, actions={"hit": hit}) for chart in (order, charts.REMINDER, charts.FLAT)]
+
+
+def keys(has_features):
+    return {"encryption_keys": [bytes(range(32))]} if has_features else {}
 
 
 class Worker:
     """An engine that works in a thread. `on_action` is told when each action starts."""
 
-    def __init__(self, url, on_action=None):
+    def __init__(self, url, on_action=None, has_features=False):
         self.starts = []
         note = on_action or self.starts.append
-        self.engine = perdure.Engine(url, machines(lambda: note(time.perf_counter())))
+        charts = machines(lambda: note(time.perf_counter()), has_features)
+        self.engine = perdure.Engine(url, charts, **keys(has_features))
         self.thread = threading.Thread(target=self.engine.work, daemon=True)
 
     def start(self):

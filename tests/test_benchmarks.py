@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from benchmarks import charts, durable, finding, flow, harness, imports, memory, scale
+from benchmarks import charts, durable, finding, flow, harness, imports, memory, proof, scale
 from benchmarks.__main__ import main
 from benchmarks.groups import GROUPS
 from benchmarks.harness import Bench, BenchmarkError, Job
@@ -32,7 +32,9 @@ def test_a_long_chart_loads():
     assert memory.load(states=50)["each"] > 0
 
 
-@pytest.mark.parametrize("options", [{}, {"batch": 4, "processes": 2}], ids=["send", "send_many to workers"])
+@pytest.mark.parametrize(
+    "options", [{"has_features": True}, {"batch": 4, "processes": 2}], ids=["send", "send_many to workers"]
+)
 def test_orders_finish(url, options):
     assert durable.orders(url, instances=3, **options)["rate"] > 0
 
@@ -49,7 +51,11 @@ def test_latency_has_a_sample_for_each_event(postgres_url):
 
 @pytest.mark.parametrize("batch", [1, 2])
 def test_floors_write_their_rows(url, batch):
-    assert floors.floor(url, instances=3, batch=batch)["rate"] > 0
+    assert floors.floor(url, instances=3, batch=batch, finishes=batch == 2)["rate"] > 0
+
+
+def test_a_proof_is_measured():
+    assert proof.explore(size=1)["each"] > 0
 
 
 def test_a_crowd_is_measured(sqlite_url):
@@ -137,7 +143,7 @@ def test_the_command_prints_a_table(capsys):
     assert main(["single", "--quick", "--no-peers", "--store", "sqlite", "--markdown"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("| Workload |")
-    assert printed.count("| SQLite, one sender") == 2
+    assert printed.count("| SQLite, one sender") == 4
     assert "Python 3." in printed
 
 

@@ -1,8 +1,9 @@
-"""Set up .venv, then run the demo, the tests or the benchmarks.
+"""Set up .venv, then run the demo, the tests or the benchmarks, or build the manual.
 
 python scripts/run.py demo
 python scripts/run.py test [pytest's arguments]
 python scripts/run.py bench [GROUP ...] [--quick] [--markdown]
+python scripts/run.py docs
 """
 
 import hashlib
@@ -25,6 +26,7 @@ TASKS = {
     # Most tests wait for a server or a process, so four run at a time even on two cores.
     "test": (["--requirement", PINS], ["pytest", "--numprocesses", "4"]),
     "bench": (["--requirement", PEERS], ["benchmarks"]),
+    "docs": (["--requirement", PINS], ["mkdocs", "build"]),
 }
 
 

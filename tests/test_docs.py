@@ -3,7 +3,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = ("charts", "testing", "engine", "hosts", "versions", "tutorial", "python", "flow", "finding")
-PAGES += ("long-work", "private-data", "xstate")
+PAGES += ("long-work", "private-data", "xstate", "proofs")
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):

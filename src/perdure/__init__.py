@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from perdure.chart.retry import Retry
 from perdure.core.effect_info import EffectInfo
 from perdure.core.effects import Action, CancelTimer, Effect, Emit, ScheduleTimer, Send, StartActor, StopActor
-from perdure.core.machine import Machine, load
+from perdure.core.loading import load
+from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status

@@ -8,6 +8,7 @@ from jsonschema import Draft7Validator
 import perdure
 from perdure.analysis import check, draw
 from perdure.core.definitions import binding_problems, from_definition
+from perdure.durable.answers import unaided
 from perdure.testing import Simulator
 from tests.analysis.test_schema import SCHEMA
 from tests.chart.shorthand import assign, chart, expr, names, problems, raise_
@@ -111,7 +112,7 @@ def test_code_that_has_always_been_text_stays_text_with_a_warning():
     assert check(perdure.load({**document, "meta": {"noqa": "code-as-text"}})) == []
 
 
-@pytest.mark.parametrize("name", ["PT1H", "PT30D", "2 hours"])
+@pytest.mark.parametrize("name", ["PT1H", "PT30D", "2 hours", "2faTimeout"])
 def test_a_delay_that_is_bound_comes_before_the_duration_that_its_name_spells(name):
     states = {"a": {"after": {name: "b"}}, "b": {"entry": raise_("E", delay=name), "on": {"E": "c"}}, "c": END}
     machine, exported = both(chart(states), delays={name: 1000})
@@ -135,6 +136,8 @@ def test_expressions_in_javascript_are_warned_of():
     assert [path for path, _ in found(expr("context.items"), **{"@exprLang": "js"})] == ["['@exprLang']"]
     assert "remove '@lang'" in found({**expr("context.items"), "@lang": "js"})[0][1]
     assert found(expr("context.items.length > 0"))[0][1] == "write len(context.items)"
+    assert found(expr("event.items.length > 0"))[0][1].startswith("write len(event.items)")
+    assert found(expr("event.length > 0 and event.parcel['length'] > 0")) == []
     assert found(expr("event.parcel.length > 0"), **{"@exprLang": "python"}) == found("ok", **{"@exprLang": "js"}) == []
 
 
@@ -152,6 +155,8 @@ INNER = {"entry": assign(n="1"), "initial": "x", "states": {"x": {}}}
         ({"entry": "count"}, "a", True, True),
         (INNER, "a.x", True, True),
         (INNER, ".x", True, False),
+        (INNER, [".x"], True, False),
+        ({"entry": {"type": "xstate.assign", "assignment": {"n": 1}}}, "a", False, True),
         ({}, "a", True, False),
     ],
 )
@@ -174,3 +179,61 @@ def test_xstate_6s_stop_is_the_stop_event():
     with pytest.raises(perdure.TransitionError, match="reserved"):
         Simulator(machine).send({"type": "SAY", "what": "@xstate.stop"})
     assert Simulator(machine).send("@xstate.stop").status == "stopped"
+
+
+def test_a_chart_that_names_xstate_6s_stop_takes_it_as_an_event():
+    named = {"on": {"@xstate.stop": "b", "SAY": {"actions": raise_("@xstate.stop")}}}
+    for state, expected in ((named, ("b", "active")), ({"on": {}}, ("a", "stopped"))):
+        machine = perdure.load(chart({"a": state, "b": {}}))
+        with perdure.Engine("sqlite://", [machine]) as engine:
+            sent = engine.send("i", "@xstate.stop", start=machine.id).snapshot
+            assert engine.verify().problems == {}
+        replayed = unaided(machine, machine.initial_transition()[0], {"type": "@xstate.stop"}, 0, False, "i").snapshot
+        for snapshot in (sent, replayed, Simulator(machine).send("@xstate.stop")):
+            assert (snapshot.state, snapshot.status) == expected
+    assert Simulator(perdure.load(chart({"a": named, "b": {}}))).send("SAY").state == "b"
+
+
+@pytest.mark.parametrize("path", ["r.on", {"r": "on"}])
+def test_in_starts_at_the_grandparent(path):
+    def region(*keys, **first):
+        return {"initial": keys[0], "states": {keys[0]: first, keys[1]: {}}}
+
+    inner = {"r": region("on", "off"), "q": region("a", "b", on={"X": {"target": "b", "in": path}})}
+    document = {"type": "parallel", "states": {"r": region("off", "on"), "p": {"type": "parallel", "states": inner}}}
+    for machine in both(document):
+        assert Simulator(machine).send("X").matches("p.q.b")
+
+
+def test_a_list_of_transitions_keeps_its_order():
+    on = [{"event": "*", "target": "w", "cond": expr("event.wild")}, {"event": "X", "target": "x"}]
+    for machine in both(chart({"a": {"on": on}, "w": {}, "x": {}})):
+        assert [Simulator(machine).send({"type": "X", "wild": wild}).state for wild in (True, False)] == ["w", "x"]
+
+
+@pytest.mark.parametrize("activity", ["k", {"id": "k"}])
+def test_xstate_4s_written_out_actions_and_guards(activity):
+    actions = [{"type": "notify", "msg": "hi"}, {"type": "xstate.stop", "activity": activity}]
+    on = {"X": {"cond": {"type": "xstate.guard", "name": "ok"}, "actions": actions}}
+    loaded = perdure.load(chart({"a": {"invoke": {"id": "k", "src": "f"}, "on": on}}), guards={"ok": lambda: True})
+    Draft7Validator(SCHEMA).validate(chart({"a": {"entry": actions[1], "on": {}}}))
+    for machine in both(json.loads(draw(loaded, "xstate")), guards={"ok": lambda: True}):
+        simulator = Simulator(machine)
+        simulator.send("X")
+        assert ([each.params for each in simulator.actions], simulator.invocations) == ([{"msg": "hi"}], [])
+    assert "unknown key 'parms'" in str(problems(chart({"a": {"entry": {"type": "notify", "parms": {}}, "on": {}}}))[0])
+
+
+def test_what_is_read_as_it_always_was_but_may_surprise_is_warned_of():
+    entry = {"type": "xstate.assign", "params": {"assignment": {"n": 1}}}
+    on = dict.fromkeys(["error.platform", "done.invoke", "error.execution", "done.invoked"], "b")
+    document = chart({"a": {"entry": entry, "on": on, "after": {"1000": "b"}}, "b": END})
+    assert Simulator(perdure.load(document)).snapshot.context == {"assignment": {"n": 1}}
+    assert {fix.split("'")[1] for _, fix in warnings(document, "xstate-4")} == {
+        "context",
+        "xstate.error.actor.*",
+        "xstate.done.actor.*",
+        "xstate.error.*",
+    }
+    assert [fix for _, fix in warnings(document, "never-taken", delays={"1000": 5})] == ["give the delay a name"]
+    assert "is not a duration" in str(problems(chart({"a": {"after": {"5secnds": "a"}}}))[0])

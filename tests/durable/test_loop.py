@@ -217,6 +217,35 @@ def test_a_bare_wait_after_a_resume_does_what_an_unbroken_run_does(chart, steps)
     assert second.durable.next_transition_index == whole.durable.next_transition_index
 
 
+@pytest.mark.parametrize(
+    ("events", "restores_first", "states"), [("ABC", True, "bcz"), ("ABC", False, "bcz"), ("BAC", True, "abcz")]
+)
+def test_a_bare_wait_advances_with_one_transition_for_each_resume(events, restores_first, states):
+    steps = {"a": {"defer": "B", "on": {"A": "b"}}, "b": {"on": {"B": "c"}}, "c": {"on": {"C": "z"}}, "z": {}}
+    machine, inbox = perdure.load({"initial": "a", "states": steps}), list(events)
+
+    async def run():
+        saved = machine.initial_transition()[0].to_json()
+        for index, state in enumerate(states, 1):
+            durable = create_durable(
+                machine, execute_action=print, wait_for_event=lambda meta: inbox.pop(0), transition_index=index
+            )
+            snapshot = machine.restore(saved) if restores_first else None
+            event = await durable.wait_for_event()
+            saved = durable.transition(snapshot or machine.restore(saved), event)[0].to_json()
+            assert saved["value"] == state
+
+    asyncio.run(run())
+
+
+def test_a_release_that_was_another_instances_changes_nothing():
+    host = Host("PAY", chart=QUEUED, transition_index=1)
+    snapshot = host.machine.initial_transition()[0]
+    assert host.machine.transition(host.machine.transition(snapshot, "SHIP")[0], "PAY")[0].release
+    assert host.durable.transition(snapshot, asyncio.run(host.durable.wait_for_event())) == (snapshot, [])
+    assert (host.durable.next_transition_index, asyncio.run(host.durable.wait_for_event())) == (1, "PAY")
+
+
 def test_a_bare_wait_after_a_resume_asks_the_host_if_the_chart_defers_nothing():
     host = Host("GO", chart={"on": {"GO": {}}}, transition_index=3)
     assert (asyncio.run(host.durable.wait_for_event()), host.trail) == ("GO", ["event:2"])

@@ -123,3 +123,10 @@ def test_a_working_async_engine_wakes_when_the_window_ends(url):
             return output
 
     assert asyncio.run(main()) == 1
+
+
+def test_fractions_of_a_millisecond_are_sorted_but_never_stale(engine, clock):
+    late, early, earliest = (f"2030-01-01T00:00:00.000{each}Z" for each in (401, 400, 100))
+    send(engine, 1_700_000_000.4, 1_700_000_000.1, late, early)
+    assert tags_after(engine, clock, "5s") == [1_700_000_000.1, 1_700_000_000.4, early, late]
+    assert send(engine, earliest) == ["waiting"]

@@ -6,6 +6,7 @@ import pytest
 
 import perdure
 from perdure.analysis import check, draw
+from perdure.core.snapshot import Ledger
 from perdure.testing import Simulator
 from tests.chart.shorthand import chart, expr, send, spawn
 
@@ -118,6 +119,37 @@ def test_a_delayed_send_is_for_the_child_that_ran_when_it_was_made(later):
     assert heard(parent(entry="later", top={"actions": {"later": later}}), 100) == [None]
 
 
+@pytest.mark.parametrize("later", [send("PING", {"child": "k"}, delay=100), send_to("k", delay=100)])
+def test_a_delayed_send_that_is_made_with_no_child_reaches_the_one_that_runs_by_then(later):
+    states = {"before": {"entry": later, "on": {"GO": "a"}}, "a": parent().chart.document["states"]["a"]}
+    machine = perdure.load(chart(states, context={"heard": []}), actors={"echo": ECHO})
+    assert heard(machine, "GO", 100) == heard(machine, "GO", "AGAIN", 100) == [None]
+
+
+@pytest.mark.parametrize("to", ["k", "s", {"system": "s"}])
+def test_a_delayed_send_on_entry_is_for_the_child_of_that_entry(to):
+    a = parent(invoke={"systemId": "s"}).chart.document["states"]["a"]
+    passing = {"entry": send_to(to, delay=100), "invoke": a["invoke"], "always": "a"}
+    assert heard(perdure.load(chart({"b": passing, "a": a}, context={"heard": []}), actors={"echo": ECHO}), 100) == []
+    assert heard(parent(invoke={"systemId": "s"}, entry=passing["entry"]), 100) == [None]
+
+
+def test_a_delayed_send_to_a_child_that_has_finished_misses_the_next():
+    done = {"a": {"on": {"END": "b", "PING": {"actions": UP}}}, "b": {"type": "final"}}
+    on = {"GO": {"actions": [send_to("k", delay=100), send_to("k", "END")]}}
+    assert heard(parent(on, {"onDone": AGAIN}, child=perdure.load(chart(done, id="echo"))), "GO", 100) == []
+
+
+def test_a_journal_verifies_if_its_delayed_send_was_not_marked_as_in_the_first_release(monkeypatch):
+    machine = parent({"GO": {"actions": send("PING", {"child": "k"}, delay="1h")}})
+    with perdure.Engine("sqlite://", [machine]) as engine:
+        with monkeypatch.context() as released:
+            released.setattr(Ledger, "is_for_running_child", lambda self, timer: False)
+            engine.start(machine.id, "i")
+            engine.send_many([("i", "GO"), ("i", "AGAIN")])
+        assert (engine.verify().problems, engine.rebuild().repaired) == ({}, [])
+
+
 def test_a_delayed_send_is_stored_as_it_always_was():
     snapshot = Simulator(parent(entry=send("PING", {"child": "k"}, delay=100))).snapshot
     timer = {"token": 2, "due": 100, "event": {"type": "PING"}, "to": "child", "target": "k"}
@@ -139,4 +171,13 @@ def test_a_send_to_nobody_is_warned_of():
     assert fixes(parent(invoke={"systemId": "hub"}, child=sending({"system": "hubb"}))) == ["did you mean 'hub'?"]
     assert fixes(parent(invoke={"systemId": "hub"}, child=sending({"system": "hub"}))) == []
     assert fixes(parent(entry=[spawn("echo", id=expr("'w'")), send_to("w")])) == []
+    assert fixes(parent({"GO": {**AGAIN, "actions": send_to("k")}}))[0].startswith("send it in the entry")
+    assert (
+        fixes(
+            parent(
+                {"GO": {**AGAIN, "actions": send_to("k", delay=1)}, "STAY": {"target": "a", "actions": send_to("k")}}
+            )
+        )
+        == []
+    )
     assert len(fixes(ECHO)) == 1

@@ -9,6 +9,7 @@ import pytest
 
 import perdure
 from perdure import Message
+from perdure.chart.records import ADDRESS
 from perdure.sources.envelope import Decoder
 from tests.sources.support import consuming, note, seen
 from tests.waiting import until
@@ -44,17 +45,33 @@ def test_flat_messages_drive_a_table_that_reads_their_id_even_when_swapped(kafka
         assert (engine.get("7").state, told) == ("printed", [(7, 0), (7, 3)])
 
 
-def test_the_id_yields_to_the_payload_and_to_a_model_that_forbids_it():
-    class Closed(pydantic.BaseModel, extra="forbid"):
-        type: str
+class Closed(pydantic.BaseModel, extra="forbid"):
+    n: int = 0
 
+
+@pytest.mark.parametrize("has_machines", [True, False])
+@pytest.mark.parametrize("schemas", [{}, {"events": {"GO": "Closed"}}])
+@pytest.mark.parametrize("reads", ["job_id", "'j'"])
+def test_the_id_reaches_no_model_or_function(tmp_path, has_machines, schemas, reads):
+    def fits(event: Closed):
+        return True
+
+    told, url = [], f"sqlite:///{tmp_path}/jobs.db"
+    row = {"from": "a", "event": "GO", "to": "b", "guards": ["fits"], "actions": [f"tell({reads})"], "queued": True}
+    rows = [row, {"from": "new", "event": "OPEN", "to": "a"}]
     machine = perdure.load(
-        {"initial": "a", "states": {"a": {}}, "schemas": {"events": {"CLOSED": "Closed"}}}, models={"Closed": Closed}
+        {"id": "job", "states": ["new", "a", "b"], "transitions": rows, "schemas": schemas},
+        guards={"fits": fits},
+        actions={"tell": lambda id, event: told.append((id, event))},
+        models={"Closed": Closed},
     )
-    decode = Decoder(None, FIELDS, None, machines=[machine])
-    assert decode('{"job_id": "j", "type": "CLOSED"}').event == {"type": "CLOSED"}
-    assert decode('{"job_id": "j", "type": "GO"}').event == {"type": "GO", "job_id": "j"}
-    assert decode('{"job_id": "j", "type": "GO", "payload": {"job_id": 1}}').event == {"type": "GO", "job_id": 1}
+    bodies = [json.dumps({"job_id": "j", "type": type, "payload": {"n": 1}}) for type in ("GO", "OPEN")]
+    with perdure.Engine(url, [machine]) as worker, perdure.Engine(url, [machine] * has_machines) as consumer:
+        worker.start("job", "j")
+        consumer.send_many(map(Decoder(None, FIELDS, None), bodies), queued=True)
+        worker.work(until_idle=True)
+        assert (told, worker.verify().problems) == ([("j", {"type": "GO", "n": 1})], {})
+        assert (ADDRESS in list(worker.history("j"))[1].event) == (reads == "job_id")
 
 
 def test_messages_come_through_sns_in_its_envelope_or_raw(moto, sqs, engine):
@@ -83,7 +100,7 @@ def test_a_hook_or_fields_that_read_the_envelope_of_sns_are_still_given_it():
     attributes = {"job": {"Type": "String", "Value": "outer"}, "traceparent": {"Type": "String", "Value": TRACE}}
     envelope = {"Type": "Notification", "TopicArn": "t", "MessageId": "1", "MessageAttributes": attributes}
     body = json.dumps({**envelope, "Subject": "GO", "Message": '{"job_id": "inner", "type": "GO"}'})
-    inner = Message("inner", {"type": "GO", "job_id": "inner"}, "sns:1")
+    inner = Message("inner", {"type": "GO", ADDRESS: {"job_id": "inner"}}, "sns:1")
     assert Decoder(None, FIELDS, None)(body) == replace(inner, traceparent=TRACE)
     own = {"instance_id": "MessageAttributes.job.Value", "type": "Subject"}
     assert Decoder(None, own, None)(body) == Message("outer", {"type": "GO"})

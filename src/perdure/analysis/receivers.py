@@ -1,11 +1,11 @@
 """Messages that nobody can receive. They are dropped with a line in the log, where XState would end in an error."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from perdure.analysis.findings import Finding, finding
-from perdure.analysis.tree import family
+from perdure.analysis.tree import domain, family, transitions_of
 from perdure.analysis.usage import Usage
-from perdure.chart.model import Constant, Invoke, Post
+from perdure.chart.model import Act, Call, Constant, Invoke, Post
 from perdure.chart.problems import choices
 from perdure.chart.records import as_text
 from perdure.core.machine import Machine
@@ -19,11 +19,41 @@ def missing_receivers(machine: Machine, usages: Mapping[Machine, Usage]) -> Iter
     for post in usages[machine].sends:
         if fault := _fault_of(post, machine, usages):
             yield finding(machine, "no-receiver", post.place, *fault)
+    yield from _sends_between_states(machine, usages[machine])
     for actor in _actors(usages[machine]):
         if (actor.is_watched or actor.auto_forward) and _is_function(machine, actor):
             lack = "has no snapshots" if actor.is_watched else "takes no events"
             message = f"{actor.src!r} is a function, which {lack}"
             yield finding(machine, "no-receiver", actor.place, message, "bind a machine to it")
+
+
+def _sends_between_states(machine: Machine, usage: Usage) -> Iterator[Finding]:
+    """A transition's actions run after the children of the states it leaves have stopped, and before others start."""
+    chart, spawned = machine.chart, [each for each in _children(usage) if not each[1].id]
+    for transition in (each for state in usage.reach.states for each in transitions_of(state) if each.targets):
+        if any(chart.states[index].kind == "history" for index in transition.targets):
+            continue
+        for post in _posts(transition.actions, usage):
+            if post.to not in ("child", "system") or post.delay or not isinstance(post.target, Constant):
+                continue
+            target = str(as_text(post.target.value))
+            if any(_may_be(target, id, actor) or actor.system_id == target for id, actor in spawned):
+                continue
+            owners = [
+                it.index for it in chart.states if any(target in (each.id, each.system_id) for each in it.invokes)
+            ]
+            if owners and all(map(domain(chart, transition).contains, owners)):
+                message = f"{target!r} is not running while this transition's actions run"
+                fix = "send it in the entry or exit of the state that invokes it"
+                yield finding(machine, "no-receiver", post.place, message, fix)
+
+
+def _posts(acts: Iterable[Act], usage: Usage) -> Iterator[Post]:
+    for act in acts:
+        if isinstance(act, Post):
+            yield act
+        elif isinstance(act, Call) and usage.reach.meaning("actions", act):
+            yield from _posts(act.fallback, usage)
 
 
 def _actors(usage: Usage) -> list[Invoke]:

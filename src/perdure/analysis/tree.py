@@ -27,14 +27,20 @@ def family(machine: Machine) -> list[Machine]:
     return found
 
 
-def written_at(machine: Machine, place: Place) -> dict[str, Any]:
-    """The mapping that the chart's document has at a place, or an empty one."""
+def value_at(machine: Machine, place: Place) -> Any:
+    """What the chart's document has at a place, or `None`."""
     value: Any = machine.whole.chart.document
     try:
         for key in place:
             value = value[key]
     except (LookupError, TypeError):
-        return {}
+        return None
+    return value
+
+
+def written_at(machine: Machine, place: Place) -> dict[str, Any]:
+    """The mapping that the chart's document has at a place, or an empty one."""
+    value = value_at(machine, place)
     return value if isinstance(value, dict) else {}
 
 

@@ -81,6 +81,12 @@ def _parse(written: str) -> float:
 
 def instant(moment: Any) -> int:
     """Read epoch milliseconds, or a `datetime` or ISO 8601 text with a time zone. A date alone is midnight UTC."""
+    precise = precise_instant(moment)
+    return int(precise) if isinstance(moment, float) else math.floor(precise)
+
+
+def precise_instant(moment: Any) -> float:
+    """As `instant`, with any fraction of a millisecond. Without one it is an `int`."""
     if isinstance(moment, str):
         try:
             parsed = datetime.fromisoformat(moment.strip())
@@ -90,14 +96,15 @@ def instant(moment: Any) -> int:
     if isinstance(moment, datetime):
         if moment.tzinfo is None:
             raise DataError(f"{moment.isoformat()!r} has no time zone; add one, such as 'Z'")
-        moment = (moment - EPOCH) // MILLISECOND
+        whole, rest = divmod(moment - EPOCH, MILLISECOND)
+        moment = whole + rest / MILLISECOND if rest else whole
     elif isinstance(moment, date):
         moment = (moment - EPOCH.date()) // MILLISECOND
     if not isinstance(moment, int | float) or isinstance(moment, bool):
         raise DataError(f"{brief(moment)} is not a time; write epoch milliseconds or ISO 8601")
-    if not MIN_INSTANT <= moment <= MAX_INSTANT:
+    if not MIN_INSTANT <= moment < MAX_INSTANT + 1:
         raise DataError(f"{brief(moment)} is not a time in the years 1 to 9999")
-    return int(moment)
+    return moment if moment % 1 else int(moment)
 
 
 def is_written_time(text: str) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from perdure.chart import functions, syntax
 from perdure.chart.data import SMALL, brief, check, kind_name
 from perdure.chart.problems import Place, choices, suggest
+from perdure.chart.records import ADDRESS
 from perdure.errors import DataError
 
 MAX_LENGTH = 2000
@@ -79,6 +80,8 @@ class Expression:
     has_bare_names: bool = False
     # It is empty for an argument of a table's call, which has the place of that call.
     place: Place = field(default=(), compare=False)
+    # The bare names that it looks up.
+    names: frozenset[str] = frozenset()
 
     def read(self, context: dict[str, Any]) -> Any:
         """The value of one that reads only the context, or `None` if it fails, as for a field that is not set."""
@@ -175,11 +178,14 @@ class _Builder:
         self.source = source.encode(errors="replace")
         self.bare_names = bare_names
         self.reads: set[str] = set()
+        self.names: set[str] = set()
         self.depth = 0
 
     def expression(self, tree: ast.expr, place: Place = ()) -> Expression:
         evaluate = self.build(tree)
-        return Expression(self.written(tree), frozenset(self.reads), evaluate, self.bare_names, place)
+        return Expression(
+            self.written(tree), frozenset(self.reads), evaluate, self.bare_names, place, frozenset(self.names)
+        )
 
     def written(self, node: ast.expr) -> str:
         return self.source[node.col_offset : node.end_col_offset].decode(errors="replace")
@@ -209,6 +215,7 @@ class _Builder:
             return lambda scope: value
         if self.bare_names and name not in ("context", "event"):
             self.reads.update({"context", "event", name} & set(ROOTS))
+            self.names.add(name)
             return _bare_name(name)
         if name not in ROOTS:
             raise DataError(f"unknown name {name!r}; {suggest(name, ROOTS) or f'did you mean context.{name}?'}")
@@ -279,6 +286,7 @@ class _Builder:
                 except RecursionError:
                     raise DataError(f"an expression may nest at most {MAX_NESTING} levels") from None
                 self.reads |= inner.reads
+                self.names |= inner.names
                 parts.append(inner.evaluate)
             else:
                 raise DataError("an f-string takes no format or conversion here; use round() or str()")
@@ -383,6 +391,8 @@ def _bare_name(name: str) -> Evaluate:
             return scope.event[name]
         if name in ("now", "input", "instance_id"):
             return _root(name)(scope)
+        if isinstance(address := scope.event.get(ADDRESS), dict) and name in address:
+            return address[name]
         fix = suggest(name, [*scope.context, *scope.event]) or "put quotes around it if it is text"
         raise DataError(f"neither the context nor the event has {name!r}; {fix}")
 

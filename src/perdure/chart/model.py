@@ -25,6 +25,8 @@ class WrittenDelay(Constant):
 
     name: str
     place: Place
+    # Why the text is no duration, if it is none, as `2faTimeout`. Then a delay has to be bound to it.
+    fault: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,8 @@ from perdure.errors import DataError, path_text
 SCALARS = (Decimal, date, time, timedelta, UUID, Enum, PurePath)
 # The field that says which detached sub-machine an event came from.
 SENDER = "xstate.sender"
+# The field that has a flat message's name for its instance, as `{"job_id": 7}`. Only a table's bare name reads it.
+ADDRESS = "xstate.address"
 
 _SEQUENCES = (list, tuple, deque)
 # The key under which `contents` gives a model's class.
@@ -126,13 +128,18 @@ def _readable(annotation: Any) -> Any:
     return None
 
 
+def without_address(event: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in event.items() if key != ADDRESS} if ADDRESS in event else event
+
+
 def from_data(annotation: Any, value: Any, name: str) -> Any:
     """Read JSON data as a model, or as a type such as `list[Order]`. `name` is what an error calls the value."""
     from pydantic_core import to_json
 
     if name == "event" and isinstance(value, dict):
         has_type = any("type" in field_keys(each) for each in types_in(annotation) if is_model(each))
-        value = {key: member for key, member in value.items() if key != SENDER and (has_type or key != "type")}
+        hidden = (SENDER, ADDRESS) if has_type else (SENDER, ADDRESS, "type")
+        value = {key: member for key, member in value.items() if key not in hidden}
     try:
         # It is validated as JSON, since a strict model would refuse a date given as Python text.
         is_pydantic = isinstance(annotation, type) and _is_pydantic(annotation)

@@ -8,15 +8,20 @@ from perdure.chart import model
 from perdure.chart.link import Draft, Edge, Outline
 from perdure.chart.model import After, Guard, Remark, StateKind
 from perdure.chart.problems import Place
-from perdure.chart.reader import ACTOR_KEYS, DERIVED_KEYS, NOTES, members
-from perdure.chart.xstate_parts import LINK_KEYS, PartsReader
+from perdure.chart.reader import ACTOR_KEYS, DERIVED_KEYS, NOTES, NOTHING, members
+from perdure.chart.xstate_parts import ACTION_KEYS, LINK_KEYS, PartsReader
 
 # These change nothing: the first two ask for what XState 5 always does, and the others are for TypeScript.
 XSTATE_4_ROOT_KEYS = ("predictableActionArguments", "preserveActionOrder", "schema", "tsTypes")
 _XSTATE_4_STATE_KEYS = ("onEntry", "onExit", "data", "activities", "strict")
 _XSTATE_4_TRANSITION_KEYS = ("cond", "in", "internal")
 _XSTATE_4_KEYS = {*XSTATE_4_ROOT_KEYS, *_XSTATE_4_STATE_KEYS, *_XSTATE_4_TRANSITION_KEYS}
-_XSTATE_4_EVENTS = {"done.invoke.": "done.actor.", "error.platform.": "error.actor.", "done.state.": "done.state."}
+_XSTATE_4_EVENTS = {
+    "done.invoke.": "done.actor.",
+    "error.platform.": "error.actor.",
+    "error.execution.": "error.",
+    "done.state.": "done.state.",
+}
 _STATE_KEYS = (
     *("id", "key", "type", "initial", "states", "on", "after", "always", "onDone", "onError", "invoke", "entry"),
     *("exit", "tags", "history", "target", "output", "choice", "timeout", "onTimeout", "defer", *NOTES),
@@ -45,6 +50,8 @@ class XStateReader(PartsReader):
         self.header(document)
         self.read_declarations()
         self.state(self.outline.root, self.mapping(document, (), _ROOT_KEYS))
+        for config, place in () if self.outline.is_xstate_4 else self.with_inline_params:
+            self.mapping(config, place, ACTION_KEYS)
         return self.outline
 
     def state(self, draft: Draft, config: dict[str, Any]) -> None:
@@ -130,18 +137,28 @@ class XStateReader(PartsReader):
             yield from ((event, value, (*place, event)) for event, value in self.mapping(on, place).items())
             return
         self.outline.is_xstate_4 = True
+        wildcards: list[tuple[dict[str, Any], Place]] = []
+        copied: dict[str, int] = {}
         for value, where in members(on, place):
-            if self.require(config := dict(self.mapping(value, where)), "event", where):
-                yield self.expect(config.pop("event"), str, (*where, "event")), config, where
+            if not self.require(config := dict(self.mapping(value, where)), "event", where):
+                continue
+            event = self.expect(config.pop("event"), str, (*where, "event"))
+            if event == "*":
+                wildcards.append((config, where))
+            elif event:
+                # A list is tried in its order, and here a name comes before `*`. So the name gets the earlier ones too.
+                yield from ((event, *wildcard) for wildcard in wildcards[copied.get(event, 0) :])
+                copied[event] = len(wildcards)
+            yield event, config, where
 
     def event_name(self, event: str, place: Place) -> str | None:
         if not event:  # This is how XState 4 writes an eventless transition.
             self.outline.is_xstate_4 = True
             return None
         for old, new in _XSTATE_4_EVENTS.items():
-            if event.startswith(old):
-                message, fix = f"only XState 4 makes the event {event!r}", f"write 'xstate.{new}{event[len(old) :]}'"
-                self.outline.remarks.append(Remark("xstate-4", place, message, fix))
+            if f"{event}.".startswith(old):
+                fix = f"write 'xstate.{new}{event[len(old) :] or '*'}'"
+                self.outline.remarks.append(Remark("xstate-4", place, f"only XState 4 makes the event {event!r}", fix))
         return self.descriptor(self.own_name(event) if event.startswith("xstate.") else event, place)
 
     def transitions(self, draft: Draft, config: dict[str, Any]) -> None:
@@ -157,14 +174,14 @@ class XStateReader(PartsReader):
             for branch, where in members(config["choice"], (*place, "choice")):
                 branch = self.mapping(branch, where, ("when", *_TRANSITION_KEYS))
                 self.require(branch, "target", where)
-                draft.edges.append(self.edge(None, branch, where))
+                draft.edges.append(self.edge(draft, None, branch, where))
 
     def edges(self, draft: Draft, event: str | None, value: Any, place: Place) -> None:
         for config, where in members(value, place):
             config = {"target": config} if type(config) in (str, int) else self.mapping(config, where, _TRANSITION_KEYS)
-            draft.edges.append(self.edge(event, config, where))
+            draft.edges.append(self.edge(draft, event, config, where))
 
-    def edge(self, event: str | None, config: dict[str, Any], place: Place) -> Edge:
+    def edge(self, draft: Draft, event: str | None, config: dict[str, Any], place: Place) -> Edge:
         pattern = dict(self.mapping(config.get("matches"), (*place, "matches")))
         guards: list[Guard] = [model.Matches(pattern)] if pattern else []
         # XState 6 names the state or actor of a completion in the pattern, where XState 5 has it in the type.
@@ -176,7 +193,7 @@ class XStateReader(PartsReader):
         if config.get("cond") is not None:
             guards.append(self.cond(config["cond"], (*place, "cond")))
         if config.get("in") is not None:
-            guards.append(self.in_state(config["in"], (*place, "in")))
+            guards.append(self.in_guard(draft, config["in"], (*place, "in")))
         actions = self.actions(config.get("actions"), (*place, "actions"))
         if config.get("context") not in (None, {}):
             actions = (model.Assign(self.fields(config["context"], (*place, "context")), (*place, "context")), *actions)
@@ -186,8 +203,17 @@ class XStateReader(PartsReader):
         reenter = self.flag(config, key, place) != (key == "internal")
         return Edge(event, place, targets, guard, actions, reenter)
 
+    def in_guard(self, source: Draft, value: Any, place: Place) -> Guard:
+        """XState 4 starts a path at the source's grandparent."""
+        is_id = isinstance(value, str) and value.startswith("#")
+        above = () if is_id else source.lineage()[1:-2]
+        return self.in_state(value, place, "".join(each.key.replace(".", "\\.") + "." for each in above))
+
     def cond(self, value: Any, place: Place) -> Guard:
-        """XState 4 has a guard's parameters beside its `type`."""
+        """XState 4 has a guard's parameters beside its `type`, and writes out a plain name as an `xstate.guard`."""
+        if isinstance(value, dict) and value.get("type") == "xstate.guard":
+            config = self.mapping(value, place, ("type", "name"))
+            return self.guard(config["name"], (*place, "name")) if self.require(config, "name", place) else NOTHING
         if isinstance(value, dict) and "type" in value and value.keys() - {"type", "params"}:
             value = {"type": value["type"], "params": {key: value[key] for key in value if key != "type"}}
         return self.guard(value, place)

@@ -15,6 +15,7 @@ from perdure.errors import DataError
 
 # How an invoke or spawn is linked to its relatives. XState 6 has `registryKey` for `systemId`.
 LINK_KEYS = ("systemId", "registryKey", "autoForward")
+ACTION_KEYS = ("type", "params", "retry", "timeout", "description")
 # The first key of each is required, and may have a second spelling after a bar.
 _BUILT_IN_KEYS = {
     "assign": ("context|assignment",),
@@ -59,6 +60,8 @@ class PartsReader(Reader):
         self.meanings: dict[Place, tuple[Any, int]] = {}
         self.reading: list[Place] = []
         self.expansion = 0
+        # The actions that have keys beside their `type`. Those are parameters in XState 4, and otherwise mistakes.
+        self.with_inline_params: list[tuple[dict[str, Any], Place]] = []
         self.is_unnamed = "id" not in source.document
 
     def own_name(self, name: str) -> str:
@@ -125,7 +128,12 @@ class PartsReader(Reader):
         if isinstance(value, str) and value and (value in self.declared["delays"] or not _is_duration(value)):
             return Call(code_name(value) if is_code(value) else value, place, fallback=self.meaning("delays", value))
         if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
-            return model.WrittenDelay(self.duration(value, place), value, place)
+            try:
+                return model.WrittenDelay(milliseconds(value), value, place)
+            except DataError as error:
+                # One word may be a name to bind. Other faults are reported now, with the rest of the chart's.
+                if f"_{value}".isidentifier():
+                    return model.WrittenDelay(0, value, place, fault=str(error))
         return self.declared_delay(value, place)
 
     def guard(self, value: Any, place: Place) -> Guard:
@@ -179,8 +187,12 @@ class PartsReader(Reader):
         if name.startswith(("@", "xstate.", "perdure.")):
             fix = suggest(name.partition(".")[2], _BUILT_IN_KEYS) and choices(name, _BUILT_INS)
             self.problems.add(place, f"no built-in action {name!r}", fix or "name an action, and bind a function to it")
-        self.mapping(config, place, ("type", "params", "retry", "timeout", "description"))
-        params = self.optional_term(config, "params", place)
+        inline = {key: config[key] for key in config if key not in ACTION_KEYS}
+        if inline and "params" not in config:
+            self.with_inline_params.append((config, place))
+            params: Term | None = self.term(inline, place)
+        else:
+            params = self.optional_term(self.mapping(config, place, ACTION_KEYS), "params", place)
         return Call(name, place, (), params, self.attempts(config, place), self.meaning("actions", name))
 
     def built_in(self, verb: str, config: dict[str, Any], place: Place) -> Act | None:
@@ -188,8 +200,13 @@ class PartsReader(Reader):
         if "params" in config:
             self.mapping(config, place, ("type", "params"))
             if verb == "assign" and not (isinstance(config["params"], dict) and "context" in config["params"]):
-                return model.Assign(self.fields(config["params"], (*place, "params")), (*place, "params"))
+                return self.assign_params(config["params"], (*place, "params"))
             config, place = self.mapping(config["params"], (*place, "params")), (*place, "params")
+        self.outline.is_xstate_4 |= not config.keys().isdisjoint(("assignment", "activity"))
+        if verb == "stop" and "activity" in config:
+            activity = self.mapping(config, place, ("type", "activity"))["activity"]
+            id_given = activity.get("id") if isinstance(activity, dict) and not is_computed(activity) else activity
+            config = {"actorRef": id_given}
         self.mapping(config, place, ("type", *spellings.split("|"), *others))
         key = self.spelling(config, place, *spellings.split("|"))
         if verb != "log" and not self.require(config, key, place):
@@ -215,6 +232,15 @@ class PartsReader(Reader):
                 values += filter(None, (self.optional_term(config, each, place, binds_code=True) for each in others))
                 return model.Command("log", model.Items(tuple(values)), place)
         return model.Command("cancel" if verb == "cancel" else "stop", self.term(first, inner, key != "id"), place)
+
+    def assign_params(self, params: Any, place: Place) -> Act:
+        """The parameters are the fields themselves. Stored charts have them so, even one called `assignment`."""
+        if isinstance(params, dict) and list(params) == ["assignment"]:
+            value = params["assignment"]
+            if isinstance(value, dict) and not is_computed(value):
+                message, fix = "this assigns a field called 'assignment'", "write 'context' to assign the fields in it"
+                self.outline.remarks.append(model.Remark("xstate-4", (*place, "assignment"), message, fix))
+        return model.Assign(self.fields(params, place), place)
 
     def delay_of(self, config: dict[str, Any], place: Place) -> Delay | None:
         return None if config.get("delay") is None else self.delay(config["delay"], (*place, "delay"))

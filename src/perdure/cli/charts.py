@@ -15,7 +15,8 @@ from perdure.chart.source import read_file
 from perdure.cli.application import Application, imported, loading
 from perdure.cli.inputs import located
 from perdure.core.definitions import version_numbers
-from perdure.core.machine import Machine, load
+from perdure.core.loading import load
+from perdure.core.machine import Machine
 from perdure.core.migration import Migration
 from perdure.errors import DataError, UsageError
 from perdure.service.values import is_import_name

@@ -13,7 +13,7 @@ from perdure.chart.data import copy, output_data
 from perdure.chart.durations import to_datetime
 from perdure.chart.expressions import known_id
 from perdure.chart.problems import suggest
-from perdure.chart.records import from_data, is_model, types_in, union_members
+from perdure.chart.records import from_data, is_model, types_in, union_members, without_address
 from perdure.errors import DataError, Failure
 
 _ALWAYS_FILLED = ("context", "event", "input", "now", "deps", "effect")
@@ -81,6 +81,8 @@ def argument(name: str, value: Any, annotation: Any) -> Any:
         return value
     if name == "instance_id":
         return known_id(value)
+    if name == "event" and value.__class__ is dict:
+        value = without_address(value)
     return copy(value) if annotation is None else from_data(annotation, value, name)
 
 

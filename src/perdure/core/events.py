@@ -16,9 +16,7 @@ def event_data(event: Any) -> Event:
     if not isinstance(checked, dict) or not isinstance(checked.get("type"), str):
         fields = {"type": "must be text"} if isinstance(checked, dict) else None
         raise DataError("an event is text, or a mapping with text as its 'type', or a model", fields)
-    if checked["type"] == XSTATE_6_STOP:
-        checked["type"] = STOP
-    elif not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
+    if not checked["type"].startswith("xstate."):  # Internal types hold states' ids, so they may be longer.
         name_of(checked["type"], "an event's type")
     return checked
 
@@ -42,6 +40,6 @@ def relayed_event(event: Any) -> Event:
 def strict_event(event: Any) -> Event:
     """As `outside_event`, for what a client may have sent. That cannot stop the machine either."""
     checked = outside_event(event)
-    if checked["type"] == STOP:
-        raise DataError(f"{STOP!r} is reserved: a strict send takes no 'xstate.' event; cancel the instance instead")
+    if (type := checked["type"]) in (STOP, XSTATE_6_STOP):
+        raise DataError(f"{type!r} is reserved: a strict send takes no 'xstate.' event; cancel the instance instead")
     return checked

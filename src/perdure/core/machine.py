@@ -1,7 +1,6 @@
 """A chart with functions bound to its names."""
 
 import hashlib
-import os
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
@@ -10,11 +9,10 @@ from typing import Any
 from perdure.chart import data
 from perdure.chart.data import Event
 from perdure.chart.durations import instant
-from perdure.chart.load import read_chart
 from perdure.chart.model import Chart, State
 from perdure.chart.problems import Problems
-from perdure.chart.records import SENDER, AnyEvent, is_model
-from perdure.chart.source import Embeddable, read
+from perdure.chart.records import ADDRESS, SENDER, AnyEvent, is_model
+from perdure.chart.source import Embeddable
 from perdure.core.arguments import checks_arguments
 from perdure.core.bindings import Bindings, Implementations
 from perdure.core.effects import EFFECT_TYPES, Action, Effect, StartActor
@@ -22,7 +20,8 @@ from perdure.core.events import event_data
 from perdure.core.models import normalised, refuse_unread
 from perdure.core.program import Program
 from perdure.core.restore import restore
-from perdure.core.snapshot import XSTATE_6_STOP, Snapshot
+from perdure.core.resuming import release_ready
+from perdure.core.snapshot import STOP, XSTATE_6_STOP, Snapshot
 from perdure.core.step import Scratch, Step
 from perdure.errors import DataError, UsageError
 
@@ -33,48 +32,6 @@ _blank = object.__new__
 
 # Recorded answers in order, or what gives the next one for a function's name.
 Replay = Iterable[Any] | Callable[[str], Any]
-
-
-@checks_arguments
-def load(
-    chart: str | os.PathLike[str] | Mapping[str, Any],
-    *,
-    actions: Implementations | None = None,
-    guards: Implementations | None = None,
-    actors: Implementations | None = None,
-    delays: Implementations | None = None,
-    models: Implementations | None = None,
-) -> "Machine":
-    """Read a chart, and bind functions to its names.
-
-    Each kind of function is given as a mapping by name, or as a module. A name may stay unbound until a host runs it.
-
-    Args:
-        chart: The path of a JSON or YAML file, or the chart as a dict.
-        actions: Functions for the chart's actions.
-        guards: Functions for its guards. They must be synchronous.
-        actors: Functions, or child machines, for the `src` of its invokes and spawns.
-        delays: Functions or values for its named delays.
-        models: Pydantic models for the names under its `schemas`.
-
-    Returns:
-        The machine, for an engine, another host or the simulator.
-
-    Raises:
-        ChartError: The chart cannot be read or has faults, or a function does not fit its use.
-        UsageError: Functions were given as something other than a mapping or a module.
-
-    Example:
-        ```python
-        order = perdure.load("order.yaml", actors={"charge": charge})
-        snapshot, effects = order.initial_transition({"total": 500})
-        ```
-    """
-    source = read(chart)
-    bindings = Bindings(source.inline).extended(
-        actions=actions, guards=guards, actors=actors, delays=delays, models=models
-    )
-    return Machine(*read_chart(source), bindings, source.problems)
 
 
 class Machine(Embeddable):
@@ -236,13 +193,18 @@ class Machine(Embeddable):
             self._advance(step)
         after = _blank(Snapshot)
         after.configuration, after.context, after.ledger = step.configuration, step.context, step.ledger
+        if step.ledger.released != snapshot.ledger.released:
+            self._note_release(after)
         return after, step.effects
+
+    def _note_release(self, snapshot: Snapshot) -> None:
+        release_ready.set(self if snapshot.release else None)
 
     def _advance(self, step: Step) -> None:
         type = step.event["type"]
         if type.startswith("xstate."):
             return self.program.advance(step)
-        # A journal of release 0.1.0 may have XState 6's stop as an ordinary event.
+        # `accept` decides whether XState 6's stop is an ordinary event, so that cannot skip it.
         may_add = len(self.plain_types) < _MAX_PLAIN_TYPES and type != XSTATE_6_STOP
         if may_add and unicodedata.normalize("NFC", type) not in self.event_models:
             self.plain_types.add(type)
@@ -260,7 +222,9 @@ class Machine(Embeddable):
         Raises:
             SnapshotError: The data is damaged, or does not fit the chart.
         """
-        return restore(self.program, saved)
+        snapshot = restore(self.program, saved)
+        self._note_release(snapshot)
+        return snapshot
 
     def restore_effect(self, saved: Mapping[str, Any]) -> Effect:
         """Turn saved data back into an effect, so that another process can run it.
@@ -309,10 +273,13 @@ class Machine(Embeddable):
 
     def accept(self, event: Event) -> Event:
         """Fit a checked event to its model. Hosts record the result, so that a replay needs no model."""
+        if event["type"] == XSTATE_6_STOP and self.program.is_stop(event):
+            return {**event, "type": STOP}
         model = self.event_models.get(unicodedata.normalize("NFC", event["type"])) if self.event_models else None
         if model is None:
             return event
-        return {**normalised(model, event, "event"), **{key: event[key] for key in ("type", SENDER) if key in event}}
+        kept = {key: event[key] for key in ("type", SENDER, ADDRESS) if key in event}
+        return {**normalised(model, event, "event"), **kept}
 
     def begin(
         self,

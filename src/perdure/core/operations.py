@@ -27,12 +27,13 @@ Site = tuple[str, Any, Callee | None]
 TIMER = "xstate.timer."
 
 
-def event_of(value: Any) -> Event:
+def event_of(value: Any, takes_xstate_6_stop: bool = False) -> Event:
     """An event that a chart makes. It may be computed from outsiders' data, so it cannot pass for an internal one."""
     event = {"type": value} if isinstance(value, str) else value
     if not isinstance(event, dict) or not isinstance(event.get("type"), str):
         raise DataError(f"an event is text or a mapping with text as its 'type', not {kind_name(value)}")
-    if name_of(event["type"], "an event's type").startswith("xstate.") or event["type"] == XSTATE_6_STOP:
+    is_stop = event["type"] == XSTATE_6_STOP and not takes_xstate_6_stop
+    if name_of(event["type"], "an event's type").startswith("xstate.") or is_stop:
         raise DataError(f"{brief(event['type'])} is reserved: only the machine itself makes 'xstate.' events")
     return event
 
@@ -62,7 +63,8 @@ class Operations(TermCompiler):
         self.timed_out: dict[str, str] = {}
         # Whether it passes events on to a table's detached parts, or to children with `autoForward`.
         self.forwards = self.auto_forwards = False
-        self.sends_later_to_children = False
+        # A chart that has a transition for XState 6's stop takes it as an ordinary event.
+        self.takes_xstate_6_stop = any(XSTATE_6_STOP in state.on for state in chart.states)
         self.guards: dict[Transition, Evaluate] = {}
         self.of_transition: dict[Transition, list[Operation]] = {}
         self.entry = [self._entry(state) for state in chart.states]
@@ -145,8 +147,6 @@ class Operations(TermCompiler):
         has_links = bool(relatives.links_of(invoke))
 
         def start(step: Step, id: str = invoke.id) -> None:
-            if self.sends_later_to_children:
-                relatives.void_delayed_sends(step, id)
             step.start(id, input(step), actor, invoke.retry, callee)
             if has_links:
                 relatives.link(step, id)
@@ -162,8 +162,6 @@ class Operations(TermCompiler):
         item_input = input if invoke.input else lambda step: step.check(step.item, "item")
 
         def begin(step: Step) -> None:
-            if self.sends_later_to_children:
-                relatives.void_delayed_sends(step, invoke.id)
             fanout.begin(step, invoke, actor, each(step), item_input, callee)
 
         return begin
@@ -188,7 +186,7 @@ class Operations(TermCompiler):
             case "stop":
                 return lambda step: step.stop(name_of(value(step), "a child's id"))
             case "emit":
-                return lambda step: step.effects.append(Emit(event_of(value(step))))
+                return lambda step: step.effects.append(Emit(event_of(value(step), self.takes_xstate_6_stop)))
         return lambda step: step.effects.append(
             Action(LOG, value(step), {}, step.context, step.event, callee=LOG_CALLEE)
         )
@@ -283,21 +281,18 @@ class Operations(TermCompiler):
         event, to = self.event(post.event), post.to
         target, id = self.optional(post.target), self.optional(post.id)
         delay = None if post.delay is None else self.delay(post.delay)
-        self.sends_later_to_children |= delay is not None and to in ("child", "system")
 
         def deliver(step: Step) -> None:
             if post.is_forward and step.event["type"].startswith("xstate."):
                 return
-            message = event_of(event(step))
+            message = event_of(event(step), self.takes_xstate_6_stop)
             if post.sender:
                 message[SENDER] = post.sender
             recipient = name_of(target(step), "a recipient's id") if target else None
             if delay:
                 name = name_of(id(step), "a timer's id") if id else f"#{step.ledger.serial + 1}"
-                kind, recipient = step.address(to, recipient)
-                step.schedule(TIMER + name, delay(step), {"event": message, "to": kind, "target": recipient})
-                if kind == "child" and recipient not in step.ledger.actors:
-                    step.early_sends |= {step.ledger.serial}
+                delivery = relatives.delivery(step, to, recipient, message, post.keeps_place)
+                step.schedule(TIMER + name, delay(step), delivery)
             elif to == "self":
                 step.raise_event(message)
             elif post.keeps_place and to in ("child", "system") and step.unstarted and recipient in step.unstarted:

@@ -16,7 +16,7 @@ from perdure.core.calling import failure_data
 from perdure.core.configuration import Configuration, Configurations
 from perdure.core.operations import TIMER, Operations, event_of, name_of
 from perdure.core.planner import Plan, Planner
-from perdure.core.snapshot import RELEASE, ROUTE, SNAPSHOT, STOP, WATCH, Ledger
+from perdure.core.snapshot import CHILD_ENDED, RELEASE, ROUTE, SNAPSHOT, STOP, WATCH, XSTATE_6_STOP, Ledger
 from perdure.core.step import Step
 from perdure.core.terms import Evaluate
 from perdure.errors import DataError, LoopError, Refusal, TransitionError, path_text
@@ -51,6 +51,10 @@ class Program:
         # Only configurations from this cache take the fast path. Choices and forwarding rule it out.
         is_slow = self.has_choices or self.compiled.forwards or self.compiled.auto_forwards
         self.fast_path_owner = None if is_slow else self.configurations
+
+    def is_stop(self, event: Event) -> bool:
+        """Whether an event that the machine has not accepted yet will stop it."""
+        return event["type"] == STOP or (event["type"] == XSTATE_6_STOP and not self.compiled.takes_xstate_6_stop)
 
     def begin(self, step: Step, input: Any) -> None:
         step.configuration = Configuration(self.configurations, frozenset())
@@ -186,7 +190,8 @@ class Program:
         del step.own().timers[key]
         step.event = timer.get("event", {"type": key})
         if timer.get("to", "self") != "self":
-            step.send(timer["to"], timer["target"], step.event)
+            to, target = step.address(timer["to"], timer["target"])
+            step.send(to, None if CHILD_ENDED in timer and target in step.ledger.actors else target, step.event)
             return
         if key in self.compiled.timed_out:
             step.stop(self.compiled.timed_out[key])
@@ -204,7 +209,7 @@ class Program:
             return
         if step.scratch is not None and "fan" in actor and fanout.only_starts_next(step.ledger, actor["fan"], failed):
             step.reuse_scratch_ledger()
-        del step.own().actors[id]
+        step.remove_actor(id)
         step.end_time_limit(id)
         key = "error" if failed else "output"
         event: Event | None = {"type": type, key: step.event.get(key), "actorId": id}

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from perdure.chart.data import Event
-from perdure.chart.model import Invoke
-from perdure.core.snapshot import SNAPSHOT, WATCH
+from perdure.chart.model import Invoke, Recipient
+from perdure.core.snapshot import FOR_NEXT_CHILD, SNAPSHOT, WATCH
 from perdure.core.step import Step
 from perdure.errors import DataError
 
@@ -87,12 +87,11 @@ def holding_sends(invokes: Sequence[Invoke]) -> tuple[Callable[[Step], None], Ca
     return hold, release
 
 
-def void_delayed_sends(step: Step, id: str) -> None:
-    """An actor starts. What waits to be sent to its id was for an earlier one, unless it has just been sent ahead.
-
-    A timer does not keep its child's token, since that would change the snapshots that stored journals replay to.
-    """
-    for key, timer in list(step.ledger.timers.items()):
-        target = timer["target"] if timer.get("to") == "child" else None
-        if target and (target == id or target.startswith(f"{id}[")) and timer["token"] not in step.early_sends:
-            step.own().timers[key] = {**timer, "target": None}
+def delivery(step: Step, to: Recipient, target: str | None, event: Event, keeps_place: bool) -> dict[str, Any]:
+    """What the timer of a delayed send keeps. One in an entry is for the child that its state is about to start."""
+    held = step.unstarted or {}
+    if keeps_place and to in ("child", "system") and target in held:
+        id = next(name for name, events in held.items() if events is held[target])
+        return {"event": event, "to": "child", "target": id, FOR_NEXT_CHILD: True}
+    kind, target = step.address(to, target)
+    return {"event": event, "to": kind, "target": target}

@@ -16,6 +16,8 @@ XSTATE_6_STOP = "@xstate.stop"
 # What relatives tell each other for `onSnapshot` and `systemId`. `relatives.py` explains them.
 WATCH, SNAPSHOT, ROUTE = "xstate.watch", "xstate.snapshot.", "xstate.route"
 BETWEEN_RELATIVES = (WATCH, SNAPSHOT, ROUTE)
+# Marks on the timer of a delayed send: it was made just before its child's start, or its child has ended since.
+FOR_NEXT_CHILD, CHILD_ENDED = "for_next_child", "child_ended"
 
 
 @dataclass(slots=True)
@@ -71,6 +73,11 @@ class Ledger:
         renamed = {(actor["was"], actor["token"]): id for id, actor in self.actors.items() if "was" in actor}
         self.may_have_renames = bool(renamed)
         return renamed.get((started_as, token), started_as) if isinstance(token, int) else started_as
+
+    def is_for_running_child(self, timer: dict[str, Any]) -> bool:
+        """Whether a timer sends to one particular child. One that was set while none ran is for any with the id."""
+        actor = self.actors.get(timer["target"]) if timer.get("to") == "child" else None
+        return actor is not None and (actor["token"] < timer["token"] or FOR_NEXT_CHILD in timer)
 
     def seal(self) -> None:
         """Update `plain`, once a draft's changes are complete."""
@@ -175,6 +182,11 @@ def frame(snapshot: Snapshot) -> dict[str, Any]:
 
 def ledger_data(ledger: Ledger) -> dict[str, Any]:
     return {name: value for name, default in LEDGER_DEFAULTS.items() if (value := getattr(ledger, name)) != default}
+
+
+def unmarked(timers: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """The timers as release 0.1.0 kept them. It did not mark a delayed send whose child had ended."""
+    return {key: {name: timer[name] for name in timer if name != CHILD_ENDED} for key, timer in timers.items()}
 
 
 def copied(snapshot: Snapshot) -> Snapshot:

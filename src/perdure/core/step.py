@@ -10,7 +10,7 @@ from perdure.chart.expressions import Scope
 from perdure.chart.model import Guard, Logic
 from perdure.core.configuration import Configuration
 from perdure.core.effects import CancelTimer, Effect, ScheduleTimer, Send, StartActor, StopActor
-from perdure.core.snapshot import ROUTE, Ledger, Snapshot
+from perdure.core.snapshot import CHILD_ENDED, ROUTE, Ledger, Snapshot
 from perdure.errors import DataError, Refusal
 from perdure.logs import logger
 
@@ -62,8 +62,6 @@ class Step(Scope):
     original: Ledger | None = None
     meter: Meter | None = None
     scratch: Scratch | None = None
-    # The tokens of this step's delayed sends to children that were not running yet.
-    early_sends: frozenset[int] = frozenset()
     # During a state's entry actions, the ids of its invokes, each with the events that wait for its start.
     unstarted: dict[str, list[Event]] | None = None
 
@@ -175,12 +173,20 @@ class Step(Scope):
             for item in [item for item, actor in self.ledger.actors.items() if actor.get("fan") == id]:
                 self.stop(item)
         elif id in self.ledger.actors:
-            actor = self.own().actors.pop(id)
+            actor = self.remove_actor(id)
             if not self._withdraw(actor["token"]):
                 self.effects.append(StopActor(actor.get("was", id), actor["token"], actor["src"], "settle" in actor))
         elif self.raised:
             # An empty fan-out has raised its result already. Drop that, or a later entry into its state would take it.
             self.raised = deque(event for event in self.raised if event["type"] != f"xstate.done.actor.{id}")
+
+    def remove_actor(self, id: str) -> dict[str, Any]:
+        """What waits to be sent to it is marked, so that a later child with the same id does not get that."""
+        ledger = self.own()
+        for key, timer in ledger.timers.items():
+            if timer.get("target") == id and ledger.is_for_running_child(timer):
+                ledger.timers[key] = {**timer, CHILD_ENDED: True}
+        return ledger.actors.pop(id)
 
     def end_time_limit(self, actor: str) -> None:
         self.cancel(f"xstate.timeout.actor.{actor}")

@@ -99,6 +99,7 @@ class TermCompiler:
         self.bound: dict[tuple[str, str], Place] = {}
         # Whether a transition can call a function of the user's.
         self.has_deciding_functions = False
+        self.bare_names: set[str] = set()
         self.meanings: dict[int, Evaluate] = {}
 
     def find(self, kind: str, name: str, place: Place, has_fallback: bool = False) -> Any:
@@ -213,6 +214,7 @@ class TermCompiler:
             case model.Items(items):
                 members = [self.term(item) for item in items]
                 return lambda step: [member(step) for member in members]
+        self.bare_names |= term.names
         return term.evaluate
 
     def data(self, term: Term | None, name: str) -> Evaluate:
@@ -274,6 +276,9 @@ class TermCompiler:
                 return lambda step: timing({"at": moment(step)})
             case model.WrittenDelay(_, name, place) if self.find("delays", name, place, True) is not None:
                 return self.delay(Call(name, place))
+            case model.WrittenDelay(place=place, fault=str(fault)):
+                self.problems.add(place, fault)
+                return lambda step: 0
             case Constant(value):
                 return lambda step: value
         evaluate = self.term(delay, lambda answer, step: timing(answer))

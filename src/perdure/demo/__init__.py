@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from perdure.core.machine import Machine, load
+from perdure.core.loading import load
+from perdure.core.machine import Machine
 from perdure.demo import functions
 
 CHART = Path(__file__).with_name("order.yaml")

@@ -28,7 +28,7 @@ def unaided(
     if machine.chart.input_model if snapshot is None else machine.chart.event_models:
         return None
     try:
-        step = _step(machine, id, snapshot, given, now, None, ())
+        step = _step(machine, id, snapshot, given if snapshot is None else machine.accept(given), now, None, ())
     except TransitionError:
         return None
     return None if validates_context and (snapshot is None or step.context is not snapshot.context) else step

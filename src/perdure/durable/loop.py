@@ -12,6 +12,7 @@ from perdure.core.calling import as_failure
 from perdure.core.effect_info import NoSteps, attempt_info
 from perdure.core.effects import Action, Effect, StartActor
 from perdure.core.machine import Machine
+from perdure.core.resuming import release_ready
 from perdure.core.snapshot import RELEASE, Snapshot
 from perdure.errors import (
     DurableExecutionCancelledError,
@@ -98,10 +99,6 @@ def output_of(snapshot: Snapshot) -> Any:
     return snapshot.output
 
 
-def _may_defer(machine: Machine) -> bool:
-    return any(each.defers for state in machine.chart.states for listed in state.on.values() for each in listed)
-
-
 class Durable:
     """One execution of a machine. Get one from `create_durable`, which explains the arguments.
 
@@ -147,7 +144,7 @@ class Durable:
         self._recorder = recorder
         self._latest: Snapshot | None = None
         self._is_executing = False
-        # Whether `wait_for_event` has given a release without knowing that there is anything to release.
+        # Whether `wait_for_event` has given a release on the word of `release_ready` alone.
         self._has_guessed = False
 
     @property
@@ -205,8 +202,9 @@ class Durable:
             return self._tagged(*self._recorder.transition(self.machine, snapshot, event))
         if self._has_guessed and self._latest is None and event == {"type": RELEASE} and not snapshot.release:
             # This takes no index, so the ids stay those of an execution that was never resumed.
-            logger.warning("After a resume, wait_for_event() waits only from its second call; pass it the snapshot")
+            logger.warning("wait_for_event() went by another instance's snapshot; after a resume, pass it this one")
             self._latest = snapshot
+            release_ready.set(None)
             return snapshot, []
         return self._tagged(*self.machine.transition(snapshot, event, self._time(), self._deps, self.execution_id))
 
@@ -216,6 +214,7 @@ class Durable:
     def _tagged(self, snapshot: Snapshot, effects: list[Effect]) -> tuple[Snapshot, list[DurableEffect]]:
         index, prefix = self._index, "" if self.execution_id is None else f"{self.execution_id}:"
         self._index, self._latest = index + 1, snapshot
+        release_ready.set(None)  # The next execution to resume may be another instance's.
         return snapshot, [
             DurableEffect(f"{index}:{position}", index, position, f"{prefix}{index}:{position}", effect)
             for position, effect in enumerate(effects)
@@ -266,9 +265,8 @@ class Durable:
             snapshot: After a resume, the saved snapshot. The default is the latest that this execution made.
 
         Returns:
-            The event that releases a deferred one, if there is one, or else the host's next event. If the chart defers
-            events, only the snapshot tells which. So after a resume with no `snapshot` it is the release, and if
-            nothing is to be released, `transition` changes nothing and takes no index.
+            The event that releases a deferred one, if there is one, or else the host's next event. After a resume
+            with no `snapshot`, it goes by the one that the machine last restored or made in this thread or task.
 
         Raises:
             UsageError: There was no transition yet, or a host that replays needs `snapshot`.
@@ -278,7 +276,7 @@ class Durable:
         latest = snapshot or self._latest
         if self._recorder and latest is None:
             raise UsageError("after a resume, pass the saved snapshot to wait_for_event")
-        if latest is None and _may_defer(self.machine):
+        if latest is None and release_ready.get() is self.machine:
             self._has_guessed = True
             return {"type": RELEASE}
         meta = WaitMeta(f"event:{self._index - 1}", self._index - 1)

@@ -84,7 +84,7 @@ class SendOptions(TypedDict, total=False):
     """The keyword options of `Engine.send`, as `enqueue` and `AsyncEngine` take them."""
 
     source: str | None
-    timestamp: int | str | datetime | None
+    timestamp: float | str | datetime | None
     expected_version: int | None
     start: str | Machine | None
     input: Any

@@ -171,7 +171,7 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
         connection: Any = None,
         *,
         source: str | None = None,
-        timestamp: int | str | datetime | None = None,
+        timestamp: float | str | datetime | None = None,
         expected_version: int | None = None,
         start: str | Machine | None = None,
         input: Any = None,

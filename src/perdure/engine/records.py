@@ -58,7 +58,7 @@ class Message:
     sequence_id: int | None = None
     _: KW_ONLY
     source: str | None = None
-    timestamp: int | str | datetime | None = None
+    timestamp: float | str | datetime | None = None
     expected_version: int | None = None
     start: str | Machine | None = None
     input: Any = None

@@ -39,14 +39,7 @@ def _configured(given: Engine, config: Config, stack: ExitStack) -> Engine:
     engine = backend.derive(backend.charts.values(), settings)
     # An API that runs alone reads a malformed dead letter again as the consumers would.
     Backend(engine).set_decoder(
-        Decoder(
-            None,
-            config.message_fields,
-            config.start_chart,
-            config.message_key,
-            config.message_hold,
-            backend.charts.values(),
-        )
+        Decoder(None, config.message_fields, config.start_chart, config.message_key, config.message_hold)
     )
     return engine
 

@@ -71,7 +71,7 @@ class Consumer:
         self._backend = Backend(engine)
         self._address = Address(url)
         self._broker = broker_at(self._address)
-        self._decoder = Decoder(decode, fields, start, key, hold, self._backend.charts.values())
+        self._decoder = Decoder(decode, fields, start, key, hold)
         if start is not None:
             self._backend.chart(start)
         if replay_from is not None:

@@ -2,15 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
-from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, Event, kind_name
-from perdure.chart.durations import Duration, instant, milliseconds
+from perdure.chart.data import MAX_DEPTH, MAX_EVENT_SIZE, kind_name
+from perdure.chart.durations import Duration, milliseconds, precise_instant
+from perdure.chart.records import ADDRESS
 from perdure.core.events import outside_event
-from perdure.core.machine import Machine
 from perdure.durable.ids import MAX_ID_LENGTH
 from perdure.engine.arguments import identifier, receiver
 from perdure.engine.plain import unique_keys
@@ -28,7 +28,7 @@ _TRACEPARENT = re.compile("[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Decoder:
-    """Its arguments are those of `Consumer`, and the `machines` whose models the events have to fit."""
+    """Its arguments are those of `Consumer`."""
 
     def __init__(
         self,
@@ -37,7 +37,6 @@ class Decoder:
         start: str | None,
         key: str | None = None,
         hold: Duration | None = None,
-        machines: Iterable[Machine] = (),
     ) -> None:
         if hook is not None and fields is not None:
             raise UsageError("give decode or fields, not both")
@@ -49,7 +48,6 @@ class Decoder:
         self.read_fields = _from_envelope if fields is None else _mapper(fields)
         paths = fields or {}
         self.id_path, self.receiver_path = paths.get("instance_id"), paths.get("instance_id") or paths.get("key")
-        self.machines = [each for each in machines if each.event_models]
         self.start = start
         self.key_name = None if key is None else split_key_name(key)
         self.hold = None if hold is None else milliseconds(hold)
@@ -71,20 +69,17 @@ class Decoder:
             instance_id=receiver(message.instance_id),
             event=outside_event(message.event),
             event_id=None if message.event_id is None else identifier(message.event_id, "event_id"),
-            timestamp=None if message.timestamp is None else instant(message.timestamp),
+            timestamp=None if message.timestamp is None else precise_instant(message.timestamp),
             start=self.start if message.start is None and not is_keyed else message.start,
             hold=self.hold if message.hold is None and is_keyed else message.hold,
         )
 
     def _read(self, data: Any) -> Message:
-        """The field that names the instance stays in the event, where a row's `can_process(job_id)` looks for it."""
+        """The field that names the instance goes along for a row's `can_process(job_id)`. Other receivers drop it."""
         message = Message(**addressed(self.read_fields(data), self.key_name))
         if self.id_path is None or "." in self.id_path:
             return message
-        event = outside_event(message.event)
-        with_id = event | {self.id_path: event.get(self.id_path, data[self.id_path])}
-        is_forbidden = any(not _fits(each, with_id) and _fits(each, event) for each in self.machines)
-        return replace(message, event=event if is_forbidden else with_id)
+        return replace(message, event=outside_event(message.event) | {ADDRESS: {self.id_path: data[self.id_path]}})
 
 
 def with_headers(message: Message, id: Any, traceparent: Any) -> Message:
@@ -106,14 +101,6 @@ def _is_from_sns(data: Any) -> bool:
     """Whether SNS has put the message in an envelope of its own, as it does unless its delivery is raw."""
     is_notification = isinstance(data, dict) and data.get("Type") == "Notification"
     return is_notification and all(isinstance(data.get(key), str) for key in ("TopicArn", "MessageId", "Message"))
-
-
-def _fits(machine: Machine, event: Event) -> bool:
-    try:
-        machine.accept(event)
-    except DataError:
-        return False
-    return True
 
 
 def _parse(body: str | bytes) -> Any:

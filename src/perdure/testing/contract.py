@@ -8,7 +8,8 @@ from typing import Any, ClassVar, Literal, Protocol
 
 from perdure.chart.data import Event
 from perdure.core.effect_info import EffectInfo
-from perdure.core.machine import Machine, load
+from perdure.core.loading import load
+from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot
 from perdure.errors import Failure, InstanceCancelledError, Refusal, UnsupportedOperationError
 

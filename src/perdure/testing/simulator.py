@@ -1,10 +1,6 @@
 """A host in memory, on virtual time. `perdure.durable.rules` decides what happens, and this module carries it out."""
 
-import asyncio
 import heapq
-import inspect
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import count
@@ -31,7 +27,7 @@ from perdure.durable.agenda import Agenda, Arrival, Command, Ending, Parent, Tas
 from perdure.durable.attempts import SUCCEEDED, AttemptOutcome
 from perdure.errors import DataError, LoopError, UsageError
 from perdure.logs import logger
-from perdure.loops import is_running_on, shared_loop
+from perdure.testing.calling import call_to_end
 
 DEFAULT_ID = "simulation"
 MAX_STEPS_AT_ONE_TIME = 100_000
@@ -397,7 +393,7 @@ class Simulator:
         steps = instance.steps.pop(task.id, None) or StepStore(lambda text: self.progress.append(loads(text)))
         work.effect = attempt_info(steps, task.id, f"{instance.id}:{task.id}", task.attempts, instance.id, is_cancelled)
         try:
-            output = _call(work) if work.callee else None
+            output = call_to_end(work) if work.callee else None
         except Exception as error:
             instance.steps[task.id] = steps
             return self._fail(instance, task, AttemptOutcome.of_error(error, is_retryable(error)), error)
@@ -443,25 +439,3 @@ class Simulator:
                 self.sent += [effect] if effect.event["type"] != WATCH else []
             elif receiver:
                 self._post(receiver, effect.event if isinstance(effect, Send) else {"type": STOP})
-
-
-def _call(work: Action | StartActor) -> Any:
-    """Call a function, and if it is async wait for its end. Context variables that it sets do not leak out."""
-    result = copy_context().run(work.execute)
-    if result is None or not inspect.isawaitable(result):
-        return result
-    outcome, loop = Future[Any](), shared_loop()
-
-    async def wait() -> None:
-        try:
-            outcome.set_result(await result)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    if is_running_on(loop):
-        # This simulator is itself inside an async function on the shared loop, and is blocking it.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(asyncio.run, wait())
-    else:
-        Context().run(asyncio.run_coroutine_threadsafe, wait(), loop)
-    return outcome.result()

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WithJsonSchem
 
 from perdure.chart.data import Event
 from perdure.core.events import outside_event
-from perdure.core.snapshot import STOP, Status
+from perdure.core.snapshot import STOP, XSTATE_6_STOP, Status
 from perdure.engine import records
 from perdure.errors import DataError, RefusalKind
 
@@ -17,8 +17,8 @@ Cursor = TypeVar("Cursor")
 
 def callers_event(value: Any) -> Event:
     event = outside_event(value)
-    if event["type"] == STOP:
-        raise DataError(f"{STOP!r} is reserved; stop an instance with POST /instances/{{id}}/cancel")
+    if event["type"] in (STOP, XSTATE_6_STOP):
+        raise DataError(f"{event['type']!r} is reserved; stop an instance with POST /instances/{{id}}/cancel")
     return event
 
 

@@ -9,6 +9,7 @@ from temporalio.exceptions import ActivityError, RetryState, TimeoutType
 from temporalio.exceptions import TimeoutError as TemporalTimeout
 
 import perdure
+from perdure.core.snapshot import CHILD_ENDED
 from perdure.hosts.temporal.execution import MAX_SEEN
 from perdure.hosts.temporal.jobs import MAX_RUNNING
 from perdure.hosts.temporal.workflow import _outcome_of
@@ -16,7 +17,7 @@ from perdure.testing import VirtualClock
 from tests.hosts import scenarios
 from tests.hosts.temporal import cases
 from tests.hosts.temporal.cases import COUNT, machine
-from tests.hosts.temporal.double import DoubleHost
+from tests.hosts.temporal.double import DoubleHost, Workflow
 from tests.hosts.temporal.real import event_loop
 from tests.waiting import until
 
@@ -169,3 +170,20 @@ def test_work_that_lost_all_its_workers_fails_the_instance_and_never_reaches_on_
         with pytest.raises(perdure.Failure, match="outcome is unknown") as raised:
             host.result("a")
     assert (raised.value.type, len(attempts)) == ("WorkLostError", 1)
+
+
+@pytest.mark.parametrize("is_replay", [False, True])
+def test_a_delayed_send_misses_a_later_child_except_in_a_replay_of_the_first_release(open_host, monkeypatch, is_replay):
+    async def execution_id(workflow):
+        return None if is_replay else workflow.run_id
+
+    monkeypatch.setattr(Workflow, "execution_id", execution_id)
+    later = {"type": "@perdure.send", "to": {"child": "k"}, "event": "PING", "delay": "1h"}
+    states = {"a": {"entry": later, "invoke": {"id": "k", "src": "kid"}, "on": {"GO": "b"}}, "b": {}}
+    with open_host([machine(states, actors={"kid": perdure.load({"id": "kid", "on": {"PING": {}}})})]) as host:
+        host.fullness = lambda workflow: 0  # A replay is of one run.
+        host.start("subject", "a")
+        host.send("a", "GO")
+        until(lambda: host.snapshot("a").state == "b")
+        [timer] = host.snapshot("a").ledger.timers.values()
+        assert (CHILD_ENDED in timer) != is_replay

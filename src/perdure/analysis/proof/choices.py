@@ -90,14 +90,14 @@ class Samples:
     ) -> None:
         machines, excluded = family(root), set(exclude)
         given = list(map(outside_event, events))
-        self.stops = any(event["type"] == STOP for event in given)
+        self.stops = any(map(root.program.is_stop, given))
         taken = {it: {key for state in it.chart.states for key in state.on if key[:7] != "xstate."} for it in machines}
         actors = {it: _actor_names(it) for it in machines}
         _refuse_unknown("event", excluded, set().union(*taken.values()))
         _refuse_unknown("actor", outputs, set().union(*actors.values()))
         outside = {it: taken[it] - _from_relatives(it, machines) - excluded for it in machines}
         mine: dict[Machine, list[Event]] = {it: [] for it in machines}
-        for event in (each for each in given if each["type"] != STOP):
+        for event in (each for each in given if not root.program.is_stop(each)):
             if event["type"] in excluded:
                 raise UsageError(f"the event {event['type']!r} has a sample, and is excluded too")
             keys = set(descriptors(event["type"]))

@@ -129,11 +129,12 @@ class Instance:
     def _unfinished(self) -> list[Any]:
         ledger, agenda, labels = self.snapshot.ledger, self.agenda, self.labels()
         timers = [(unnumbered(key), _without(ledger.timers[key], "token", "due")) for _, key in self.timers()]
+        addressed = [ledger.is_for_running_child(ledger.timers[key]) for _, key in self.timers()]
         deadlines = [(key, each["at"], each["event"]) for key, each in ledger.deadlines.items()]
         actors = sorted((labels[actor["token"]], actor["src"]) for actor in ledger.actors.values())
         running = sorted(_task_key(task, labels) for task in agenda.actors.values())
         queued = [[_task_key(task, labels) for task in tasks] for tasks in (agenda.queue, agenda.settling)]
-        waiting = [timers, deadlines, actors, ledger.fans, ledger.deferred, running, *queued]
+        waiting = [timers, addressed, deadlines, actors, ledger.fans, ledger.deferred, running, *queued]
         link = agenda.parent and (unnumbered(self.prefix), ledger.input, agenda.parent.settles, bool(ledger.watcher))
         return [ledger.status, ledger.output, ledger.error, ledger.history, *waiting, link]
 

@@ -9,7 +9,7 @@ from perdure.cli import bulk, output, reports, text
 from perdure.cli.inputs import located, message_of
 from perdure.cli.options import choice_option, given, json_option, limit_option, subcommand
 from perdure.cli.target import existing_engine
-from perdure.core.machine import load
+from perdure.core.loading import load
 from perdure.core.snapshot import Status
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine

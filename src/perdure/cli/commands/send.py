@@ -3,7 +3,7 @@ from typing import Any, BinaryIO
 
 import click
 
-from perdure.chart.durations import instant
+from perdure.chart.durations import instant, precise_instant
 from perdure.chart.records import as_event
 from perdure.cli import output
 from perdure.cli.inputs import json_values, located, message_of, name_of, parse_event, read_text
@@ -32,7 +32,9 @@ from perdure.errors import Refusal
 @duration_option("--hold", "With --key: if no instance has it yet, how long the event waits for one.")
 @click.option("--event-id", metavar="ID", help="Apply the event once, however often it is sent with this id.")
 @click.option("--sequence-id", type=click.IntRange(1, MAX_COUNT**2), metavar="N", help="Its place in a sequence.")
-@click.option("--timestamp", metavar="TIME", callback=checked(instant), help="Or when it happened, which orders it.")
+@click.option(
+    "--timestamp", metavar="TIME", callback=checked(precise_instant), help="Or when it happened, which orders it."
+)
 @click.option("--source", metavar="NAME", help="The sender whose sequence or timestamps these are.")
 @click.option("--file", type=click.File("rb"), help="Read events as JSON lines or a JSON list; - is standard input.")
 @click.option("--queue", is_flag=True, help="Store it for a worker to apply.")
@@ -48,7 +50,7 @@ def send_command(
     hold: int | None,
     event_id: str | None,
     sequence_id: int | None,
-    timestamp: int | None,
+    timestamp: float | None,
     source: str | None,
     file: BinaryIO | None,
     queue: bool,

@@ -7,7 +7,7 @@ from itertools import starmap
 from typing import Any
 
 from perdure.chart.data import MAX_EVENT_SIZE, check
-from perdure.chart.durations import instant, milliseconds
+from perdure.chart.durations import milliseconds, precise_instant
 from perdure.chart.records import as_event, as_text
 from perdure.durable.agenda import Arrival
 from perdure.durable.ids import digest
@@ -55,7 +55,7 @@ def _data(message: Message | None) -> dict[str, Any] | None:
         if "start" in fields:
             fields["start"] = chart_id(fields["start"])
         if "timestamp" in fields:
-            fields["timestamp"] = instant(fields["timestamp"])
+            fields["timestamp"] = precise_instant(fields["timestamp"])
         found: dict[str, Any] = check(fields, "message", 3 * MAX_EVENT_SIZE)
     except DataError:
         return None

@@ -1,9 +1,10 @@
 """Checking stored states against their journals, and restoring them from those."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from perdure.chart.data import dumps
-from perdure.core.snapshot import Snapshot, frame
+from perdure.core.snapshot import Snapshot, frame, unmarked
 from perdure.engine.admin.sweeps import Progress, examine_all, pages_of
 from perdure.engine.arguments import instance_key
 from perdure.engine.instance import contexts, correlation, entries, journal, snapshots, views
@@ -24,7 +25,12 @@ _MAX_CONFLICTS = 20
 
 
 def _text(snapshot: Snapshot) -> str:
-    return dumps([frame(snapshot), snapshot.context])
+    return _comparable(frame(snapshot), snapshot.context)
+
+
+def _comparable(frame: dict[str, Any], context: dict[str, Any]) -> str:
+    """A replay marks timers that release 0.1.0 stored without a mark, which is no sign of damage."""
+    return dumps([{**frame, "timers": unmarked(frame.get("timers", {}))}, context])
 
 
 def _chosen(runtime: Runtime, id: str | None, progress: Progress | None) -> Iterable[list[Row]]:
@@ -50,7 +56,7 @@ def verify(runtime: Runtime, id: str | None, progress: Progress | None) -> Repor
         stored = _text(views.snapshot_of(session, runtime.catalog, row))
         for moment in journal.replay_all(session, runtime.catalog, row):
             checkpoint = moment.detail.checkpoint
-            fits_checkpoint = not checkpoint or dumps(checkpoint[1:]) == _text(moment.snapshot)
+            fits_checkpoint = not checkpoint or _comparable(*checkpoint[1:]) == _text(moment.snapshot)
             if moment.snapshot.state != moment.entry.state or not fits_checkpoint:
                 return [f"version {moment.entry.version} does not replay to what the journal recorded"]
         told = (moment.definition, moment.snapshot.status, moment.snapshot.state, _text(moment.snapshot))

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from perdure.chart.data import check
-from perdure.chart.durations import instant, milliseconds
+from perdure.chart.durations import milliseconds, precise_instant
 from perdure.chart.records import SENDER
 from perdure.core.events import outside_event, strict_event
 from perdure.engine.arguments import correlation_key, identifier, instance_key, whole
@@ -81,7 +81,7 @@ class RequestFactory:
         if sequence_id is not None:
             post.sequence_id = whole(sequence_id, "sequence_id")
         if timestamp is not None:
-            post.timestamp = instant(timestamp)
+            post.timestamp = precise_instant(timestamp)
         if source is not None:
             post.source = identifier(source, "source")
         if expected_version is not None:

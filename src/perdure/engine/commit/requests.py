@@ -8,10 +8,12 @@ import logging
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
+from math import floor
 from typing import Any
 
 from perdure.chart.data import Event
 from perdure.chart.rank import Rank
+from perdure.chart.records import ADDRESS, without_address
 from perdure.core import refusals
 from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
@@ -169,7 +171,7 @@ class SendEvent(Request):
     is_internal = False
     source = ""
     sequence_id: int | None = None
-    timestamp: int | None = None
+    timestamp: float | None = None
     expected_version: int | None = None
     # How long it is held for its key, if no instance has that.
     hold: int | None = None
@@ -199,7 +201,8 @@ class SendEvent(Request):
             instance.log(logging.WARNING, "Event %r for instance %r is stale", self.event["type"], instance.id)
             return Receipt("stale", instance.snapshot, instance.version)
         is_checked = instance.definition.decides and not self.is_internal
-        event = instance.accept(self.event) if is_checked else self.event
+        event = _for_receiver(self.event, instance) if ADDRESS in self.event else self.event
+        event = instance.accept(event) if is_checked else event
         drain = self.strict or (instance.has_worker and instance.definition.works)
         can_apply = not self.queued and verdict == "next" and transitions.catch_up(instance, drain) and is_checked
         if self.key is not None:
@@ -230,7 +233,7 @@ class SendEvent(Request):
             if self.key is not None:
                 add_key(instance, correlation.digest_of(self.key, self.event_id))
         if self.timestamp is not None and verdict == "next":
-            instance.agenda.timestamps[self.source] = self.timestamp
+            instance.agenda.timestamps[self.source] = floor(self.timestamp)
         is_next = self.sequence_id is not None and verdict == "next"
         has_more = is_next and ordering.move_on(instance, self.source, (self.sequence_id or 0) + 1)
         if can_apply and (has_more or instance.snapshot.ledger.released is not None):
@@ -294,6 +297,15 @@ class SendEvent(Request):
             window.keep(instance, self.source, self.timestamp, self._wait(instance), arrival)
         else:
             instance.agenda.inbox.append(arrival)
+
+
+def _for_receiver(event: Event, instance: LoadedInstance) -> Event:
+    """An event keeps its message's name for the instance only if the chart could look that up, and not find it."""
+    machines, context = (instance.machine, *instance.machine.parts.values()), instance.snapshot.context
+    given = event[ADDRESS] if isinstance(event[ADDRESS], dict) else ()
+    missing = [name for name in given if name not in event and name not in context]
+    is_needed = any(name in each.program.compiled.bare_names for each in machines for name in missing)
+    return event if is_needed else without_address(event)
 
 
 class SendCommand(Request):

@@ -52,7 +52,7 @@ class Sequence:
 class Windowed(NamedTuple):
     """An event with a timestamp, which waits in the page `number` for earlier ones, at most `until` that time."""
 
-    timestamp: int
+    timestamp: float
     number: int
     until: int
 

@@ -6,6 +6,7 @@ from contextvars import Context
 from typing import Any, Literal, NamedTuple
 
 from perdure.chart.data import MAX_EVENT_SIZE, MAX_SNAPSHOT_SIZE, Event, dumps
+from perdure.chart.records import ADDRESS, without_address
 from perdure.core.effects import Emit
 from perdure.core.refusals import log_line, reason_for
 from perdure.core.snapshot import Snapshot, frame
@@ -141,7 +142,9 @@ class LoadedInstance:
     def accept(self, event: Event) -> Event:
         """Adapters are for the version that this engine has; an instance on an older one gets events as they are."""
         adapter = self.settings.adapters.get(self.row.chart) if self.definition.is_current else None
-        return self.machine.accept(event if adapter is None else adapter.adapt(event))
+        if adapter is not None:
+            event = adapter.adapt(without_address(event)) | ({ADDRESS: event[ADDRESS]} if ADDRESS in event else {})
+        return self.machine.accept(event)
 
     def step(self, event: Event, scratch: Scratch | None = None) -> Step:
         """With `scratch` the step may change the current ledger in place, so it has to be recorded."""

@@ -2,12 +2,14 @@
 
 Nothing says that a timestamp is missing, so an event waits for a fixed time. When that is up it goes to the inbox,
 behind all the waiting events with earlier timestamps. Whatever comes later still with an earlier one is stale.
+The sorting goes by fractions of a millisecond too, but only an event of an earlier millisecond is stale.
 """
 
 from bisect import insort
 from collections import ChainMap
 from collections.abc import Iterator
 from itertools import accumulate
+from math import floor
 from typing import Any, Literal
 
 from perdure.chart.data import Event, dumps, loads
@@ -34,7 +36,7 @@ def _write(instance: LoadedInstance, source: str, it: Windowed, arrival: Arrival
     instance.pages.write(_group(source), it.number, dumps(codec.encode_arrival(arrival)))
 
 
-def judge(instance: LoadedInstance, source: str, timestamp: int, wait: int) -> Literal["next", "early", "stale"]:
+def judge(instance: LoadedInstance, source: str, timestamp: float, wait: int) -> Literal["next", "early", "stale"]:
     """An event that need not `wait` is still early if the window has one that comes before it."""
     agenda = instance.agenda
     if source not in agenda.timestamps:
@@ -45,7 +47,7 @@ def judge(instance: LoadedInstance, source: str, timestamp: int, wait: int) -> L
     return "early" if wait or (waiting and waiting[0].timestamp <= timestamp) else "next"
 
 
-def keep(instance: LoadedInstance, source: str, timestamp: int, wait: int, arrival: Arrival) -> None:
+def keep(instance: LoadedInstance, source: str, timestamp: float, wait: int, arrival: Arrival) -> None:
     """The numbers rise, so events with the same timestamp stay in the order in which they came."""
     waiting = instance.agenda.windows.setdefault(source, [])
     new = Windowed(timestamp, max((each.number for each in waiting), default=0) + 1, instance.now + wait)
@@ -77,7 +79,7 @@ def _release_first(instance: LoadedInstance, source: str, at: int) -> None:
     del agenda.windows[source][0]
     if not agenda.windows[source]:
         del agenda.windows[source]
-    arrival.at, agenda.timestamps[source] = at, first.timestamp
+    arrival.at, agenda.timestamps[source] = at, floor(first.timestamp)
     agenda.inbox.append(arrival)
 
 

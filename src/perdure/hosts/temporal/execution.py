@@ -16,7 +16,7 @@ from perdure.chart.retry import Retry, delay_after
 from perdure.core.calling import failure_data
 from perdure.core.effects import Send, StartActor, StopActor
 from perdure.core.events import relayed_event
-from perdure.core.snapshot import STOP
+from perdure.core.snapshot import STOP, unmarked
 from perdure.core.step import Step
 from perdure.durable import rules
 from perdure.durable.agenda import Arrival, Command, Ending, Parent
@@ -151,7 +151,8 @@ class Execution:
         state, waits = self.state, 0
 
         def is_cancelled() -> bool:
-            return any(each.event["type"] == STOP and each is not applying for each in self.agenda.inbox)
+            others = (each.event for each in self.agenda.inbox if each is not applying)
+            return any(state.machine.program.is_stop(it) if state.definition else it["type"] == STOP for it in others)
 
         request = {**request, "chart": state.chart, "definition": state.definition, "largest": state.largest_payload}
         while "unserved" in (answer := await self.port.decide(request)):
@@ -210,6 +211,8 @@ class Execution:
     def _commit(self, due: rules.Due | None, step: Step) -> None:
         state = self.state
         rules.take_event(state, due)
+        if not self.is_identified:  # A replay has to send what perdure 0.1 sent.
+            step.ledger.timers = unmarked(step.ledger.timers)
         state.snapshot, state.input = step.snapshot, None
         try:
             if step.ledger.status == "done":

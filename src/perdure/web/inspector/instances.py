@@ -1,7 +1,7 @@
-"""The list of instances, and one instance with its timeline."""
+"""One instance with its timeline."""
 
 from itertools import islice
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
 from fastapi import Query, Request, Response
 
@@ -9,9 +9,8 @@ from perdure.core.configuration import leaves_in
 from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
-from perdure.errors import DataError, UsageError
-from perdure.web.inspector.charts import STATUSES, draw
-from perdure.web.inspector.formatting import Difference, differences, version_of
+from perdure.web.inspector.charts import draw
+from perdure.web.inspector.formatting import Difference, differences
 from perdure.web.inspector.pages import Name, page, page_router
 from perdure.web.responses import Refusal
 from perdure.web.routing import Served
@@ -20,7 +19,6 @@ router = page_router()
 
 _PAGE = 50
 _MAX_DIFFERENCES = 200
-_FILTERS = ("id_prefix", "chart", "version", "state", "status", "older_than", "parent")
 
 Version = Annotated[int | None, Query(ge=1)]
 
@@ -29,40 +27,6 @@ class Step(NamedTuple):
     moment: Moment
     differences: list[Difference]
     has_more: bool
-
-
-def _choices(backend: Backend, chart: str | None) -> dict[str, Any]:
-    """What the filters offer."""
-    places = backend.places()
-    hashes = sorted({each.definition for each in places if chart in (None, each.chart)})
-    machines = [backend.machine(hash) for hash in hashes]
-    return {
-        "charts": {id: id for id in sorted({*backend.charts, *(each.chart for each in places)})},
-        "versions": {each.hash: f"{'' if chart else each.id} {version_of(each)}".strip() for each in machines},
-        "states": {path: path for each in machines for path in each.paths if path},
-    }
-
-
-@router.get("/ui/instances")
-def show_instances(request: Request, engine: Served, after: str | None = None) -> Response:
-    filters: dict[str, Any] = {name: value for name in _FILTERS if (value := request.query_params.get(name))}
-    found, problem = list[Instance](), None
-    try:
-        found = Backend(engine).outlines(after, _PAGE + 1, **filters)
-    except (DataError, UsageError) as error:
-        problem = str(error)
-    return page(
-        request,
-        "instances",
-        422 if problem else 200,
-        instances=found[:_PAGE],
-        following=found[_PAGE - 1].cursor if len(found) > _PAGE else None,
-        after=after,
-        filters=filters,
-        statuses=STATUSES,
-        problem=problem,
-        **_choices(Backend(engine), filters.get("chart")),
-    )
 
 
 def step_of(engine: Engine, instance: Instance, version: int) -> Step:

@@ -59,7 +59,7 @@ def root_of(request: HTTPConnection) -> str:
 def url(request: HTTPConnection, /, *segments: str, **query: Any) -> str:
     """The address of a page, with the parameters that have a value."""
     path = "/".join(quote(each if each.strip(".") else f"{each}..", safe="") for each in segments)
-    given = urlencode({name: value for name, value in query.items() if value not in (None, "")})
+    given = urlencode({name: value for name, value in query.items() if value not in (None, "")}, doseq=True)
     return f"{root_of(request)}/{'ui/' if path else ''}{path}{'?' if given else ''}{given}"
 
 

@@ -237,6 +237,26 @@ def proof(bench):
         yield Row(f"{name}, {label}", results["many"][key], unit, beside, results["few"][key] or 1, most=1.5)
 
 
+def inspector(bench):
+    """each page of the inspector, and its search, among 1,000,000 instances"""
+    instances = bench.size(1_000_000, 400)
+    for store in bench.stores:
+        with bench.database(store) as url:
+            bench.run(Job("finding.populate", {"url": url, "instances": instances}))
+            yield from inspector_rows(bench, store, url, instances)
+
+
+def inspector_rows(bench, store, url, instances):
+    bench.run(Job("inspector.add_troubles", {"url": url}))
+    bench.warm(url)
+    arguments = {"url": url, "instances": instances, "samples": bench.size(9, 1)}
+    result = bench.compare(ours=Job("inspector.pages", arguments))["ours"]
+    for page in result.rounds[0]["partial"]:
+        note = "says what it left out" if any(each["partial"][page] for each in result.rounds) else ""
+        most = None if page.endswith("on request") else 200
+        yield Row(f"{store}, {instances:,} instances, {page}", result[page], "ms", note, most=most)
+
+
 def chart(bench):
     """loading 10,000 states, and the size of caches"""
     few, many = bench.size((1000, 10_000), (100, 1000))
@@ -270,6 +290,7 @@ GROUPS = {
         flow,
         finding,
         proof,
+        inspector,
         chart,
         imports,
     )

@@ -3,7 +3,7 @@
 import pytest
 
 import perdure
-from benchmarks import charts, durable, finding, flow, harness, imports, memory, scale
+from benchmarks import charts, durable, finding, flow, harness, imports, inspector, memory, scale
 from benchmarks.__main__ import main
 from benchmarks.groups import GROUPS
 from benchmarks.harness import Bench, BenchmarkError, Job
@@ -79,6 +79,14 @@ def test_flow_control_is_measured(sqlite_url, tmp_path):
 def test_finding_is_measured(sqlite_url):
     finding.populate(sqlite_url, instances=200)
     assert set(finding.find(sqlite_url, instances=200, samples=3)) == {"inbox", "any_inbox", "send"}
+
+
+def test_the_inspector_is_measured(sqlite_url, monkeypatch):
+    monkeypatch.setattr(inspector, "TROUBLES", 60)
+    finding.populate(sqlite_url, instances=200)
+    inspector.add_troubles(sqlite_url)
+    found = inspector.pages(sqlite_url, instances=200, samples=1)
+    assert found["a search for part of an id"] > 0 and not any(found["partial"].values())
 
 
 def test_a_workload_that_skips_work_fails(monkeypatch):

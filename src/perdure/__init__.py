@@ -22,6 +22,7 @@ from perdure.engine.records import (
     Key,
     LimitStatus,
     Message,
+    Move,
     Outcome,
     PendingEffect,
     Receipt,
@@ -29,6 +30,8 @@ from perdure.engine.records import (
     Schedule,
     StreamItem,
     Timer,
+    Traffic,
+    WorkerStatus,
 )
 from perdure.errors import (
     ChartError,
@@ -99,6 +102,7 @@ __all__ = [
     "Migration",
     "MigrationError",
     "MissingExtraError",
+    "Move",
     "Outcome",
     "PendingEffect",
     "PerdureError",
@@ -120,10 +124,12 @@ __all__ = [
     "StoreError",
     "StreamItem",
     "Timer",
+    "Traffic",
     "Transition",
     "TransitionError",
     "UsageError",
     "Verdict",
     "VirtualEngine",
+    "WorkerStatus",
     "load",
 ]

@@ -98,6 +98,8 @@ READS = {
     "get": lambda engine, **on: engine.get("c", **on).version == 2,
     "history": lambda engine, **on: len(engine.history("c", **on)) == 2,
     "limits": lambda engine, **on: engine.limits(**on) == [],
+    "workers": lambda engine, **on: engine.workers(**on) == [],
+    "traffic": lambda engine, **on: [each.count for each in engine.traffic("counter", **on).moves] == [1],
     "schedules": lambda engine, **on: [each.name for each in engine.schedules(**on)] == ["s"],
     "snapshot_at": lambda engine, **on: engine.snapshot_at("c", 2, **on).context["n"] == 1,
     "verify": lambda engine, **on: engine.verify(**on).passed == 1,

@@ -37,6 +37,7 @@ def exercise(engines, clock):
         claims.list(chart="claim", order_by="amount"),
         claims.count(where={"team": 1}),
     )
+    claims.list(search="key"), claims.list(paused=True), claims.traffic("claim")
     engine.get("c"), engine.history("c"), engine.snapshot_at("c", 3)
     engine.list(), engine.list(state="open", older_than="1s"), engine.list(parent="j"), engine.list(incident=True)
 

@@ -37,8 +37,8 @@ def test_counts_and_filters_on_every_store(engines, serve, clock, monkeypatch):
     fail(new, "b")
     client = serve(create_app(new))
 
-    assert "shop 4+ 0 0 1 5m 0s" in text(client.get("/"))
-    assert "open 0 held 0 review 0 paying 1 0s" in text(client.get("/ui/charts/shop"))
+    assert "shop 4+ 0 0 1 1 5m 0s" in text(client.get("/"))
+    assert "open 3+ 5m 0s held 0 review 0 paying 1 1 0s" in text(client.get("/ui/charts/shop"))
     assert "open 3+ 5m 0s" in text(client.get("/ui/charts/shop", params={"version": SHOP.hash}))
     assert "1 instance ConnectionError the bank is away" in text(client.get("/ui/incidents"))
     assert "For nobody" in text(client.get("/ui/dead-letters"))
@@ -59,7 +59,7 @@ def test_long_lists_and_timelines_have_pages(engine, serve):
     engine.send_many(perdure.Message(f"o{n:02}", "HOLD", start="shop") for n in range(55))
     engine.send_many(("long", {"type": "NOTE", "note": n}) for n in range(engine.start("shop", "long").version, 120))
     client = serve(create_app(engine))
-    assert follow(client, client.get("/ui/instances?state=held"), "Older").text.count('"row"') == 5
+    assert follow(client, client.get("/ui/instances?state=held"), "Next page").text.count('"row"') == 5
     earlier = follow(client, client.get("/ui/instances/long"), "Earlier steps")
     assert re.findall(r'id="step-(\d+)', earlier.text) == [str(n) for n in range(70, 20, -1)]
     for step in 3, 100, 101:

@@ -47,7 +47,7 @@ def raw_errors(make_call, fitting):
 
 
 FILTERS = {"chart": "m", "state": "gone", "status": None, "older_than": None, "parent": None, "id_prefix": None}
-FILTERS |= {"where": None}
+FILTERS |= {"where": None, "search": None}
 ENGINE_CALLS = {
     "can": {"id": "a", "event": "GO"},
     "cancel": {"id": "done"},
@@ -78,9 +78,11 @@ ENGINE_CALLS = {
     "start": {"chart": "m"},
     "stop": {},
     "stream": {"id": "a"},
+    "traffic": {"chart": "m"},
     "trim": {"keep": 100},
     "unschedule": {"name": "s"},
     "verify": {"id": "done"},
+    "workers": {},
 }
 # These raise even for arguments of the right types, as the instances stand.
 REFUSED_ENGINE_CALLS = {

@@ -22,6 +22,8 @@ COMMANDS = {
     "history": ("instances", "Show an instance's journal."),
     "stream": ("instances", "Follow an instance's changes, emitted events and progress."),
     "limits": ("instances", "Show the limits, and the work that runs and waits under each."),
+    "traffic": ("overview", "Count the changes of state that a chart's instances have made lately."),
+    "workers": ("overview", "List the workers, and say which are alive."),
     "worker": ("processes", "Run effects, timers and queued events."),
     "serve": ("processes", "Run the HTTP API, a worker and the brokers' consumers."),
     "retry": ("incidents", "Try an incident's work, or a dead letter, again."),

@@ -19,9 +19,11 @@ filter_options = together(
     click.option("--state", metavar="PATH", help="Only those in this state, or in one inside it."),
     duration_option("--older-than", "Only those that have been in their state this long."),
     click.option("--incident", is_flag=True, help="Only those with an incident."),
+    click.option("--paused", is_flag=True, help="Only those that are paused."),
     click.option("--parent", metavar="ID", help="Only the children of this instance."),
     click.option("--version", metavar="VERSION", help="Only those on this version of their chart, or this hash."),
     click.option("--id-prefix", metavar="TEXT", help="Only those whose id starts with this."),
+    click.option("--search", metavar="TEXT", help="Only those with this in their id, or as an indexed field or key."),
     click.option(
         "--where",
         metavar="FIELD=VALUE",

@@ -74,9 +74,11 @@ class Filters(TypedDict, total=False):
     status: Status | None
     older_than: Duration | None
     incident: bool
+    paused: bool
     parent: str | None
     version: str | None
     id_prefix: str | None
+    search: str | None
     where: Mapping[str, Any] | None
 
 

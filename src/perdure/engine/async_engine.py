@@ -214,6 +214,8 @@ class AsyncEngine:
         await self._threads.get().run(self._runtime.store.close)
 
     limits = _in_thread(Engine.limits, only_reads=True)
+    workers = _in_thread(Engine.workers, only_reads=True)
+    traffic = _in_thread(Engine.traffic, only_reads=True)
     can = _in_thread(Engine.can)
     send_many = _in_thread(Engine.send_many)
     get = _in_thread(Engine.get, only_reads=True)

@@ -7,13 +7,11 @@ import asyncio
 import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar, Unpack
 
 from perdure.chart.data import output_data
-from perdure.chart.reader import ENTERED_AT
 from perdure.core.machine import Machine
-from perdure.core.snapshot import Status
 from perdure.engine.admin import dead_letters, schedules
 from perdure.engine.admin.dead_letters import Undeliverable
 from perdure.engine.arguments import Filters, chart_id, identifier
@@ -24,7 +22,8 @@ from perdure.engine.instance import edits, entries, incidents, journal, views
 from perdure.engine.instance.journal import Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.queries import listing
+from perdure.engine.queries import listing, overviews
+from perdure.engine.queries.overviews import Listing, Queue, StateCount, indexed_values
 from perdure.engine.queries.selection import Selection, unknown_state
 from perdure.engine.queries.streams import CURSOR, Follower
 from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
@@ -32,7 +31,7 @@ from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
 from perdure.engine.store import counts, letters, open_store
 from perdure.engine.store.base import Session
-from perdure.engine.store.counts import PlaceCount, Tally, total
+from perdure.engine.store.counts import PlaceCount, Tally, summed, total
 from perdure.engine.store.encryption import checked_keys
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
@@ -47,15 +46,19 @@ __all__ = [
     "ConnectionLostError",
     "DatabaseError",
     "Follower",
+    "Listing",
     "LockedError",
     "Moment",
     "PlaceCount",
     "Scan",
     "Settings",
+    "StateCount",
     "Tally",
     "Undeliverable",
     "checked_keys",
+    "indexed_values",
     "is_attempt_given_up",
+    "summed",
     "total",
 ]
 
@@ -164,6 +167,13 @@ class Backend:
         """As `Engine.list`, but with no contexts."""
         return listing.outlines(Selection(self._runtime, order_by, **filters), after, limit)
 
+    def browse(
+        self, after: str | None, limit: int, order_by: str | None, is_thorough: bool, **filters: Unpack[Filters]
+    ) -> Listing:
+        """A page with a total. Unless it `is_thorough`, the search and the count stop early, and it says so."""
+        selection = Selection(self._runtime, order_by, **filters)
+        return self._runtime.read(overviews.browse, selection, after, limit, is_thorough)
+
     def places(self) -> list[Place]:
         """Each definition, status and state that instances have been in."""
         return self._runtime.read(lambda session: session.places())
@@ -171,15 +181,19 @@ class Backend:
     def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
         return self._runtime.read(counts.by_place, chart)
 
-    def tally_state(self, by_place: Iterable[PlaceCount], machine: Machine, path: str, status: Status) -> Tally:
-        """How many of a definition's instances are in a state, and since when the first of them has been."""
-        ours = (each for each in by_place if (each.place.definition, each.place.status) == (machine.hash, status))
-        configurations = {each: machine.program.configurations.of_json(each.place.value) for each in ours}
-        tally = total(each for each, it in configurations.items() if path in it.paths)
-        if any(path in entries.lasting(it, status) for it in configurations.values()):
-            oldest = self.outlines(None, 1, ENTERED_AT, version=machine.hash, state=path, status=status)
-            return replace(tally, oldest=oldest[0].entered_at if oldest else None)
-        return tally
+    def count_by_state(self, by_place: list[PlaceCount], version: str | None) -> dict[tuple[str, str], StateCount]:
+        """By path and status. `by_place` is that of one chart, or of its `version`."""
+        return self._runtime.read(overviews.by_state, self._runtime, by_place, version)
+
+    def incidents_by_place(self) -> dict[int, Tally]:
+        return self._runtime.read(counts.incidents_by_place)
+
+    def definition_dates(self, chart: str) -> dict[str, int]:
+        """By hash, when each of a chart's definitions was first stored."""
+        return self._runtime.read(counts.definition_dates, chart)
+
+    def queues(self) -> list[Queue]:
+        return self._runtime.read(overviews.queues, self._runtime)
 
     def count_troubles(self) -> tuple[Tally, Tally]:
         """The incidents, and the dead letters."""

@@ -184,6 +184,52 @@ class LimitStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """A worker that is running, or that ended within the last day without being stopped.
+
+    Attributes:
+        host: The name of its machine.
+        pid: The id of its process.
+        charts: The ids of the charts that it serves.
+        started_at: When it began to work.
+        seen_at: When it last reported, which it does every ten seconds.
+        is_alive: Whether that was within the last thirty.
+    """
+
+    host: str
+    pid: int
+    charts: list[str]
+    started_at: int
+    seen_at: int
+    is_alive: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """How often an event's type led from one `state` of an instance to another. A start has no `source`."""
+
+    source: str | None
+    event: str
+    target: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """The changes of state that a chart's instances have made lately.
+
+    Attributes:
+        moves: From the most frequent. An operator's changes, and events that changed no state, are not among them.
+        since: Every move after this time is counted, and none before it.
+        is_capped: Whether that is later than was asked for, since there was too much to read.
+    """
+
+    moves: list[Move]
+    since: int
+    is_capped: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Instance:
     """An instance as it was when it was read. Times are epoch milliseconds.
 

@@ -1,6 +1,7 @@
 """Filters and keys as the command, HTTP and the brokers write them."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,6 +11,11 @@ from perdure.engine.records import Key
 from perdure.errors import DataError
 
 _WORDS = {"null": None, "true": True, "false": False}
+
+
+def without_stray_spaces(text: str) -> str:
+    """Text that is copied from a page or a mail may also have spaces of no width."""
+    return re.sub(r"[\s\u200b\u2060\ufeff]+", " ", text).strip()
 
 
 def _value(text: str) -> Any:

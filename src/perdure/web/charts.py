@@ -1,13 +1,14 @@
 """The charts that this engine can start."""
 
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import Response
+from fastapi import Query, Response
 
 from perdure.analysis.schemas import chart_schemas
 from perdure.chart.data import brief
 from perdure.core.machine import Machine
 from perdure.engine.backend import Backend
+from perdure.engine.records import Traffic
 from perdure.web import models
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, Refusal, page
@@ -33,3 +34,14 @@ def get_chart(engine: Served, id: Segment) -> Response:
     if machine is None:
         raise Refusal(404, f"there is no chart {brief(id)}")
     return Json({**_summary(machine), "document": machine.whole.chart.document, "schemas": chart_schemas(machine)})
+
+
+@router.get("/charts/{id}/traffic", response_model=Traffic)
+def get_traffic(
+    engine: Served,
+    id: Segment,
+    version: Annotated[str | None, Query(description="A chart's declared version, or a definition's hash")] = None,
+    within: Annotated[str, Query(description="How far back to look, such as `15m`")] = "1h",
+) -> Response:
+    """How often each event has led from one state to another lately."""
+    return Json(engine.traffic(id, version=version, within=within))

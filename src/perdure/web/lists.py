@@ -23,9 +23,11 @@ async def _filters(
     status: Status | None = None,
     older_than: Annotated[str | None, Query(description="Time spent in the state, such as `2h`")] = None,
     incident: Annotated[bool, Query(description="Only those with an incident")] = False,
+    paused: Annotated[bool, Query(description="Only those that are paused")] = False,
     parent: str | None = None,
     version: Annotated[str | None, Query(description="A chart's declared version, or a definition's hash")] = None,
     id_prefix: str | None = None,
+    search: Annotated[str | None, Query(description="Part of an id, or an indexed field's or a key's value")] = None,
     where: Annotated[
         list[str] | None,
         Query(description="On an indexed field: `team=a`, `cents__gte=90`, `team__in=a,b`, `ref=null`"),
@@ -37,9 +39,11 @@ async def _filters(
         status=status,
         older_than=number_or_text(older_than),
         incident=incident,
+        paused=paused,
         parent=parent,
         version=version,
         id_prefix=id_prefix,
+        search=search,
         where=where_of(where or ()),
     )
 

@@ -13,6 +13,8 @@ MAX_LINE = 44
 MAX_LINES = 8
 
 ArrowKind = Literal["event", "initial", "delayed", "error"]
+# The source, target and kind of an arrow.
+ArrowKey = tuple[int, int, ArrowKind]
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,6 +157,11 @@ def arrows(chart: Chart) -> list[Arrow]:
     for arrow in found:
         arrow.lines = _clipped(arrow.lines)
     return found
+
+
+def arrows_of(chart: Chart, transition: Transition) -> set[ArrowKey]:
+    _, kind = _triggers(chart.states[transition.source]).get(transition.event, ("", "event"))
+    return {(transition.source, target, kind) for target in transition.targets}
 
 
 def inside(state: State) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from html import escape
 
-from perdure.analysis.diagram.captions import Line, is_region, printable, short
+from perdure.analysis.diagram.captions import ArrowKey, Line, is_region, printable, short
 from perdure.analysis.diagram.graphviz import Curve, Point
 from perdure.analysis.diagram.layout import BADGE, PADDING, Box, label_size, layout
 from perdure.analysis.diagram.measure import FONT_SIZES, LINE_HEIGHTS, extent, width
@@ -24,8 +24,12 @@ def svg(
     active: Collection[str] = (),
     badges: Mapping[str, str] | None = None,
     link: Callable[[State], str | None] | None = None,
+    counts: Mapping[ArrowKey, str] | None = None,
 ) -> str:
-    """`active` and `badges` name states by id. With `badges`, even an empty one, every state has room for one."""
+    """`active` and `badges` name states by id. With `badges`, even an empty one, every state has room for one.
+
+    `counts` are put on the corners of the arrows' labels.
+    """
     placed = layout(chart, badges is not None)
     size = placed.boxes[0].size + 2 * _MARGIN
     parts = [_rect(-_MARGIN, size, 14, class_="canvas", fill=PAPER)]
@@ -37,6 +41,9 @@ def svg(
     parts += (_edge(route, curves) for route, curves in placed.curves.items())
     parts += (_tag("circle", class_="start", cx=at.real, cy=at.imag, r=5, fill=INK) for at in placed.starts)
     parts += (_label(route, centre) for route, centre in placed.labels.items())
+    for route, centre in placed.labels.items():
+        if counts and (count := counts.get((route.arrow.source, route.arrow.target, route.arrow.kind))):
+            parts.append(_count(count, centre + label_size(route.arrow.lines).conjugate() / 2))
     return _tag(
         "svg",
         "\n".join(["", *parts, ""]),
@@ -157,6 +164,13 @@ def _badge(line: Line, corner: Point, size: Point) -> str:
     at = corner + size / 2 + 4j
     text = _tag("text", _escaped(line.text), x=at.real, y=at.imag, text_anchor="middle", font_size=11, fill=PAPER)
     return _tag("g", _rect(corner, size, 9, fill=ACCENT) + text, class_="badge")
+
+
+def _count(count: str, corner: Point) -> str:
+    size = complex(width(Line(count)) + 10, 16)
+    at = corner - size.real / 2 + 8 - 3j
+    text = _tag("text", _escaped(count), x=at.real, y=at.imag + 4, text_anchor="middle", font_size=11, fill=PAPER)
+    return _tag("g", _rect(at - size / 2, size, 8, fill=MUTED) + text, class_="taken")
 
 
 def _edge(route: Route, curves: list[Curve]) -> str:

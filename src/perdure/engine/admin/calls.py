@@ -15,9 +15,10 @@ from perdure.engine.arguments import Filters, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Operation, Start
 from perdure.engine.instance import edits, incidents
 from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.records import DeadLetter, Instance, LimitStatus, Message, Report
+from perdure.engine.records import DeadLetter, Instance, LimitStatus, Message, Report, WorkerStatus
 from perdure.engine.runtime import Runtime
 from perdure.engine.scheduling import status
+from perdure.engine.worker import presence
 from perdure.errors import DataError, UsageError
 
 
@@ -296,6 +297,14 @@ class AdminCalls:
             connection: Your own connection to the same database, to see what your transaction has done.
         """
         return self._runtime.on(connection, writes=False).read(status.statuses, self._runtime.settings)
+
+    def workers(self, *, connection: Any = None) -> list[WorkerStatus]:
+        """List the workers of this database, in any process: the living first, and then those that fell silent.
+
+        Args:
+            connection: Your own connection to the same database.
+        """
+        return self._runtime.on(connection, writes=False).read(presence.statuses)
 
     def dead_letters(
         self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100, connection: Any = None

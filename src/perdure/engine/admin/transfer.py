@@ -16,7 +16,16 @@ from perdure.engine.runtime import Runtime
 from perdure.engine.store import tables
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import PAGE_BYTES, Row, first_revision
-from perdure.engine.store.schema import ALL_TABLES, CONTEXT_PAGES, JSON_COLUMNS, MIGRATIONS, NUMBERS, OPTIONAL
+from perdure.engine.store.schema import (
+    ALL_TABLES,
+    CONTEXT_PAGES,
+    JSON_COLUMNS,
+    MIGRATIONS,
+    NUMBERS,
+    OPTIONAL,
+    PAUSED,
+    PAUSED_ENTRY,
+)
 from perdure.engine.store.tables import ROWS_A_STATEMENT
 from perdure.errors import DataError, UsageError
 
@@ -116,6 +125,8 @@ def restore(runtime: Runtime, lines: Iterable[str]) -> int:
             following, row = ("", ()) if record.keys() == {"rows"} else _row(session, number, record)
             if rows and (following != table or len(rows) >= ROWS_A_STATEMENT or size >= PAGE_BYTES):
                 _insert(session, table, rows)
+                if table == "instances" and header["schema"] == 1:
+                    _mark_paused(session, rows)
                 rows, size = [], 0
             if not following:
                 if record["rows"] != count or next(records, None):
@@ -136,6 +147,12 @@ def _insert(session: Session, table: str, rows: list[tuple[Any, ...]]) -> None:
             raise DataError(f"another instance already has a correlation key of {taken!r}, so nothing was imported")
         among = table.replace("_", " ")
         raise DataError(f"the database already has {taken!r} among its {among}, so nothing was imported")
+
+
+def _mark_paused(session: Session, rows: list[tuple[Any, ...]]) -> None:
+    """An export of release 0.1.0 lacks the entries by which paused instances are found."""
+    if paused := [row.id for row in session.instances(rows) if codec.decode(row, {}).is_paused]:
+        tables.insert(session, "entries", [(id, PAUSED, PAUSED_ENTRY) for id in paused])
 
 
 @contextmanager

@@ -98,6 +98,7 @@ class LoadedInstance:
         # The context as text, once it has changed.
         self.context_text: str | None = None
         self.agenda = agenda or codec.decode(row, self.snapshot.context)
+        self.was_paused = self.agenda.is_paused
         self.agenda.queue.pages = self.agenda.inbox.pages = self.agenda.actors.pages = pages
         # The pairs of instance and event id that the commit knows to be recorded.
         self.seen: set[tuple[str, str]] = set()

@@ -7,6 +7,7 @@ from perdure.durable.ids import digest
 from perdure.engine.instance import codec, contexts, correlation, entries, snapshots
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.store.rows import FIRST_MUTABLE, FIRST_PLAN, Change, Race, Row
+from perdure.engine.store.schema import PAUSED, PAUSED_ENTRY
 
 # This makes a `Row` in a third of the time that its constructor takes, which is written in Python.
 _new = tuple.__new__
@@ -51,6 +52,13 @@ def _write_fields_and_keys(instance: LoadedInstance) -> None:
         add_key(instance, each, check_at=instance.now)
 
 
+def _write_pause(instance: LoadedInstance) -> None:
+    if instance.agenda.is_paused:
+        instance.added.append(("entries", (instance.id, PAUSED, PAUSED_ENTRY)))
+    else:
+        instance.removed.append(("entries", (instance.id, PAUSED)))
+
+
 def race_of(instance: LoadedInstance) -> Race:
     instance.race = instance.race or Race()
     return instance.race
@@ -83,6 +91,8 @@ def change_of(instance: LoadedInstance, plan: Plan) -> Change | None:
             place = -place
         if chart.index or chart.correlation_keys or instance.hash != row.definition:
             _write_fields_and_keys(instance)
+        if instance.agenda.is_paused != instance.was_paused:
+            _write_pause(instance)
         where = (instance.hash, status, state, place, instance.entered_at)
         written = _new(Row, (*row[:FIRST_MUTABLE], *where, instance.version, instance.time, frame, context, *pending))
         change = Change(written, instance.added, instance.removed, False, row.version == 0, instance.precondition)

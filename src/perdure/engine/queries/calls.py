@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, Unpack
 
-from perdure.chart.durations import Duration, instant
+from perdure.chart.durations import Duration, instant, milliseconds
 from perdure.core.machine import Machine
 from perdure.core.snapshot import Snapshot, Status
-from perdure.engine.arguments import Filters, instance_key, receiver
+from perdure.engine.arguments import Filters, chart_id, identifier, instance_key, receiver
 from perdure.engine.instance import journal
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.queries import listing
+from perdure.engine.queries import listing, traffic
 from perdure.engine.queries.selection import Selection
-from perdure.engine.records import Instance, JournalEntry, Key
+from perdure.engine.records import Instance, JournalEntry, Key, Traffic
 from perdure.engine.runtime import Runtime
 from perdure.engine.store.base import Session
 from perdure.errors import UsageError
@@ -44,9 +44,11 @@ class QueryCalls:
         status: Status | None = None,
         older_than: Duration | None = None,
         incident: bool = False,
+        paused: bool = False,
         parent: str | None = None,
         version: str | None = None,
         id_prefix: str | None = None,
+        search: str | None = None,
         where: Mapping[str, Any] | None = None,
         order_by: str | None = None,
         after: str | None = None,
@@ -61,9 +63,12 @@ class QueryCalls:
             status: `active`, `done`, `error` or `stopped`.
             older_than: The least time spent in `state`, or without one the least time since any state changed.
             incident: Only those that have an incident.
+            paused: Only those that are paused.
             parent: Only the children of this instance.
             version: A chart's declared version, or a definition's hash.
             id_prefix: The start of the id. At most 10,000 ids may have it.
+            search: Any part of the id, in any case, or the value of an indexed field or a correlation key. It reads
+                every id that the chart, state, status and version allow, and at most 10,000 may match.
             where: Conditions on the chart's indexed fields. A key is a field's name, for equality, or the name and one
                 of `__gt`, `__gte`, `__lt`, `__lte`, `__in` and `__isnull`.
             order_by: An indexed field, `age` or `entered_at`, with `-` before it for the greatest first. The default
@@ -76,7 +81,7 @@ class QueryCalls:
             The instances. Fewer than `limit` means that there are no more.
 
         Raises:
-            UsageError: A filter or the cursor is malformed, or a field is not indexed.
+            UsageError: A filter or the cursor is malformed, a field is not indexed, or too many match the search.
             DataError: A value in `where` is unfit for its field.
 
         Example:
@@ -90,9 +95,11 @@ class QueryCalls:
             status=status,
             older_than=older_than,
             incident=incident,
+            paused=paused,
             parent=parent,
             version=version,
             id_prefix=id_prefix,
+            search=search,
             where=where,
         )
         return selection.runtime.read_all(listing.select(selection, after, limit))
@@ -110,6 +117,24 @@ class QueryCalls:
         """
         runtime = self._runtime.on(connection, writes=False)
         return runtime.read(listing.count, Selection(runtime, **filters))
+
+    def traffic(
+        self, chart: str | Machine, *, version: str | None = None, within: Duration = "1h", connection: Any = None
+    ) -> Traffic:
+        """Count the changes of state that a chart's instances have made lately, from their journals.
+
+        Args:
+            chart: A chart, or its id.
+            version: Only the instances that are on this declared version, or this definition's hash.
+            within: How far back to look. If there is too much to read, the result says how far it got.
+            connection: Your own connection to the same database, to see what your transaction has done.
+
+        Raises:
+            DataError: An argument is malformed.
+        """
+        runtime = self._runtime.on(connection, writes=False)
+        selection = Selection(runtime, chart=identifier(chart_id(chart), "chart"), version=version)
+        return runtime.read(traffic.lately, selection, milliseconds(within))
 
     def history(
         self, id: str, *, after: int = 0, limit: int | None = None, connection: Any = None

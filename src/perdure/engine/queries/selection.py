@@ -16,16 +16,19 @@ from perdure.engine.instance import entries, views
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.queries import backfill, where
+from perdure.engine.queries.text_search import Effort, Matches, TextSearch
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import search
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Place
+from perdure.engine.store.schema import PAUSED
 from perdure.engine.store.search import Condition, Search
 from perdure.errors import DataError, UsageError
 from perdure.logs import logger
 
 # No index has both ids and times, so all that match a prefix may be read to be sorted.
 MAX_PREFIX_MATCHES = 10_000
+MAX_SEARCH_MATCHES = 10_000
 
 
 def _is_in(configuration: Configuration, state: str) -> bool:
@@ -80,6 +83,10 @@ class Selection:
         )
         self.older_than = None if age is None else milliseconds(age)
         self.has_incident = bool(filters.get("incident"))
+        self.is_paused = bool(filters.get("paused"))
+        self.search = None if (text := filters.get("search")) is None else TextSearch(text)
+        # What the search found. It is kept, so that the ids are not read again for each page.
+        self._matches: Matches | None = None
         self.criteria = where.criteria(filters.get("where"))
         order = f"-{ENTERED_AT}" if order_by is None else identifier(order_by, "order_by")
         self.is_descending, name = order.startswith("-"), order.removeprefix("-")
@@ -93,10 +100,12 @@ class Selection:
         if self.prefix is not None and search.has_more_with_prefix(session, self.prefix, MAX_PREFIX_MATCHES):
             raise UsageError(f"more than {MAX_PREFIX_MATCHES:,} ids start with {self.prefix!r}; give more of the id")
         entered_by = None if self.older_than is None else self.runtime.settings.now(session) - self.older_than
-        shared = (self.parent, self.has_incident, self.prefix, entered_by)
+        matches = self._matches or self.match(session)
+        shared = (self.parent, self.has_incident, self.prefix, entered_by, matches.ids if matches else None)
+        paused = (Condition(PAUSED),) if self.is_paused else ()
         by_place = (self.chart, self.state, self.status, self.version, self.field, entered_by)
         if not self.criteria and all(each is None for each in by_place):
-            return [Search(None, (), *shared)]
+            return [Search(None, paused, *shared)]
         places = self.places(session)
         self._check_fields(session, places)
         if is_ordered or entered_by is not None:
@@ -112,10 +121,23 @@ class Selection:
                     entries.of_state(self.state or "") if place.place < 0 and self._is_lasting(session, place) else None
                 )
                 order = entries.of_field(self.field) if machine and self.field in machine.chart.index else None
-                groups[conditions, age, order].append(place.place)
+                groups[conditions + paused, age, order].append(place.place)
         if self._misfits and not groups:
             raise self._misfits[0]
         return [Search(some, conditions, *shared, *names) for (conditions, *names), some in groups.items()]
+
+    def match(self, session: Session, effort: Effort | None = None) -> Matches | None:
+        """Run the search, if there is one. With an `effort` it may stop early, which narrows the selection."""
+        if self.search is None:
+            return None
+        places = self.places(session)
+        charts = [self.catalog.get(session, hash).machine.chart for hash in {each.definition for each in places}]
+        found = self.search.find(session, charts, (each.place for each in places), effort or Effort(MAX_SEARCH_MATCHES))
+        if found.are_too_many and effort is None:
+            fix = "give more of the id, or filter by the field"
+            raise UsageError(f"more than {MAX_SEARCH_MATCHES:,} instances match {self.search.text!r}; {fix}")
+        self._matches = found
+        return found
 
     def places(self, session: Session) -> list[Place]:
         """Those that fit the chart, state, status and version."""
@@ -179,6 +201,8 @@ class Selection:
             and self.version in (None, instance.hash, machine.version)
             and (self.state is None or _is_in(snapshot.configuration, self.state))
             and not (self.has_incident and instance.agenda.incident is None)
+            and (instance.agenda.is_paused or not self.is_paused)
+            and (self.search is None or self.search.holds(instance.id, snapshot))
             and conditions is not None
             and all(each.holds(values[each.name]) for each in conditions)
         )

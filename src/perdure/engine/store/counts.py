@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from perdure.engine.store.base import Session
-from perdure.engine.store.rows import Place, Row
+from perdure.engine.store.rows import Lane, Place, Row
 
 MAX_COUNT = 10_000
 
@@ -25,12 +25,16 @@ class PlaceCount(NamedTuple):
 
 
 def total(by_place: Iterable[PlaceCount]) -> Tally:
-    tallies = [each.tally for each in by_place]
+    return summed(each.tally for each in by_place)
+
+
+def summed(given: Iterable[Tally]) -> Tally:
+    tallies = list(given)
     oldest = min((each.oldest for each in tallies if each.oldest is not None), default=None)
     return Tally(sum(each.count for each in tallies), any(each.is_capped for each in tallies), oldest)
 
 
-def _tally(session: Session, column: str, source: str, *values: int, has_times: bool = False) -> Tally:
+def _tally(session: Session, column: str, source: str, *values: int | str, has_times: bool = False) -> Tally:
     """Count along the index on `column`."""
     sql = f"SELECT count(*), min({column}) FROM (SELECT {column} FROM {{p}}{source} ORDER BY {column} LIMIT ?) AS few"
     [(count, first)] = session.query(sql, (*values, MAX_COUNT + 1))
@@ -44,6 +48,32 @@ def by_place(session: Session, chart: str | None) -> list[PlaceCount]:
         for it in session.places()
         if chart in (None, it.chart)
     ]
+
+
+def incidents_by_place(session: Session) -> dict[int, Tally]:
+    """If there are very many, the latest are counted, and every tally is capped."""
+    sql = """SELECT place, count(*) FROM (
+        SELECT place FROM {p}instances WHERE incident_at IS NOT NULL ORDER BY incident_at DESC LIMIT ?
+    ) AS few GROUP BY place"""
+    found = dict(session.query(sql, (MAX_COUNT + 1,)))
+    is_capped = sum(found.values()) > MAX_COUNT
+    return {place: Tally(min(count, MAX_COUNT), is_capped) for place, count in found.items()}
+
+
+def overdue(session: Session, definition: str, now: int) -> Tally:
+    """The instances that have a timer, a stored event or a retry which is due."""
+    source = "instances WHERE definition = ? AND wake_at <= ?"
+    return _tally(session, "wake_at", source, definition, now, has_times=True)
+
+
+def waiting(session: Session, lane: Lane, now: int) -> Tally:
+    table, time = ("instances", "ready_at") if lane.kind == "row" else ("waits", "due")
+    return _tally(session, time, f"{table} WHERE lane = ? AND {time} <= ?", lane.text, now, has_times=True)
+
+
+def definition_dates(session: Session, chart: str) -> dict[str, int]:
+    """By hash, when each of a chart's definitions was first stored."""
+    return dict(session.query("SELECT hash, stored_at FROM {p}definitions WHERE chart = ?", (chart,)))
 
 
 def troubles(session: Session) -> tuple[Tally, Tally]:

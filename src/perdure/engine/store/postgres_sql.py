@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
-from perdure.engine.store.schema import NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES, context_sql
+from perdure.engine.store.schema import NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES, context_sql, mark_paused_sql
 
 
 def words(schema: str) -> dict[str, str]:
@@ -44,6 +44,7 @@ EXTRA_MIGRATIONS = [
         "CREATE TABLE {p}writers (name {key} PRIMARY KEY, serial BIGINT NOT NULL, lost TEXT[], at BIGINT NOT NULL)",
     ],
     [
+        mark_paused_sql(f"{_queryable('agenda')}::json -> 'paused' IS NOT NULL"),
         f"""CREATE OR REPLACE VIEW {{p}}state AS SELECT id, state, {_CONTEXT}::json AS data, version,
             to_timestamp(updated_at / 1000.0) AS updated_at, chart, status, {_CONTEXT}::jsonb AS context
             FROM {{p}}instances it""",

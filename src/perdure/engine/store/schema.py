@@ -3,6 +3,7 @@
 An instance's row is the unit of change: rows elsewhere that belong to it are only written together with it.
 """
 
+from perdure.engine.sortable import NULL
 from perdure.engine.store.rows import Held, Row
 
 MIGRATIONS = [
@@ -75,6 +76,15 @@ MIGRATIONS = [
 ]
 
 CONTEXT_PAGES = "context"
+# The name of the entry that a paused instance has, and that entry. It is as long as the other names, which are digests.
+PAUSED = "is paused..."
+PAUSED_ENTRY = PAUSED + NULL
+
+
+def mark_paused_sql(is_paused: str) -> str:
+    """Give the entry to the instances that release 0.1.0 paused. `is_paused` asks the JSON of `agenda`."""
+    return f"""INSERT INTO {{p}}entries SELECT id, '{PAUSED}', '{PAUSED_ENTRY}' FROM {{p}}instances
+        WHERE CASE WHEN replace(agenda, '"paused"', '') <> agenda THEN {is_paused} END"""
 
 
 def context_sql(joined: str) -> str:

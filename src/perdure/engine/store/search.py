@@ -15,6 +15,7 @@ from perdure.chart.data import dumps
 from perdure.engine import sortable
 from perdure.engine.sortable import NEXT
 from perdure.engine.store.base import Session
+from perdure.engine.store.counts import Tally
 
 _FIRST_BUDGET = 500
 _GROWTH = 4
@@ -76,6 +77,7 @@ class Search:
     has_incident: bool = False
     id_prefix: str | None = None
     entered_by: int | None = None
+    ids: Sequence[str] | None = None
     age: str | None = None
     order: str | None = None
 
@@ -114,12 +116,14 @@ class _Index(NamedTuple):
             return _sql(f"(SELECT %s FROM {{p}}instances WHERE id = {self.id})", what)
         return _sql(f"(SELECT %s FROM {{p}}entries WHERE instance = {self.id} AND name = %s)", what, Sql("?", (name,)))
 
-    def where(self, filters: Sequence["_Index"]) -> Sql:
-        """Its rows that pass the filters. Those on its own row are hidden from the planner, which might prefer them."""
+    def test(self, filters: Sequence["_Index"]) -> Sql:
+        """Whether a row passes. Filters on its own row are hidden from the planner, which may prefer them."""
         names = dict.fromkeys(each.name for each in filters if each != self)
         terms = {name: _all(each.term for each in filters if each.name == name and each != self) for name in names}
-        tests = (_sql("coalesce(%s, FALSE)", self.ask(name, term)) for name, term in terms.items())
-        return _sql("%s AND %s", self.rows, _all(tests))
+        return _all(_sql("coalesce(%s, FALSE)", self.ask(name, term)) for name, term in terms.items())
+
+    def where(self, filters: Sequence["_Index"]) -> Sql:
+        return _sql("%s AND %s", self.rows, self.test(filters))
 
 
 def _of_prefix(prefix: str) -> _Index:
@@ -141,6 +145,7 @@ def _conditions(search: Search) -> list[Condition]:
 def _filters(search: Search) -> list[_Index]:
     """From the one that is likely to be narrowest."""
     found = [] if search.parent is None else [_Index(Sql("parent = ?", (search.parent,)))]
+    found += [] if search.ids is None else [_Index(Sql("id {in_texts}", (dumps(list(search.ids)),)))]
     found += [] if search.id_prefix is None else [_of_prefix(search.id_prefix)]
     found += [_Index(Sql("incident_at >= ?", (-(1 << 62),)))] if search.has_incident else []
     found += [_Index(it.term, it.name) for it in sorted(_conditions(search), key=lambda it: it.among is None)]
@@ -170,6 +175,25 @@ def count(session: Session, search: Search) -> int:
     while (index := filters[0] if len(filters) == 1 else _narrowest(session, filters, budget)) is None:
         budget *= _GROWTH
     return int(session.query(*_sql("SELECT count(*) FROM %s", index.where(filters)))[0][0])
+
+
+def tally(session: Session, search: Search, most: int) -> Tally:
+    """As `count`, but it reads about `most` rows for each filter. If every filter allows more, it is capped."""
+    filters = _filters(search) or [_Index(Sql("TRUE"))]
+    if len(filters) == 1:
+        size = _size(session, filters[0], most + 1)
+        return Tally(min(size, most), size > most)
+    narrow = _narrowest(session, filters, min(_FIRST_BUDGET, most)) or _narrowest(session, filters, most + 1)
+    index = narrow or filters[0]
+    # Each further filter costs a look-up for a row, so fewer rows are tried if they cannot all be.
+    tried = Sql("?", (most if narrow else most // _GROWTH + 1,))
+    sql = _sql(
+        "SELECT count(*) FROM (SELECT %s AS passes FROM %s LIMIT %s) few WHERE passes",
+        index.test(filters),
+        index.rows,
+        tried,
+    )
+    return Tally(int(session.query(*sql)[0][0]), narrow is None)
 
 
 @dataclass(slots=True)

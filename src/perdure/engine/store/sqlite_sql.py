@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 from perdure.engine.store.rows import COLUMNS, FIRST_PLAN, Row
-from perdure.engine.store.schema import NEWER_TABLES, ON_CONFLICT, TABLES, context_sql
+from perdure.engine.store.schema import NEWER_TABLES, ON_CONFLICT, TABLES, context_sql, mark_paused_sql
 
 _WORDS = {
     "p": "perdure_",
@@ -24,6 +24,7 @@ _CONTEXT = context_sql("group_concat(chunk, '')")
 EXTRA_MIGRATIONS = [
     [],
     [
+        mark_paused_sql("json_type(agenda, '$.paused') IS NOT NULL"),
         "DROP VIEW IF EXISTS {p}state",
         f"""CREATE VIEW {{p}}state AS SELECT id, state, {_CONTEXT} AS data, version,
             strftime('%Y-%m-%dT%H:%M:%fZ', updated_at / 1000.0, 'unixepoch') AS updated_at, chart, status

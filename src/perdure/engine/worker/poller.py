@@ -14,6 +14,7 @@ from perdure.engine.scheduling.records import Poll
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, UnavailableError
 from perdure.engine.store.rows import Lane
+from perdure.engine.worker.presence import Presence
 from perdure.engine.worker.served import ServedDefinitions
 from perdure.engine.worker.slots import Slots
 from perdure.logs import logger
@@ -39,6 +40,7 @@ class Poller:
         self.slots = slots
         self.fire = fire
         self.polled = polled
+        self.presence = Presence(slots.committer.store, slots.committer.catalog.current)
         self.committer = slots.committer
         self.settings = slots.settings
         self.alarm = slots.poll_alarm
@@ -60,7 +62,9 @@ class Poller:
 
     def successor(self) -> "Poller":
         self.is_replaced = True
-        return Poller(self.slots, self.fire, self.polled)
+        successor = Poller(self.slots, self.fire, self.polled)
+        successor.presence = self.presence
+        return successor
 
     @property
     def interval(self) -> float:
@@ -73,6 +77,9 @@ class Poller:
         try:
             self.store_definitions()
             self.serve()
+            # A poller that outlives its worker must not reopen a closed store.
+            if not self.is_replaced and self.committer.worker is not None:
+                self.presence.withdraw()
         except BaseException as error:
             self.slots.fail(error)
         finally:
@@ -102,8 +109,9 @@ class Poller:
             self.alarm.reset()
             if not self.is_wanted:
                 return
+            report_in = self.presence.report(is_brief=self.slots.until_idle)
             if (pause := self.make_round()) is not None and not self.is_replaced:
-                self.alarm.sleep(pause)
+                self.alarm.sleep(min(pause, report_in))
 
     def make_round(self) -> float | None:
         """Survey, and poll what that found. Returns the seconds to sleep, or `None` to go straight on."""

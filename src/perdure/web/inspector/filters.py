@@ -8,7 +8,7 @@ from starlette.datastructures import QueryParams
 
 from perdure.core.snapshot import Status
 from perdure.engine.arguments import Filters
-from perdure.engine.texts import where_of
+from perdure.engine.texts import where_of, without_stray_spaces
 from perdure.errors import DataError
 
 
@@ -16,6 +16,7 @@ from perdure.errors import DataError
 class ListFilter:
     """The filters of `Engine.list` as they were typed, so that a form can show even one that is malformed."""
 
+    search: str = ""
     chart: str = ""
     version: str = ""
     state: str = ""
@@ -24,6 +25,7 @@ class ListFilter:
     parent: str = ""
     id_prefix: str = ""
     incident: bool = False
+    paused: bool = False
     # Terms such as `cents__gte=90`.
     where: tuple[str, ...] = ()
 
@@ -36,6 +38,7 @@ class ListFilter:
         if (field := query.get("field")) and (value := query.get("value", "").strip()):
             name = f"{field}__{operator}" if (operator := query.get("operator")) else field
             terms[name] = f"{name}={value}"
+        given["search"] = without_stray_spaces(given["search"])
         return cls(**given, where=tuple(terms.values()))
 
     @property
@@ -49,6 +52,7 @@ class ListFilter:
         if re.fullmatch(r"[\d.]+", age := self.older_than.strip()):
             raise DataError(f"the age {age} needs a unit; write {age}m, {age}h or {age} days")
         return Filters(
+            search=self.search or None,
             chart=self.chart or None,
             version=self.version or None,
             state=self.state or None,
@@ -57,5 +61,6 @@ class ListFilter:
             parent=self.parent or None,
             id_prefix=self.id_prefix or None,
             incident=self.incident,
+            paused=self.paused,
             where=where_of(self.where) or None,
         )

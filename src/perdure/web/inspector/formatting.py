@@ -14,6 +14,8 @@ from perdure.engine.backend import Tally
 from perdure.engine.plain import waiting_in_words
 from perdure.errors import path_text
 
+STATUSES = {"active": "Active", "done": "Done", "error": "Failed", "stopped": "Cancelled"}
+
 _MAX_SHOWN = 50_000
 _TITLES = {
     "xstate.init": "Started",
@@ -84,6 +86,10 @@ def title_of(event_type: str) -> str:
     return event_type
 
 
+def minute(at: int) -> str:
+    return f"{iso(at)[:16].replace('T', ' ')} UTC"
+
+
 def version_of(machine: Machine) -> str:
     return machine.version or machine.hash[:8]
 
@@ -95,6 +101,7 @@ FILTERS = (
     compact,
     function_name,
     iso,
+    minute,
     pretty,
     sentence,
     span,

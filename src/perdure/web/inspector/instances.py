@@ -9,7 +9,7 @@ from perdure.core.configuration import leaves_in
 from perdure.engine.backend import Backend, Moment
 from perdure.engine.engine import Engine
 from perdure.engine.records import Instance
-from perdure.web.inspector.charts import draw
+from perdure.web.inspector.diagrams import draw
 from perdure.web.inspector.formatting import Difference, differences
 from perdure.web.inspector.pages import Name, page, page_router
 from perdure.web.responses import Refusal

@@ -10,7 +10,12 @@ from perdure.web.responses import HEADERS, Refusal
 
 router = page_router()
 
-_STATIC = {"inspector.css": "text/css", "inspector.js": "text/javascript"}
+_STATIC = {
+    "inspector.css": "text/css",
+    "inspector.js": "text/javascript",
+    "diagram.css": "text/css",
+    "diagram.js": "text/javascript",
+}
 
 
 @router.get("/ui/login")

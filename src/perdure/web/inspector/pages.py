@@ -85,7 +85,8 @@ def page(request: Request, template: str, code: int = 200, /, **values: Any) -> 
     backend = Backend(request.app.state.engine)
     incidents, letters = backend.count_troubles()
     counts = {"incidents": incidents, "dead-letters": letters}
-    return bare_page(request, template, code, now=backend.now(), counts=counts, **values)
+    has_worker = any(each.is_alive for each in backend.engine.workers())
+    return bare_page(request, template, code, now=backend.now(), counts=counts, has_worker=has_worker, **values)
 
 
 def refusal_page(request: HTTPConnection, refusal: Refusal) -> Response:

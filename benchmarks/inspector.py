@@ -57,7 +57,7 @@ def _requests(instances):
         "an instance": (f"/ui/instances/c-{n}", claim),
         "the incidents": ("/ui/incidents", "ConnectionError"),
         "the dead letters": ("/ui/dead-letters", "nobody-"),
-        "the workers": ("/ui/workers", "concurrency"),
+        "the workers": ("/ui/workers", "10 at a time"),
         "the schedules": ("/ui/schedules", "Next page"),
     }
 

@@ -34,6 +34,8 @@ def test_what_a_released_version_stored_opens_and_finishes(url, engines, tmp_pat
     before = {each.id: each for each in engine.list()}
     assert (len(before), engine.verify().problems) == (9, {})
     assert repr(before["timer"].context) == repr({"notes": 0, **EXACT})
+    paused = {each.id for each in engine.list(paused=True)}
+    assert len(paused) == 2 and paused == {id for id, each in before.items() if each.paused}
     assert engine.send("backlog", "NOTE", event_id="e7").outcome == "duplicate"
     engine.send("backlog", "NOTE", sequence_id=1)
     engine.retry("incident")

@@ -5,7 +5,7 @@ import re
 import psycopg
 
 import perdure
-from perdure.engine.store import postgres, sqlite
+from perdure.engine.store import lookup, postgres, sqlite
 from tests.engine.charts import counter, expr, job
 from tests.finding.charts import claim
 from tests.flow.charts import RANKED, task
@@ -37,12 +37,14 @@ def exercise(engines, clock):
         claims.list(chart="claim", order_by="amount"),
         claims.count(where={"team": 1}),
     )
-    claims.list(search="key"), claims.list(paused=True), claims.traffic("claim")
+    claims.list(chart="claim", search="key"), claims.list(paused=True), claims.traffic("claim")
     engine.get("c"), engine.history("c"), engine.snapshot_at("c", 3)
     engine.list(), engine.list(state="open", older_than="1s"), engine.list(parent="j"), engine.list(incident=True)
 
 
 def test_every_hot_path_uses_an_index(url, engines, clock, monkeypatch):
+    # A stretch is a small part of a large table, and has to be of this one.
+    monkeypatch.setattr(lookup, "STRETCH", 100)
     filler = engines(counter(), clock=clock)
     filler.send_many([perdure.Message(number, "ADD", "e", 2, start="counter") for number in range(5000)])
     waiting = engines(task(lambda: None, "waiting", **RANKED), clock=clock)

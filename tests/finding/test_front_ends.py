@@ -14,6 +14,7 @@ from perdure.cli import main
 from perdure.web import create_app
 from tests.finding.charts import claim, order
 from tests.finding.test_state_times import stuck_orders
+from tests.waiting import until, working
 from tests.web.serving import problem, serving
 
 TEAMS = {"a": "x", "b": "x", "c": "y,z", "d": None, "e": "null"}
@@ -130,3 +131,29 @@ def test_the_tools_know_both_keys():
     assert (again.chart.index["zip"].type, list(again.chart.correlation_keys)) == ("text", ["ref"])
     chart = {"initial": "a", "context": {"team": 1}, "index": {"team": "context.taem"}, "states": {"a": {}}}
     assert "did you mean 'team'" in str(list(map(str, check(perdure.load(chart)))))
+
+
+def test_the_search_and_the_paused_are_filters_everywhere(engine, command, client):
+    engine.pause("b")
+    for flags, query, wanted in [
+        ("--search ' R/c '", {"search": " R/c "}, ["c"]),
+        ("--search X", {"search": "X"}, ["b", "a"]),
+        ("--search X --paused", {"search": "X", "paused": True}, ["b"]),
+    ]:
+        assert [each["id"] for each in command(f"list {flags} --json")] == wanted
+        assert [each["id"] for each in client.get("/instances", params=query).json()["items"]] == wanted
+        assert client.get("/count", params=query).json() == {"count": len(wanted)}
+    assert "search must be text" in problem(client.get("/instances?search=+"), 422)
+    assert command("cancel --search x --paused --yes --json")["passed"] == 1
+
+
+def test_traffic_and_workers_are_in_the_command_and_http(engine, command, client):
+    [move] = client.get("/charts/claim/traffic?within=5m").json()["moves"]
+    assert (move["source"], move["count"]) == (None, len(TEAMS))
+    assert command("traffic claim --json")["moves"] == [move]
+    assert re.search(r"5 +- +xstate.init", command("traffic claim --within 5m"))
+    assert "not a duration" in problem(client.get("/charts/claim/traffic?within=soon"), 422)
+    assert "No worker is running" in command("workers")
+    with working(engine):
+        [worker] = until(lambda: client.get("/workers").json()["items"])
+        assert command("workers --json") == [worker] and " alive " in command("workers")

@@ -44,7 +44,7 @@ def ids_with(session: Session, place: int, before: Position, words: Sequence[str
     edge = session.query(f"SELECT entered_at, id FROM {rows} {order} LIMIT 1 OFFSET ?", (place, *before, STRETCH - 1))
     rest = (edge[0][0], edge[0][1]) if edge else None
     letters = list(dict.fromkeys(filter(_is_foreign, "".join(words))))[:_MAX_LETTERS]
-    test = "lower(id) LIKE ? ESCAPE '!'" + " AND (id LIKE ? OR id LIKE ? OR id LIKE ?)" * len(letters)
+    test = "{caseless_id} LIKE ? ESCAPE '!'" + " AND (id LIKE ? OR id LIKE ? OR id LIKE ?)" * len(letters)
     patterns = [_pattern(words), *(f"%{form}%" for it in letters for form in (it, it.lower(), it.upper()))]
     sql = f"SELECT id FROM {rows} AND (entered_at, id) >= (?, ?) AND coalesce({test}, FALSE) {order}"
     return Stretch([id for (id,) in session.query(sql, (place, *before, *(rest or _EARLIEST), *patterns))], rest)

@@ -13,6 +13,7 @@ def words(schema: str) -> dict[str, str]:
         "p": f'"{schema}".',
         # Ids sort as in Python and in SQLite, and an upgrade of the system's locales cannot corrupt an index.
         "key": 'TEXT COLLATE "C"',
+        "caseless_id": "lower(id)",
         "clustered": "",
         "unless_locked": "FOR UPDATE SKIP LOCKED",
         "among": "= ANY(ARRAY(",

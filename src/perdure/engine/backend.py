@@ -181,9 +181,11 @@ class Backend:
     def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
         return self._runtime.read(counts.by_place, chart)
 
-    def count_by_state(self, by_place: list[PlaceCount], version: str | None) -> dict[tuple[str, str], StateCount]:
+    def count_by_state(
+        self, by_place: list[PlaceCount], incidents: Mapping[int, Tally], version: str | None
+    ) -> dict[tuple[str, str], StateCount]:
         """By path and status. `by_place` is that of one chart, or of its `version`."""
-        return self._runtime.read(overviews.by_state, self._runtime, by_place, version)
+        return self._runtime.read(overviews.by_state, self._runtime, by_place, incidents, version)
 
     def incidents_by_place(self) -> dict[int, Tally]:
         return self._runtime.read(counts.incidents_by_place)

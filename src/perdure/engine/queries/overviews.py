@@ -1,7 +1,7 @@
 """What the inspector shows of many instances at once. Each query has a bound, and says when it has met it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -64,7 +64,11 @@ class StateCount(NamedTuple):
 
 
 def by_state(
-    session: Session, runtime: Runtime, by_place: Sequence[PlaceCount], version: str | None
+    session: Session,
+    runtime: Runtime,
+    by_place: Sequence[PlaceCount],
+    incidents: Mapping[int, Tally],
+    version: str | None,
 ) -> dict[tuple[str, str], StateCount]:
     """By path and status. `by_place` is that of one chart, or of its `version`."""
     places: dict[tuple[str, str], list[PlaceCount]] = defaultdict(list)
@@ -74,7 +78,7 @@ def by_state(
         for path in configuration.paths:
             places[path, each.place.status].append(each)
         lasting.update((path, each.place.status) for path in entries.lasting(configuration, each.place.status))
-    incidents, found = counts.incidents_by_place(session), {}
+    found = {}
     for key, some in places.items():
         tally = counts.total(some)
         if key in lasting:

@@ -116,7 +116,8 @@ def show_chart(request: Request, engine: Served, id: Name, version: str = "") ->
     if machine is None:
         raise Refusal(404, f"there is no {'such version of the ' if versions else ''}chart {brief(id)}")
     by_place, filters = _on(everyone, version) if version else everyone, {"chart": id, "version": version}
-    rows = list(_state_rows(machine, machines.values(), backend.count_by_state(by_place, version or None), filters))
+    counts = backend.count_by_state(by_place, incidents, version or None)
+    rows = list(_state_rows(machine, machines.values(), counts, filters))
     drawn = [row for row in rows if row.only_in is None]
     filled = [row for row in drawn if row.counts.instances.count]
     traffic = engine.traffic(id, version=version or None)

@@ -62,8 +62,9 @@ def _fitted(backend: Backend, used: list[Machine], chosen: ListFilter, order: st
     dropped: list[str] = []
 
     def keeps(words: str, has: Callable[[Machine], bool]) -> bool:
-        stored = backend.definition_dates
-        if not (is_kept := any(map(has, used)) or any(has(backend.machine(it)) for it in stored(chosen.chart))):
+        # The versions that no instance is on are read only if need be.
+        is_kept = any(map(has, used)) or any(has(backend.machine(it)) for it in backend.definition_dates(chosen.chart))
+        if not is_kept:
             dropped.append(words)
         return is_kept
 

@@ -208,6 +208,7 @@ def test_a_large_diagram_opens_legible_at_the_active_state_and_pans_and_zooms(tm
         expect(page.locator("tbody th")).to_have_text(["a"])
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_users_text_stays_text_on_the_overviews(engines, serve, page):
     name = HOSTILE.replace(".", "").replace("#", "")
     states = {name: {"on": {HOSTILE: "paying"}}, "paying": {"invoke": {"src": name}}}

@@ -133,7 +133,7 @@ class QueryCalls:
             DataError: An argument is malformed.
         """
         runtime = self._runtime.on(connection, writes=False)
-        selection = Selection(runtime, chart=identifier(chart_id(chart), "chart"), version=version)
+        selection = Selection(runtime, chart=chart_id(chart) or identifier(chart, "chart"), version=version)
         return runtime.read(traffic.lately, selection, milliseconds(within))
 
     def history(

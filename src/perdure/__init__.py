@@ -15,6 +15,7 @@ from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.limits import Limit
 from perdure.engine.records import (
+    AuditEntry,
     DeadLetter,
     Incident,
     Instance,
@@ -75,6 +76,7 @@ else:
 __all__ = [
     "Action",
     "AsyncEngine",
+    "AuditEntry",
     "CancelTimer",
     "Chart",
     "ChartError",

@@ -93,6 +93,7 @@ def prepare(engines, clock, url):
 
 # What each read says of the instance `c` and the schedule `s`.
 READS = {
+    "audit": lambda engine, **on: engine.audit(**on) == [],
     "can": lambda engine, **on: bool(engine.can("c", "ADD", **on)),
     "dead_letters": lambda engine, **on: engine.dead_letters(**on) == [],
     "get": lambda engine, **on: engine.get("c", **on).version == 2,

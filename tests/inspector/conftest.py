@@ -5,6 +5,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import perdure
 from perdure.web import create_app
+from tests.inspector.gateway import PREFIX, Gateway
 from tests.inspector.shop import SHOP
 from tests.servers import program
 from tests.web.serving import serving
@@ -23,7 +24,7 @@ def browser():
 @pytest.fixture
 def serve():
     with ExitStack() as stack:
-        yield lambda app: stack.enter_context(serving(app))
+        yield lambda app, **options: stack.enter_context(serving(app, **options))
 
 
 @pytest.fixture
@@ -35,6 +36,18 @@ def engine(tmp_path):
 @pytest.fixture
 def site(engine, serve):
     return str(serve(create_app(engine)).base_url)
+
+
+@pytest.fixture
+def behind_gateway(serve):
+    """Serves an engine behind a proxy that takes a prefix off each path."""
+    with ExitStack() as stack:
+
+        def start(engine, **options):
+            port = serve(create_app(engine, **options), root_path=PREFIX).base_url.port
+            return stack.enter_context(Gateway(port))
+
+        yield start
 
 
 @pytest.fixture

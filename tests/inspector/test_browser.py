@@ -40,19 +40,19 @@ def test_from_a_chart_to_an_instance_that_moves(engine, site, page):
     press(page, "a", "link")
     expect(active(page)).to_have_text("open")
     expect(page.locator("#waiting")).to_contain_text("1h (shop.open)")
-    countdown = page.locator("#waiting time")
+    countdown = page.locator("#waiting time[data-clock]")
     expect(countdown).to_contain_text("in 59m")
     expect(countdown).not_to_have_text(countdown.inner_text())
-    page.get_by_role("button", name="Pause").focus()
+    page.get_by_role("link", name="Pause").focus()
     engine.send("a", "HOLD")
     expect(active(page)).to_have_text("review")
-    expect(page.get_by_role("button", name="Pause")).to_be_focused()
+    expect(page.get_by_role("link", name="Pause")).to_be_focused()
 
 
 def test_sending_time_travel_and_rollback_from_the_keyboard(engine, site, page):
     def enter(name):
         expect(page.get_by_role("link", name=name).or_(page.get_by_role("button", name=name))).to_be_visible()
-        for _ in range(40):
+        for _ in range(60):
             page.keyboard.press("Tab")
             if name in page.evaluate(
                 "document.activeElement.matches('a, button') && document.activeElement.innerText || ''"
@@ -64,6 +64,7 @@ def test_sending_time_travel_and_rollback_from_the_keyboard(engine, site, page):
     page.goto(f"{site}/ui/instances/a")
     enter("NOTE")
     page.get_by_label("Payload").fill('{"note": tru}')
+    page.get_by_label("Your name").fill("Ada")
     enter("Send event")
     expect(page.get_by_role("alert")).to_contain_text("not valid JSON")
     expect(page.get_by_label("Payload")).to_have_value('{"note": tru}')
@@ -91,7 +92,9 @@ def test_an_operators_remedies(engine, site, page):
     expect(page.locator(".incident header .tag")).to_have_text("2 instances")
     page.get_by_text("Traceback", exact=True).click()
     expect(page.locator("pre")).to_contain_text("raise ConnectionError")
-    page.locator("li", has=page.get_by_role("link", name="a", exact=True)).get_by_role("button").click()
+    page.locator("li", has=page.get_by_role("link", name="a", exact=True)).get_by_text("Retry…").click()
+    page.get_by_label("Your name").fill("Ada")
+    press(page, "Retry")
     expect(page.locator(".incident header .tag")).to_have_text("1 instance")
     assert engine.get("a").incident is None
     press(page, "Skip…", "link")
@@ -99,8 +102,10 @@ def test_an_operators_remedies(engine, site, page):
     press(page, "Skip")
     expect(page.locator(".notice")).to_have_text("Skipped.")
     page.goto(f"{site}/ui/instances/a")
+    press(page, "Pause…", "link")
     press(page, "Pause")
     expect(page.locator("h1")).to_contain_text("Paused")
+    press(page, "Resume…", "link")
     press(page, "Resume")
     expect(page.locator("h1")).to_contain_text("Active")
     press(page, "Cancel…", "link")
@@ -144,6 +149,7 @@ def test_hostile_text_stays_text_and_fits_a_narrow_dark_window(tmp_path, serve, 
         press(page, HOSTILE, "link")
         press(page, HOSTILE, "link")
         expect(page.get_by_label("Type")).to_have_value(HOSTILE)
+        page.get_by_label("Your name").fill(HOSTILE)
         press(page, "Send event")
         expect(active(page)).to_have_text("paying")
         engine.send_later(f"{HOSTILE}!", HOSTILE, after=0)
@@ -185,6 +191,8 @@ def test_login_under_a_prefix_and_a_form_of_another_origin(engine, serve, page):
 
     page.wait_for_url(f"{address}/confirm/cancel")
     page.goto(address)
+    press(page, "Pause…", "link")
+    page.get_by_label("Your name").fill("Ada")
     press(page, "Pause")
     expect(page.locator("h1")).to_contain_text("Paused")
     press(page, "Log out")

@@ -2,13 +2,16 @@
 
 import html
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 import perdure
-from perdure.engine.queries import selection
+from perdure.engine.queries import selection, timeline
 from perdure.engine.store import counts
 from perdure.web import create_app, guard
+from tests.inspector.depot import Depot, send
 from tests.inspector.shop import CHART, SHOP, charge, fail
 
 OWN = {"Sec-Fetch-Site": "same-origin"}
@@ -105,7 +108,7 @@ def test_a_form_sent_twice_or_too_late_does_no_harm(engine, serve):
     assert "changed" in text(client.post("/ui/instances/a/confirm/skip", data={"seen": seen}, headers=OWN), 409)
     assert engine.get("a").incident
     engine.start("shop", "b")
-    for done in "applied", "duplicate":
+    for done in "applied", "repeat":
         sent = client.post("/ui/instances/b/confirm/send", data={"type": "HOLD", "key": "k"}, headers=OWN)
         assert sent.headers["location"] == f"/ui/instances/b?done={done}"
     for form in {"type": "xstate.stop"}, {"type": "PAY", "payload": "[]"}, {"type": ""}:
@@ -113,26 +116,83 @@ def test_a_form_sent_twice_or_too_late_does_no_harm(engine, serve):
     assert engine.get("b").version == 2
 
 
-def test_the_form_of_an_ignored_event_comes_back_with_the_reason_and_a_new_key(engine, serve):
+def test_the_form_of_a_refused_event_comes_back_with_the_reason_and_can_be_sent_again(engine, serve):
     engine.start("shop", "b")
-    sent = serve(create_app(engine)).post(
-        "/ui/instances/b/confirm/send", data={"type": "HOLF", "key": "k"}, headers=OWN
-    )
-    assert "did you mean" in text(sent, 409)
-    assert 'name="key" value="inspector ' in sent.text
+    client, address = serve(create_app(engine)), "/ui/instances/b/confirm/send?key=k"
+    assert "did you mean" in text(client.post(address, data={"type": "HOLF"}, headers=OWN), 409)
+    engine.pause("b")
+    assert client.post(address, data={"type": "HOLD"}, headers=OWN).headers["location"].endswith("done=waiting")
+
+
+def test_both_requests_of_a_double_click_report_success_and_one_acts(engines, serve):
+    engine = engines(Depot().machine)
+    send(engine, "MAIL", "retry", "skip", "cancel")
+    send(engine, {"type": "NOTE", "note": 1}, "rollback", "edit", "fork", "erase")
+    engine.enqueue("edit", {"type": "NOTE", "bad": 1})
+    engine.work(until_idle=True)
+    client = serve(create_app(engine))
+    form = {"key": "k", "seen": 2, "to": 1, "at": 2, "context": '{"note": 2}', "reason": "twice"}
+    paths = [f"instances/{verb}/confirm/{verb}" for verb in ("retry", "skip", "cancel", "rollback", "edit", "fork")]
+    paths += ["instances/erase/confirm/erase", f"dead-letters/{engine.dead_letters()[0].id}/discard"]
+    with ThreadPoolExecutor(2) as pool:
+        for count, path in enumerate(paths, 1):
+            post = partial(client.post, data=form, headers=OWN)
+            answers = [*pool.map(post, [f"/ui/{path}"] * 2), post(f"/ui/{path}")]
+            assert [each.status_code for each in answers] == [303] * 3, path
+            assert answers[-1].headers["location"].endswith("done=repeat") and len(engine.audit()) == count
+
+
+def test_an_edit_gives_way_only_to_a_change_of_the_same_field(engine, serve):
+    engine.start("shop", "a", {"note": 1, "other": 1, "large": "x" * 200_000})
+    engine.send("a", {"type": "NOTE", "note": 2})
+    post = partial(serve(create_app(engine)).post, "/ui/instances/a/confirm/edit", headers=OWN)
+    refused = text(post(data={"at": 1, "context": '{"note": 3, "other": 1}', "reason": "r"}), 409)
+    assert "'note' changed" in refused and "stay as they are: large" in refused
+    assert post(data={"at": 1, "context": '{"note": 1, "other": 5}', "reason": "r"}).status_code == 303
+    assert engine.get("a").context == {"note": 2, "other": 5, "large": "x" * 200_000}
+
+
+def test_a_mounted_app_says_who_is_signed_in_and_who_may_write(engine, serve):
+    async def may_write(request):
+        return request.headers["x-user"] == "ada"
+
+    engine.start("shop", "a")
+    client = serve(create_app(engine, user=lambda request: request.headers["x-user"], may_write=may_write))
+    client.headers = {"X-User": "bob", **OWN}
+    assert "Read-only" in text(shown := client.get("/ui/instances/a")) and "/confirm/" not in shown.text
+    assert "read-only for you" in text(client.post("/ui/instances/a/confirm/pause", data={"by": "ada"}), 403)
+    assert (client.post("/instances/a/pause").status_code, client.get("/instances/a").status_code) == (403, 200)
+    client.headers["X-User"] = "ada"
+    assert "Your name" not in text(client.get("/ui/instances/a/confirm/pause?key=k"))
+    client.post("/ui/instances/a/confirm/pause", data={"by": "eve"})
+    client.post("/instances/a/resume?by=eve&reason=why")
+    assert [(each.action, each.by) for each in engine.audit()] == [("resume", "ada"), ("pause", "ada")]
+
+
+def test_a_search_of_a_long_journal_says_how_far_it_got(engine, serve, monkeypatch):
+    monkeypatch.setattr(timeline, "MAX_SEARCHED", 200)
+    engine.start("shop", "a")
+    engine.send_many(("a", {"type": "NOTE", "note": n or "Größe"}) for n in range(400))
+    client = serve(create_app(engine))
+    first = client.get("/ui/instances/a", params={"text": "größe"})
+    assert "Found 0 among the steps 152 to 401" in text(first)
+    assert "Found 1 among the steps 1 to 151" in text(follow(client, first, "Earlier steps"))
+    for to, step in ("0", 1), ("9999", 401), ("2000-01-01 09:00", 1), ("2999-01-01", 401):
+        assert client.get("/ui/instances/a/jump", params={"to": to}).headers["location"].endswith(f"?step={step}")
+    assert "Go to the instance" in text(client.get("/ui/instances/a/jump?to=soon"), 422)
 
 
 @pytest.mark.parametrize("headers", [{}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}])
 def test_a_form_must_be_of_our_origin(engine, serve, headers):
     engine.start("shop", "a")
-    text(serve(create_app(engine)).post("/ui/instances/a/pause", headers=headers), 403)
+    text(serve(create_app(engine)).post("/ui/instances/a/confirm/pause", headers=headers), 403)
     text(serve(create_app(engine, token="t")).post("/ui/login", data={"token": "t"}, headers=headers), 403)
     assert not engine.get("a").paused
 
 
 def test_a_session_opens_only_the_pages_and_ends(engine, serve, monkeypatch):
     client = serve(create_app(engine, token="secret"))
-    for path in "/", "/ui/instances", "/ui/incidents", "/ui/static/other":
+    for path in "/", "/ui/instances", "/ui/incidents", "/ui/other":
         assert client.get(path).headers["location"].startswith("/ui/login")
     entered = client.post("/ui/login?next=//other.example", data={"token": "secret"}, headers=OWN)
     assert entered.headers["location"] == "/" and "secret" not in entered.headers["set-cookie"]
@@ -155,6 +215,11 @@ def test_read_only_offers_and_takes_no_change(engine, serve):
         shown = client.get(f"/ui/{path}")
         assert "Read-only" in text(shown) and "/confirm/" not in shown.text
         assert re.findall(r'method="post" action="(.*?)"', shown.text) == ["/ui/logout"]
-    for path in "instances/a/retry", "instances/a/confirm/cancel", f"dead-letters/{letter}/discard":
+    for path in (
+        "instances/a/confirm/retry",
+        "bulk/instances/retry",
+        "instances/a/confirm/cancel",
+        f"dead-letters/{letter}/discard",
+    ):
         assert "read-only" in text(client.post(f"/ui/{path}", data={"seen": 3}, headers=OWN), 403)
     assert engine.get("a").incident and engine.dead_letters()

@@ -20,9 +20,8 @@ def test_a_typed_chart_reads_as_it_was_written(tmp_path, serve):
         assert "deadline (outer.inner)" in page and "an action of outer.inner" in page
         assert ":outer" not in page
 
-        form = client.get("/ui/instances/o/confirm/send?type=Pay")
-        assert 'placeholder="{"amount": 1, "method": "card"}"' in html.unescape(form.text)
-        assert "optional" not in text(form)
+        form = client.get("/ui/instances/o/confirm/send?type=Pay", follow_redirects=True)
+        assert 'name="field.amount" required' in form.text and '<option value=""card"">' in html.unescape(form.text)
         refused = client.post("/ui/instances/o/confirm/send", data={"type": "Pay", "key": "k"}, headers=OWN)
         assert "amount" in text(refused, 422)
         sent = {"type": "Pay", "key": "k", "payload": PAY.model_dump_json()}

@@ -53,6 +53,7 @@ ENGINE_CALLS = {
     "cancel": {"id": "done"},
     "cancel_many": FILTERS,
     "count": FILTERS,
+    "audit": {},
     "dead_letters": {},
     "edit": {"id": "a", "fields": {"x": 1}, "reason": "test"},
     "enqueue": {"id": "b", "event": "GO", "source": None, "timestamp": None, "start": None, "input": None},

@@ -39,8 +39,8 @@ ORDER = perdure.load(CHART, actors={"charge": charge})
 
 
 @contextmanager
-def serving(app):
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None))
+def serving(app, **options):
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, **options))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         address = f"http://127.0.0.1:{listener.getsockname()[1]}"

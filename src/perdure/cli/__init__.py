@@ -20,6 +20,7 @@ COMMANDS = {
     "show": ("show", "Show an instance, and what it waits for."),
     "list": ("instances", "List instances."),
     "history": ("instances", "Show an instance's journal."),
+    "audit": ("instances", "List what operators have done, and why."),
     "stream": ("instances", "Follow an instance's changes, emitted events and progress."),
     "limits": ("instances", "Show the limits, and the work that runs and waits under each."),
     "traffic": ("overview", "Count the changes of state that a chart's instances have made lately."),

@@ -1,13 +1,15 @@
 """The options and kinds of argument that commands share."""
 
+import getpass
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import reduce
+from contextlib import contextmanager, suppress
+from functools import reduce, wraps
 from typing import Any, TypeVar, get_args
 
 import click
 
 from perdure.cli.inputs import parse_json
+from perdure.engine.arguments import Attribution
 from perdure.engine.records import Key
 from perdure.engine.texts import key_of, split_key_name
 from perdure.errors import DataError
@@ -69,6 +71,26 @@ def instance_named(id: str, key: tuple[str, str] | None) -> str | Key:
 vacuum_option = click.option(
     "--vacuum/--no-vacuum", default=True, help="On SQLite, whether to rewrite the file, so that old bytes leave it."
 )
+
+
+def login_name() -> str:
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return "the command"
+
+
+by_option = click.option("--by", metavar="NAME", help="Who acts. By default your login name.")
+reason_option = click.option("--reason", metavar="TEXT", help="Why, for the audit log.")
+
+
+def attributed(command: Callable[..., None]) -> Callable[..., None]:
+    """Add `--by` and `--reason`, which the command is given together as `who`."""
+
+    @wraps(command)
+    def with_who(by: str | None, reason: str | None, **options: Any) -> None:
+        command(who=Attribution(by=by or login_name(), reason=reason), **options)
+
+    return by_option(reason_option(with_who))
 
 
 def limit_option(default: int | None) -> Callable[[Function], Function]:

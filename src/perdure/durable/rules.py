@@ -341,8 +341,7 @@ def attempt_ended(instance: Instance[AnyTask], task: AnyTask, outcome: AttemptOu
         else:
             task.attempts, task.due = task.attempts - 1, now + outcome.pause if outcome.pause else 0
         return "dropped" if is_actor and drop_if_over(instance, task) else "waits"
-    # A relative may have ended at any time, but an instance that is named in the chart has to exist.
-    if kind != "succeeded" and (kind != "no_receiver" or (isinstance(effect, Send) and effect.to == "instance")):
+    if kind != "succeeded" and is_failure(task, outcome):
         return _attempt_failed(instance, task, is_actor, outcome, now)
     if is_actor and isinstance(effect, StartActor):
         task.error = None
@@ -355,6 +354,11 @@ def attempt_ended(instance: Instance[AnyTask], task: AnyTask, outcome: AttemptOu
     else:
         agenda.queue.popleft()
     return "done"
+
+
+def is_failure(task: Task, outcome: AttemptOutcome) -> bool:
+    """Of an attempt that did not succeed. A relative may have ended, but an instance in the chart has to exist."""
+    return outcome.kind != "no_receiver" or (isinstance(task.effect, Send) and task.effect.to == "instance")
 
 
 def _attempt_failed(

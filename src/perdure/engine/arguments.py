@@ -92,3 +92,24 @@ class SendOptions(TypedDict, total=False):
     input: Any
     traceparent: str | None
     hold: Duration | None
+    by: str | None
+    reason: str | None
+
+
+class Attribution(TypedDict, total=False):
+    """The keyword options of an operator's calls. With any of them, the call leaves an entry in `Engine.audit`.
+
+    Attributes:
+        by: Who acts, in up to 255 characters.
+        reason: Why, in up to 2,000 characters.
+        action_id: A name for this action. A second one with the same name changes nothing, so repeating the call is
+            safe.
+    """
+
+    by: str | None
+    reason: str | None
+    action_id: str | None
+
+
+class BulkOptions(Filters, Attribution, total=False):
+    """The keyword options of the calls that act on many instances."""

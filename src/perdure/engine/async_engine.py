@@ -224,6 +224,7 @@ class AsyncEngine:
     retry = _in_thread(Engine.retry)
     skip = _in_thread(Engine.skip)
     cancel = _in_thread(Engine.cancel)
+    audit = _in_thread(Engine.audit, only_reads=True)
     dead_letters = _in_thread(Engine.dead_letters, only_reads=True)
     retry_dead_letter = _in_thread(Engine.retry_dead_letter)
     skip_dead_letter = _in_thread(Engine.skip_dead_letter)

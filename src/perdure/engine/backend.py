@@ -6,46 +6,49 @@ They reach the engine's parts through this module alone, and never see a session
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Generic, TypeVar, Unpack
 
-from perdure.chart.data import output_data
 from perdure.core.machine import Machine
-from perdure.engine.admin import dead_letters, schedules
+from perdure.core.snapshot import Snapshot
+from perdure.engine.admin import bulk, dead_letters, previews, schedules
+from perdure.engine.admin.bulk import BulkAction
 from perdure.engine.admin.dead_letters import Undeliverable
-from perdure.engine.arguments import Filters, chart_id, identifier
+from perdure.engine.arguments import Attribution, Filters, chart_id, identifier
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.borrowing import Borrower, BorrowingEngine, is_attempt_given_up
 from perdure.engine.engine import Engine
-from perdure.engine.instance import edits, entries, incidents, journal, views
+from perdure.engine.instance import entries, journal, views
+from perdure.engine.instance.audit import stored_id
 from perdure.engine.instance.journal import Moment
-from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.queries import listing, overviews
+from perdure.engine.queries import listing, overviews, timeline
 from perdure.engine.queries.overviews import Listing, Queue, StateCount, indexed_values
 from perdure.engine.queries.selection import Selection, unknown_state
 from perdure.engine.queries.streams import CURSOR, Follower
-from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
+from perdure.engine.queries.timeline import Kind, Timeline, WaitingEvent, Window
+from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Report, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
-from perdure.engine.store import counts, letters, open_store
+from perdure.engine.store import audit, counts, letters, open_store
 from perdure.engine.store.base import Session
-from perdure.engine.store.counts import PlaceCount, Tally, summed, total
+from perdure.engine.store.counts import ChildCounts, PlaceCount, Tally, summed, total
 from perdure.engine.store.encryption import checked_keys
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
 from perdure.engine.worker.worker import Worker
-from perdure.errors import ConflictError
 
 __all__ = [
     "CURSOR",
     "Backend",
     "Borrower",
     "BorrowingEngine",
+    "BulkAction",
     "ConnectionLostError",
     "DatabaseError",
     "Follower",
+    "Kind",
     "Listing",
     "LockedError",
     "Moment",
@@ -55,6 +58,7 @@ __all__ = [
     "StateCount",
     "Tally",
     "Undeliverable",
+    "Window",
     "checked_keys",
     "indexed_values",
     "is_attempt_given_up",
@@ -234,24 +238,40 @@ class Backend:
     def follow(self, id: str, after: str, kinds: Iterable[str] | None) -> Follower:
         return Follower(self._runtime, id, after, kinds)
 
-    def skip_at(self, id: str, seen: int, output: Any) -> None:
-        checked = output_data(output, "output")
-        self._operate_at(id, seen, lambda it: incidents.skip(it, checked))
+    def timeline(self, instance: Instance, window: Window) -> Timeline:
+        return self._runtime.read(timeline.read, self._runtime.catalog, instance, window)
 
-    def rollback_at(self, id: str, seen: int, to: int, restart_actors: bool) -> None:
-        self._operate_at(id, seen, lambda it: edits.roll_back(it, self._runtime.catalog, to, restart_actors))
+    def waiting_events(self, id: str, limit: int) -> list[WaitingEvent]:
+        return self._runtime.read(timeline.waiting_events, id, limit)
 
-    def _operate_at(self, id: str, seen: int, operation: Callable[[LoadedInstance], None]) -> None:
-        """A confirmation is for the version that its page showed, and not for a later incident or step."""
+    def version_at(self, instance: Instance, time: int) -> int:
+        """The last version at or before a time, or 0."""
+        return self._runtime.read(journal.version_at, instance.id, time, instance.version)
 
-        def checked(instance: LoadedInstance) -> None:
-            if instance.version != seen:
-                raise ConflictError(
-                    "the instance changed while this page was open, so nothing was done; check it again"
-                )
-            operation(instance)
+    def count_children(self, parent: str) -> ChildCounts:
+        return self._runtime.read(counts.children, parent)
 
-        self.engine._operate(id, checked)
+    def preview_rollback(self, id: str, to: int) -> tuple[Snapshot, list[str]]:
+        """The snapshot afterwards, and the actors that would have to start again. Raises what a rollback would."""
+        return self._runtime.read(previews.rolled_back, self._runtime, id, to)
+
+    def dead_letter_message(self, id: str) -> Message | None:
+        """With all its options, unless it is malformed."""
+        return self._runtime.read(dead_letters.message_of, id)
+
+    def act_on(self, found: Sequence[Instance], action: BulkAction, filters: Filters, who: Attribution) -> Report:
+        """Change those of the instances that still match the filters."""
+        return bulk.act_on(Selection(self._runtime, **filters), found, action, who)
+
+    def count_done(self, action: str, action_id: str) -> int:
+        """How many instances or dead letters a call of this name has changed under this `action_id`."""
+        return self._runtime.read(audit.count, stored_id(action, identifier(action_id, "action_id")))
+
+    def add_logout(self, id: str, until: int, now: int) -> None:
+        self._runtime.read(audit.add_logout, id, until, now)
+
+    def has_logout(self, id: str) -> bool:
+        return self._runtime.read(audit.has_logout, id)
 
     def enqueue_unless_locked(self, messages: Iterable[Message]) -> list[Receipt]:
         """The messages for a locked instance fail at once, with a `LockedError`."""

@@ -19,6 +19,7 @@ from perdure.core.refusals import Verdict
 from perdure.engine.admin import firing
 from perdure.engine.admin.calls import AdminCalls
 from perdure.engine.admin.data_calls import DataCalls
+from perdure.engine.admin.record_calls import RecordCalls
 from perdure.engine.admin.schedules import ScheduleCalls
 from perdure.engine.arguments import SendOptions, instance_key, names
 from perdure.engine.limits import Limits
@@ -34,7 +35,7 @@ from perdure.engine.worker.jobs import awaiting_result
 from perdure.engine.worker.worker import Worker
 
 
-class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
+class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
     """Runs machines durably on a database. Making one does no I/O, and threads may share it.
 
     Every call raises `StoreError` if the database cannot be used within `store_timeout`.
@@ -178,6 +179,8 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
         traceparent: str | None = None,
         strict: bool = False,
         hold: Duration | None = None,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> Receipt:
         """Apply an event, or store it if it cannot apply yet.
 
@@ -201,6 +204,8 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
                 a client has sent, since a plain send takes `xstate.stop`, which stops the instance.
             hold: If no instance has the `Key` yet, how long the event waits for one to take it. Its receipt is then
                 `waiting`, with no snapshot. After that time it becomes a dead letter.
+            by: The operator who sends it by hand. With this or `reason`, the event leaves an entry in `audit`.
+            reason: Why they send it.
 
         Returns:
             A receipt with the outcome, and the snapshot and version that followed. If the event was `ignored`, its
@@ -216,7 +221,8 @@ class Engine(QueryCalls, AdminCalls, DataCalls, ScheduleCalls):
                 the guards or models of the instance's version.
         """
         options = (event_id, sequence_id, source, timestamp, expected_version, start, input, traceparent, strict, hold)
-        receipt: Receipt = self._runtime.one(self._runtime.requests.post(False, id, event, *options), connection)
+        request = self._runtime.requests.post(False, id, event, *options, by, reason)
+        receipt: Receipt = self._runtime.one(request, connection)
         return receipt
 
     def can(self, id: str | Key, event: AnyEvent, *, connection: Any = None) -> Verdict:

@@ -65,6 +65,8 @@ class Message:
     traceparent: str | None = None
     strict: bool = False
     hold: Duration | None = None
+    by: str | None = None
+    reason: str | None = None
 
 
 class Receipt:
@@ -120,6 +122,7 @@ class Incident:
         effect_id: The effect that failed, if one did.
         attempts: How often it was tried.
         traceback: That of the last error.
+        child: The id of the child that failed, if the actor is one.
     """
 
     kind: IncidentKind
@@ -129,6 +132,7 @@ class Incident:
     effect_id: str | None = None
     attempts: int = 0
     traceback: str | None = None
+    child: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -304,7 +308,13 @@ class Instance:
 
 @dataclass(frozen=True, slots=True)
 class JournalEntry:
-    """One version of an instance: the event that made it, and the state it led to."""
+    """One version of an instance: the event that made it, and the state it led to.
+
+    Attributes:
+        refusal: Why the event was `ignored`.
+        by: Only from `history`: the operator whose action made this version.
+        reason: Only from `history`: why they acted.
+    """
 
     version: int
     at: int
@@ -313,6 +323,34 @@ class JournalEntry:
     state: str
     event_id: str | None
     emitted: list[Event]
+    refusal: str | None = None
+    by: str | None = field(default=None, compare=False)
+    reason: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class AuditEntry:
+    """One thing that an operator did.
+
+    Attributes:
+        id: Pass it as `after` for the entries that are older.
+        at: When it was done.
+        action: The name of the call, such as `retry` or `skip_dead_letter`.
+        instance_id: The instance that it was done to. There is none for work on a whole database, or for an erasure.
+        by: Who did it.
+        reason: Why.
+        versions: The entries that it added to the instance's journal.
+        details: More about it, such as the id of a dead letter or the number of instances that were purged.
+    """
+
+    id: str
+    at: int
+    action: str
+    instance_id: str | None
+    by: str | None
+    reason: str | None
+    versions: list[int]
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

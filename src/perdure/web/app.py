@@ -1,16 +1,28 @@
 """Puts the routes, the guard and the error handlers together."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from importlib.metadata import version
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request
 
 from perdure.core.arguments import checks_arguments
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.web import charts, dead_letters, events, health, inspector, instances, limits, lists, schedules, waiting
+from perdure.web import (
+    audit,
+    charts,
+    dead_letters,
+    events,
+    health,
+    inspector,
+    instances,
+    limits,
+    lists,
+    schedules,
+    waiting,
+)
 from perdure.web.guard import Guard, Guarded
 from perdure.web.openapi import describe
 from perdure.web.paths import EscapedPaths
@@ -25,6 +37,8 @@ def create_app(
     read_only: bool = False,
     checks: Mapping[str, Callable[[], bool]] | None = None,
     allowed_hosts: Iterable[str] = (),
+    user: Callable[[Request], str | Awaitable[str | None] | None] | None = None,
+    may_write: Callable[[Request], bool | Awaitable[bool]] | None = None,
 ) -> FastAPI:
     """An application with the API and the inspector. It neither runs a worker nor closes the engine.
 
@@ -34,11 +48,14 @@ def create_app(
         read_only: Refuse every request that would change something.
         checks: By name, what `/readyz` asks beside the database. Each returns whether all is well.
         allowed_hosts: Without a token, requests must name `localhost`, an IP address or one of these.
+        user: Given a request, it returns the name of whoever is signed in to your application, or `None`. The audit
+            log then has that name, whatever the request says. It may be async, and cannot read the body.
+        may_write: Given a request, it says whether its sender may change anything. It may be async too.
 
     Returns:
         An ASGI application, to serve or to mount in your own.
     """
-    guard = Guard(token, read_only, allowed_hosts)
+    guard = Guard(token, read_only, allowed_hosts, user, may_write)
     app = FastAPI(
         title="perdure",
         version=version("perdure"),
@@ -53,7 +70,7 @@ def create_app(
     app.state.probes = [health.Probe(name, check) for name, check in named_checks]
     # A server waits for open responses before it exits. Setting this ends the streams and the waits for a result.
     app.state.closing = threading.Event()
-    for module in (instances, lists, events, waiting, dead_letters, schedules, limits, charts, health):
+    for module in (instances, lists, events, waiting, dead_letters, audit, schedules, limits, charts, health):
         app.include_router(module.router)
     for router in inspector.ROUTERS:
         app.include_router(router)

@@ -9,6 +9,7 @@ from perdure.engine.backend import Backend
 from perdure.engine.records import DeadLetter, Message
 from perdure.errors import DeadLetterNotFoundError
 from perdure.web import models
+from perdure.web.audit import Who
 from perdure.web.paths import Segment
 from perdure.web.responses import Refusal, page
 from perdure.web.routing import Cursor, Limit, Served, api_router
@@ -33,16 +34,16 @@ def _as_not_found() -> Iterator[None]:
 
 
 @router.post("/dead-letters/{id}/retry", status_code=204)
-def retry_dead_letter(engine: Served, id: Segment, body: models.Correction | None = None) -> Response:
+def retry_dead_letter(engine: Served, id: Segment, who: Who, body: models.Correction | None = None) -> Response:
     """Queue it again, or queue the message in the body in its place."""
     with _as_not_found():
-        engine.retry_dead_letter(id, None if body is None else Message(**dict(body)))
+        engine.retry_dead_letter(id, None if body is None else Message(**dict(body)), **who)
     return Response(status_code=204)
 
 
 @router.post("/dead-letters/{id}/skip", status_code=204)
-def skip_dead_letter(engine: Served, id: Segment) -> Response:
+def skip_dead_letter(engine: Served, id: Segment, who: Who) -> Response:
     """Discard it."""
     with _as_not_found():
-        engine.skip_dead_letter(id)
+        engine.skip_dead_letter(id, **who)
     return Response(status_code=204)

@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from fastapi import Body, Depends, Header, Query, Response
+from fastapi import Body, Depends, Header, Query, Request, Response
 
 from perdure.engine.engine import Engine
 from perdure.engine.records import Key, Message
 from perdure.web import models
+from perdure.web.audit import By, Reason, name_of
 from perdure.web.bodies import parse
 from perdure.web.paths import Segment
 from perdure.web.responses import Json
@@ -23,6 +24,7 @@ _RESPOND_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
 
 @dataclass
 class _Options:
+    request: Request
     key: IdempotencyKey = None
     prefer: Annotated[list[str] | None, Header(description="`respond-async` is the same as `queue`")] = None
     queue: Annotated[bool, Query(description="Store the event for a worker")] = False
@@ -33,6 +35,8 @@ class _Options:
     start: Annotated[str | None, Query(description="The chart to start if no instance has the id")] = None
     input: Annotated[str | None, Query(description="The input for `start`, as JSON")] = None
     strict: Annotated[bool, Query(description="Apply or defer the event now, or else 409 and store nothing")] = False
+    by: By = None
+    reason: Reason = None
 
 
 Options = Annotated[_Options, Depends()]
@@ -54,6 +58,9 @@ def _send(engine: Engine, to: str | Key, event: Any, options: _Options, hold: in
         input=None if options.input is None else parse(options.input, "input"),
         strict=options.strict,
         hold=hold,
+        # An event is an operator's only if it says so.
+        by=name_of(options.request, options.by) if options.by or options.reason else None,
+        reason=options.reason,
     )
     [receipt] = engine.send_many([message], queued=is_queued)
     if receipt.error is not None:

@@ -5,36 +5,58 @@ trusted, but not the pages that their browser has open. Such a page can aim a re
 `Origin` give away, or point its own name at our address to pass for the same origin, which `Host` gives away.
 
 The inspector's login gives a cookie, which a browser does add by itself. So it opens only the inspector's pages, and
-those are always checked for their origin.
+those are always checked for their origin. Logging out is noted in the database, so that no copy of the cookie works.
 """
 
 import hashlib
 import hmac
 import ipaddress
 import re
+import secrets
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
 
-from starlette.requests import HTTPConnection
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from perdure.chart.data import brief
-from perdure.errors import UsageError
+from perdure.engine.backend import Backend
+from perdure.errors import StoreError, UsageError
 from perdure.web.paths import route_path
 from perdure.web.responses import Refusal
+from perdure.web.visitors import Question, Visitor, admit, ask
 
 OPEN_PATHS = frozenset({"/healthz", "/readyz"})
 SESSION_SECONDS = 12 * 3600
 
-_BEFORE_LOGIN = frozenset({"/ui/login", "/ui/logout", "/ui/static/inspector.css", "/ui/static/inspector.js"})
+_BEFORE_LOGIN = frozenset({"/ui/login", "/ui/logout"})
+_STATIC = "/ui/static/"
 _READS = frozenset({"GET", "HEAD", "OPTIONS"})
 _HOST = re.compile(r"(?:\[(?P<address>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_.-]+?)\.?)(?::\d*)?")
 _HOST_PATTERN = re.compile(r"\*|(\*\.)?[a-z0-9_.-]+")
 
 
+class Login(NamedTuple):
+    id: str
+    # In epoch seconds.
+    expiry: int
+
+
 class Guard:
-    def __init__(self, token: str | None, read_only: bool, allowed_hosts: Iterable[str]) -> None:
+    def __init__(
+        self,
+        token: str | None,
+        read_only: bool,
+        allowed_hosts: Iterable[str],
+        user: Question[str | None] | None = None,
+        may_write: Question[bool] | None = None,
+    ) -> None:
+        self.user, self.may_write = user, may_write
         if token is not None and not re.fullmatch(r"[!-~]+", token):
             raise UsageError("the token must be visible ASCII characters with no spaces, and not be empty")
         self.digest = None if token is None else _digest(token)
@@ -50,19 +72,28 @@ class Guard:
 
     def session(self) -> str:
         """A cookie's value. It is signed with the token, so every process knows it, and a new token ends it."""
-        return self._signed(str(int(time.time()) + SESSION_SECONDS))
+        return self._signed(f"{int(time.time()) + SESSION_SECONDS}.{secrets.token_hex(16)}")
 
-    def _signed(self, expiry: str) -> str:
+    def _signed(self, text: str) -> str:
         assert self.digest is not None
-        return f"{expiry}.{hmac.new(self.digest, f'session {expiry}'.encode(), 'sha256').hexdigest()}"
+        return f"{text}.{hmac.new(self.digest, f'session {text}'.encode(), 'sha256').hexdigest()}"
 
-    def has_session(self, request: HTTPConnection) -> bool:
-        parts = re.fullmatch(r"([0-9]{1,12})\.[0-9a-f]{64}", request.cookies.get(cookie_name(request), ""))
-        if parts is None or self.digest is None:
-            return False
-        return hmac.compare_digest(parts[0], self._signed(parts[1])) and int(parts[1]) > time.time()
+    def login_of(self, request: HTTPConnection) -> Login | None:
+        """The login that a request's cookie stands for, if that is ours and has not expired."""
+        cookie = request.cookies.get(cookie_name(request), "")
+        parts = re.fullmatch(r"(([0-9]{1,12})\.([0-9a-f]{32}))\.[0-9a-f]{64}", cookie)
+        if parts is None or self.digest is None or not hmac.compare_digest(cookie, self._signed(parts[1])):
+            return None
+        return Login(parts[3], int(parts[2])) if int(parts[2]) > time.time() else None
 
-    def check(self, request: HTTPConnection) -> None:
+    async def _has_session(self, request: HTTPConnection) -> bool:
+        login = self.login_of(request) if is_page(request) else None
+        try:
+            return bool(login and not await run_in_threadpool(Backend(request.app.state.engine).has_logout, login.id))
+        except StoreError:
+            raise Refusal(503, "the database does not answer, so your login cannot be checked") from None
+
+    async def check(self, request: Request) -> None:
         """Raise a `Refusal` unless the request may go on."""
         path, is_write = route_path(request.scope), request.scope["method"] not in _READS
         if path in OPEN_PATHS:
@@ -73,12 +104,23 @@ class Guard:
             check_site(request)
         if is_page(request) and is_write and not {"origin", "sec-fetch-site"} & set(request.headers):
             raise Refusal(403, "a form must say which origin it comes from; programs should use the JSON routes")
-        if path in _BEFORE_LOGIN:
+        if path in _BEFORE_LOGIN or (path.startswith(_STATIC) and not is_write):
             return
-        if self.digest is not None and not (is_page(request) and self.has_session(request)):
+        has_session = await self._has_session(request)
+        if self.digest is not None and not has_session:
             self.check_bearer(request)
-        if self.read_only and is_write:
-            raise Refusal(403, "this service is read-only")
+        if is_write or is_page(request):
+            admit(request, visitor := await self._visitor(request, has_session))
+            if is_write and not visitor.may_write:
+                raise Refusal(403, "this service is read-only" + ("" if self.read_only else " for you"))
+
+    async def _visitor(self, request: Request, has_session: bool) -> Visitor:
+        try:
+            name = await ask(self.user, request) if self.user else None
+            may_write = not self.read_only and (self.may_write is None or await ask(self.may_write, request))
+        except HTTPException as error:  # The application's own way of turning a request away.
+            raise Refusal(403 if error.status_code == 401 else error.status_code, str(error.detail)) from error
+        return Visitor(True, None if name is None else str(name), bool(may_write), has_session)
 
     def check_bearer(self, request: HTTPConnection) -> None:
         scheme, _, offered = request.headers.get("authorization", "").partition(" ")
@@ -144,10 +186,11 @@ class Guarded:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         if scope["type"] == "http":
-            request = HTTPConnection(scope)
+            request = Request(scope)
             try:
-                self.guard.check(request)
+                await self.guard.check(request)
             except Refusal as refusal:
-                response = self.refusal_page(request, refusal) if is_page(request) else refusal.response()
+                page = partial(run_in_threadpool, self.refusal_page, request, refusal)
+                response = await page() if is_page(request) else refusal.response()
                 return await response(scope, receive, send)
         await self.app(scope, receive, send)

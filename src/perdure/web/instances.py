@@ -11,6 +11,7 @@ from perdure.engine.backend import Backend
 from perdure.engine.records import Instance, JournalEntry, Key
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
+from perdure.web.audit import By, Who, name_of
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, page
 from perdure.web.routing import IdempotencyKey, Limit, Served, api_router, number_or_text
@@ -59,9 +60,9 @@ def get_past_snapshot(
 
 
 @router.post("/instances/{id}/cancel", response_model=models.Instance)
-def cancel_instance(engine: Served, id: Segment) -> Response:
+def cancel_instance(engine: Served, id: Segment, who: Who) -> Response:
     """Stop an instance and its children."""
-    return Json(engine.cancel(id))
+    return Json(engine.cancel(id, **who))
 
 
 @contextmanager
@@ -74,56 +75,60 @@ def _as_conflict() -> Iterator[None]:
 
 
 @router.post("/instances/{id}/retry", response_model=models.Instance)
-def retry_incident(engine: Served, id: Segment) -> Response:
+def retry_incident(engine: Served, id: Segment, who: Who) -> Response:
     """End an incident by trying again."""
     with _as_conflict():
-        return Json(engine.retry(id))
+        return Json(engine.retry(id, **who))
 
 
 @router.post("/instances/{id}/skip", response_model=models.Instance)
-def skip_incident(engine: Served, id: Segment, body: models.Skip | None = None) -> Response:
+def skip_incident(engine: Served, id: Segment, who: Who, body: models.Skip | None = None) -> Response:
     """End an incident by going on without what failed."""
     with _as_conflict():
-        return Json(engine.skip(id, body.output if body else None))
+        return Json(engine.skip(id, **dict(body or {}), **who))
 
 
 @router.post("/instances/{id}/pause", response_model=models.Instance)
-def pause_instance(engine: Served, id: Segment) -> Response:
-    """Hold its events, timers and effects."""
-    return Json(engine.pause(id))
+def pause_instance(engine: Served, id: Segment, who: Who) -> Response:
+    """Hold its events, timers and effects, unless it has finished."""
+    return Json(engine.pause(id, **who))
 
 
 @router.post("/instances/{id}/resume", response_model=models.Instance)
-def resume_instance(engine: Served, id: Segment) -> Response:
-    return Json(engine.resume(id))
+def resume_instance(engine: Served, id: Segment, who: Who) -> Response:
+    return Json(engine.resume(id, **who))
 
 
 @router.post("/instances/{id}/rollback", response_model=models.Instance)
-def roll_back_instance(engine: Served, id: Segment, body: models.Rollback) -> Response:
+def roll_back_instance(engine: Served, id: Segment, body: models.Rollback, who: Who) -> Response:
     """Make an earlier snapshot the next version. No effect is undone."""
     with _as_conflict():
-        return Json(engine.rollback(id, **dict(body)))
+        return Json(engine.rollback(id, **dict(body), **who))
 
 
 @router.post("/instances/{id}/fork", status_code=201, response_model=models.Instance, responses=_TAKEN)
-def fork_instance(
-    request: Request, engine: Served, id: Segment, body: models.Fork, key: IdempotencyKey = None
-) -> Response:
+def fork_instance(request: Request, engine: Served, id: Segment, body: models.Fork, who: Who) -> Response:
     """Start a new instance from a snapshot of this one. No past effect runs again."""
     with _as_conflict():
-        return _started(request, engine.fork(id, **{**dict(body), "id": key if body.id is None else body.id}))
+        options = {**dict(body), "id": who["action_id"] if body.id is None else body.id}
+        return _started(request, engine.fork(id, **options, **who))
 
 
 @router.delete("/instances/{id}", response_model=models.Erased)
 def erase_instance(
-    engine: Served, id: Segment, vacuum: Annotated[bool, Query(description="On SQLite, rewrite the file")] = True
+    engine: Served,
+    id: Segment,
+    who: Who,
+    vacuum: Annotated[bool, Query(description="On SQLite, rewrite the file")] = True,
 ) -> Response:
     """Delete an instance and its children for good, even if they are running."""
     with _as_conflict():
-        return Json({"erased": engine.erase(id, vacuum=vacuum)})
+        return Json({"erased": engine.erase(id, vacuum=vacuum, **who)})
 
 
 @router.post("/instances/{id}/edit", response_model=models.Instance)
-def edit_context(engine: Served, id: Segment, body: models.Edit) -> Response:
+def edit_context(
+    request: Request, engine: Served, id: Segment, body: models.Edit, by: By = None, key: IdempotencyKey = None
+) -> Response:
     """Set and drop fields of the context."""
-    return Json(engine.edit(id, **dict(body)))
+    return Json(engine.edit(id, **dict(body), by=name_of(request, by), action_id=key))

@@ -42,11 +42,13 @@ class Start(_Strict):
 
 class Skip(_Strict):
     output: Any = Field(None, description="What a skipped actor counts as having returned")
+    expected_version: int | None = None
 
 
 class Rollback(_Strict):
     to: int = Field(description="The version to return to")
     restart_actors: bool = Field(False, description="Start the actors again that ran then and have ended")
+    expected_version: int | None = None
 
 
 class Fork(_Strict):

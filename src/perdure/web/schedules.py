@@ -7,6 +7,7 @@ from fastapi import Body, Query, Response
 from perdure.engine.backend import Backend
 from perdure.engine.records import Schedule
 from perdure.web import models
+from perdure.web.audit import Who
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, Refusal, page
 from perdure.web.routing import Cursor, IdempotencyKey, Limit, Served, api_router, number_or_text
@@ -41,7 +42,7 @@ def put_schedule(engine: Served, name: Segment, body: models.Recurrence) -> Resp
 
 
 @router.delete("/schedules/{name}", status_code=204)
-def delete_schedule(engine: Served, name: Segment) -> Response:
-    if not engine.unschedule(name):
+def delete_schedule(engine: Served, name: Segment, who: Who) -> Response:
+    if not engine.unschedule(name, **who):
         raise Refusal(404, f"there is no schedule {name!r}")
     return Response(status_code=204)

@@ -7,10 +7,11 @@ import click
 from perdure.chart.durations import iso
 from perdure.cli import bulk, output, reports, text
 from perdure.cli.inputs import located, message_of
-from perdure.cli.options import choice_option, given, json_option, limit_option, subcommand
+from perdure.cli.options import attributed, choice_option, given, json_option, limit_option, subcommand
 from perdure.cli.target import existing_engine
 from perdure.core.machine import load
 from perdure.core.snapshot import Status
+from perdure.engine.arguments import Attribution
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
 from perdure.engine.records import DeadLetter
@@ -33,8 +34,15 @@ _LONGEST_BODY = 200
 @choice_option("--status", Status, "Only those with this status.")
 @bulk.filter_options
 @bulk.yes_flag
+@attributed
 def retry_command(
-    id: str | None, dead_letter: str | None, message: Any, files: tuple[str, ...], yes: bool, **options: Any
+    who: Attribution,
+    id: str | None,
+    dead_letter: str | None,
+    message: Any,
+    files: tuple[str, ...],
+    yes: bool,
+    **options: Any,
 ) -> None:
     """End the incident of the instance ID, or of all that the filters find, by trying again under the same key."""
     filters = bulk.chosen({**options, "chart": files[0] if files and dead_letter is None else None})
@@ -47,11 +55,11 @@ def retry_command(
             raise click.UsageError("--message is for a dead letter, not for an incident")
         with existing_engine() as engine:
             if id is not None:
-                output.changed("Retrying", engine.retry(id))
+                output.changed("Retrying", engine.retry(id, **who))
                 return
             if not yes:
                 bulk.confirm(engine, "Retry", {**filters, "incident": True})
-            reports.conclude(engine.retry_many(**filters), "Retrying", "Not retried")
+            reports.conclude(engine.retry_many(**filters, **who), "Retrying", "Not retried")
         return
     charts = read_config(given("config"), {"charts": files or None}, only=["charts"]).charts
     with existing_engine([load(file) for file in charts]) as engine:
@@ -59,7 +67,7 @@ def retry_command(
         is_addressed = isinstance(message, dict) and "instance_id" in message and "type" not in message
         with located("--message"):
             corrected = None if message is None else message_of(message, None if is_addressed else owner)
-        engine.retry_dead_letter(dead_letter, corrected)
+        engine.retry_dead_letter(dead_letter, corrected, **who)
         _report(engine, "Queued", dead_letter, owner)
 
 
@@ -67,7 +75,8 @@ def retry_command(
 @click.argument("id", required=False)
 @json_option("--output", "The output that a failed actor is taken to have given.", "actor_output")
 @click.option("--dead-letter", metavar="ID", help="Discard this dead letter.")
-def skip_command(id: str | None, dead_letter: str | None, actor_output: Any) -> None:
+@attributed
+def skip_command(who: Attribution, id: str | None, dead_letter: str | None, actor_output: Any) -> None:
     """End the incident of the instance ID by going on without what failed. An actor counts as done."""
     if (id is None) == (dead_letter is None):
         raise click.UsageError("give either an instance's ID or --dead-letter")
@@ -75,10 +84,10 @@ def skip_command(id: str | None, dead_letter: str | None, actor_output: Any) -> 
         raise click.UsageError("--output is for a failed actor, not for a dead letter")
     with existing_engine() as engine:
         if dead_letter is None:
-            output.changed("Skipped what failed in", engine.skip(id or "", actor_output))
+            output.changed("Skipped what failed in", engine.skip(id or "", actor_output, **who))
         else:
             owner = _owner(engine, dead_letter)
-            engine.skip_dead_letter(dead_letter)
+            engine.skip_dead_letter(dead_letter, **who)
             _report(engine, "Discarded", dead_letter, owner)
 
 

@@ -24,7 +24,7 @@ from perdure.cli.options import (
 from perdure.cli.target import engine_of, existing_engine
 from perdure.core.snapshot import Status
 from perdure.engine.plain import plain
-from perdure.engine.records import Instance, LimitStatus, StreamItem, StreamKind
+from perdure.engine.records import AuditEntry, Instance, JournalEntry, LimitStatus, StreamItem, StreamKind
 
 
 @subcommand()
@@ -80,8 +80,27 @@ def history_command(id: str, after: int, limit: int | None) -> None:
     if wants_json():
         output.as_json(entries)
         return
-    rows = ([str(it.version), iso(it.at), output.styled(it.outcome), it.state, text.event(it.event)] for it in entries)
-    output.table(rows, ["VERSION", "TIME", "OUTCOME", "STATE", "EVENT"])
+    output.table(map(_entry_row, entries), ["VERSION", "TIME", "OUTCOME", "STATE", "EVENT"])
+
+
+def _entry_row(it: JournalEntry) -> list[output.Cell]:
+    event = text.event(it.event) + (f"  ({it.by or 'someone'}: {it.reason})" if it.reason else "")
+    return [str(it.version), iso(it.at), output.styled(it.outcome), it.state, event]
+
+
+@subcommand()
+@click.argument("id", required=False)
+@click.option("--after", metavar="ENTRY", help="Go on from where an earlier page ended.")
+@limit_option(100)
+def audit_command(id: str | None, after: str | None, limit: int) -> None:
+    """List what operators have done, newest first: all of it, or what was done to the instance ID."""
+    with existing_engine() as engine:
+        found = engine.audit(id, after=after, limit=limit + 1)
+    output.page(found, limit, "actions", ["TIME", "ACTION", "INSTANCE", "BY", "REASON"], _audit_row, lambda it: it.id)
+
+
+def _audit_row(it: AuditEntry) -> list[output.Cell]:
+    return [iso(it.at), it.action, it.instance_id or "-", it.by or "-", it.reason or "-"]
 
 
 @subcommand()

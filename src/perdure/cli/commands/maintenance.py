@@ -11,9 +11,10 @@ from perdure.cli.application import application
 from perdure.cli.bulk import yes_flag
 from perdure.cli.charts import migration_named, migration_option, with_functions
 from perdure.cli.inputs import located, name_of
-from perdure.cli.options import MAX_COUNT, duration_option, subcommand, vacuum_option
+from perdure.cli.options import MAX_COUNT, attributed, duration_option, subcommand, vacuum_option
 from perdure.cli.reports import counted
 from perdure.cli.target import engine_of, existing_engine, opened
+from perdure.engine.arguments import Attribution
 from perdure.errors import DataError, UsageError
 
 
@@ -21,7 +22,8 @@ from perdure.errors import DataError, UsageError
 @click.argument("chart")
 @migration_option
 @click.option("--dry-run", is_flag=True, help="Only say which instances fit.")
-def migrate_command(chart: str, migration: str | None, dry_run: bool) -> None:
+@attributed
+def migrate_command(who: Attribution, chart: str, migration: str | None, dry_run: bool) -> None:
     """Move live instances to CHART: module:name, one of --app's charts, or a file. Exit with 1 if any does not fit.
 
     Those that do not fit stay as they are. It is safe beside workers, and can be run again.
@@ -29,7 +31,7 @@ def migrate_command(chart: str, migration: str | None, dry_run: bool) -> None:
     with application() as app:
         machine, plan = with_functions(app, chart), migration_named(migration)
         with opened(engine_of(app, [] if dry_run else [machine])) as engine, reports.progress("Migrating") as progress:
-            report = engine.migrate(machine, plan, dry_run=dry_run, progress=progress)
+            report = engine.migrate(machine, plan, dry_run=dry_run, progress=progress, **who)
     reports.conclude(report, "Fit" if dry_run else "Migrated", "Do not fit")
 
 
@@ -44,10 +46,11 @@ def verify_command(id: str | None) -> None:
 
 @subcommand()
 @click.argument("id", required=False)
-def rebuild_command(id: str | None) -> None:
+@attributed
+def rebuild_command(who: Attribution, id: str | None) -> None:
     """Restore the stored state of the instance ID, or of all, from the journal. No effect runs again."""
     with existing_engine() as engine, reports.progress("Rebuilding") as progress:
-        report = engine.rebuild(id, progress=progress)
+        report = engine.rebuild(id, progress=progress, **who)
     reports.conclude(report, "Match their journals now", "Not rebuilt")
 
 
@@ -55,7 +58,8 @@ def rebuild_command(id: str | None) -> None:
 @duration_option("--older-than", "How long ago they must have finished. Required.")
 @click.option("--chart", metavar="ID", help="Only instances of this chart.")
 @yes_flag
-def purge_command(older_than: Duration | None, chart: str | None, yes: bool) -> None:
+@attributed
+def purge_command(who: Attribution, older_than: Duration | None, chart: str | None, yes: bool) -> None:
     """Delete finished instances with their journals. Those with unfinished work or a dead letter are kept."""
     if older_than is None:
         raise click.UsageError("give --older-than, such as '30 days'")
@@ -64,7 +68,7 @@ def purge_command(older_than: Duration | None, chart: str | None, yes: bool) -> 
             which = "every instance" + ("" if chart is None else f" of {chart!r}")
             question = f"Delete for good {which} that finished over {text.span(milliseconds(older_than))} ago?"
             click.confirm(text.safe(question), abort=True, err=True)
-        count = engine.purge(older_than, chart=chart)
+        count = engine.purge(older_than, chart=chart, **who)
     output.result({"purged": count}, f"Purged {reports.counted(count)}")
 
 
@@ -75,8 +79,15 @@ def purge_command(older_than: Duration | None, chart: str | None, yes: bool) -> 
 @click.option("--keep", type=click.IntRange(1, MAX_COUNT), metavar="N", help="Keep the latest N entries.")
 @click.option("--forget-event-ids", is_flag=True, help="Let a repeat of a dropped event be applied again.")
 @yes_flag
+@attributed
 def trim_command(
-    id: str | None, chart: str | None, older_than: Duration | None, keep: int | None, forget_event_ids: bool, yes: bool
+    who: Attribution,
+    id: str | None,
+    chart: str | None,
+    older_than: Duration | None,
+    keep: int | None,
+    forget_event_ids: bool,
+    yes: bool,
 ) -> None:
     """Drop the beginning of the journal of the instance ID, or of all. Those versions can then no longer be seen."""
     if older_than is None and keep is None:
@@ -85,7 +96,7 @@ def trim_command(
         if not yes:
             which = repr(id) if id else "every instance" + ("" if chart is None else f" of {chart!r}")
             click.confirm(text.safe(f"Delete for good the old journal entries of {which}?"), abort=True, err=True)
-        count = engine.trim(id, chart=chart, older_than=older_than, keep=keep, forget_event_ids=forget_event_ids)
+        count = engine.trim(id, chart=chart, older_than=older_than, keep=keep, forget_event_ids=forget_event_ids, **who)
     output.result({"trimmed": count}, f"Journal entries dropped: {count:,}")
 
 

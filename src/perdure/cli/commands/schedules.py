@@ -9,8 +9,9 @@ from perdure.cli import output, text
 from perdure.cli.application import application
 from perdure.cli.charts import machine_named
 from perdure.cli.inputs import parse_event
-from perdure.cli.options import checked, choice_option, json_option, limit_option, subcommand
+from perdure.cli.options import attributed, checked, choice_option, json_option, limit_option, subcommand
 from perdure.cli.target import engine_of, existing_engine
+from perdure.engine.arguments import Attribution
 from perdure.engine.records import Missed, Overlap, Schedule
 
 
@@ -57,9 +58,10 @@ def _row(it: Schedule) -> list[output.Cell]:
 
 @subcommand()
 @click.argument("name")
-def unschedule_command(name: str) -> None:
+@attributed
+def unschedule_command(who: Attribution, name: str) -> None:
     """End a schedule, or withdraw a delayed event."""
     with existing_engine() as engine:
-        if not engine.unschedule(name):
+        if not engine.unschedule(name, **who):
             raise click.ClickException(f"there is no schedule {name!r}; if it was a delayed event, it may have fired")
     output.result({"name": name}, "Unscheduled ", (name, "bold"))

@@ -10,11 +10,14 @@ from perdure.cli.inputs import json_values, located, message_of, name_of, parse_
 from perdure.cli.options import (
     MAX_COUNT,
     bad_parameter,
+    by_option,
     checked,
     duration_option,
     instance_named,
     json_option,
     key_option,
+    login_name,
+    reason_option,
     subcommand,
     wants_json,
 )
@@ -40,6 +43,8 @@ from perdure.errors import Refusal
 @duration_option("--after", "Have a worker send it after this long.")
 @click.option("--at", metavar="TIME", callback=checked(instant), help="Or at this time, such as 2030-01-31T09:00Z.")
 @click.option("--name", metavar="NAME", help="With --after or --at: the name to replace or unschedule it by.")
+@by_option
+@reason_option
 def send_command(
     id: str | None,
     event: str | None,
@@ -56,6 +61,8 @@ def send_command(
     after: int | None,
     at: int | None,
     name: str | None,
+    by: str | None,
+    reason: str | None,
 ) -> None:
     """Send EVENT, a type or a JSON object, to the instance ID.
 
@@ -73,10 +80,14 @@ def send_command(
         raise click.UsageError("--strict is for an event that is sent now, and not with --queue, --after or --at")
     if (key, hold) != (None, None) and (key is None or is_later or file is not None):
         raise click.UsageError("--hold needs --key, and neither goes with --file, --after or --at")
+    if reason is not None and (is_later or hold is not None):
+        raise click.UsageError("--reason is recorded with an instance now, so not with --hold, --after or --at")
+    by = None if hold is not None else by or login_name()
     if file is not None:
         if (event, data, event_id, sequence_id) != (None, None, None, None):
             raise click.UsageError("with --file, events and their ids and data come from the file")
-        messages = _messages(file, id)
+        # A file may be a whole feed, so its events are recorded as an operator's only if there is a reason.
+        messages = [replace(each, by=by, reason=reason) if reason else each for each in _messages(file, id)]
         _send_file([replace(each, strict=True) for each in messages] if strict else messages, queue)
         return
     if id is None or event is None:
@@ -97,6 +108,8 @@ def send_command(
             timestamp=timestamp,
             strict=strict,
             hold=hold,
+            by=by,
+            reason=reason,
         )
         [receipt] = engine.send_many([message], queued=queue)
     # A script that asks for JSON is given the kind of a refusal, and not only its words.

@@ -3,6 +3,7 @@
 import secrets
 import uuid
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, Unpack
 
 from perdure.chart.data import check, output_data
@@ -10,12 +11,14 @@ from perdure.chart.records import Record, as_text
 from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
 from perdure.core.migration import Migration
-from perdure.engine.admin import dead_letters, migrate, sweeps, verify
-from perdure.engine.arguments import Filters, instance_key, whole
+from perdure.durable.ids import digest
+from perdure.engine.admin import auditing, migrate, sweeps, verify
+from perdure.engine.admin.auditing import Change
+from perdure.engine.arguments import Attribution, BulkOptions, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Operation, Start
 from perdure.engine.instance import edits, incidents
-from perdure.engine.instance.loaded import LoadedInstance
-from perdure.engine.records import DeadLetter, Instance, LimitStatus, Message, Report, WorkerStatus
+from perdure.engine.instance.audit import MAX_REASON, Act
+from perdure.engine.records import Instance, LimitStatus, Report, WorkerStatus
 from perdure.engine.runtime import Runtime
 from perdure.engine.scheduling import status
 from perdure.engine.worker import presence
@@ -27,16 +30,24 @@ class AdminCalls:
 
     _runtime: Runtime
 
-    def _operate(self, id: str, operation: Callable[[LoadedInstance], None], connection: Any = None) -> Instance:
-        instance: Instance = self._runtime.one(Operation(instance_key(id), operation), connection)
+    def _operate(
+        self, id: str, act: Act, change: Change, connection: Any, expected_version: int | None = None
+    ) -> Instance:
+        operation = Operation(instance_key(id), auditing.recorded(act, change, expected_version))
+        instance: Instance = self._runtime.one(operation, connection)
         return instance
 
-    def retry(self, id: str, *, connection: Any = None) -> Instance:
+    def _operate_on_all(self, action: str, change: Change, options: dict[str, Any], connection: Any) -> Report:
+        act = Act.of(action, **{name: options.pop(name, None) for name in Attribution.__annotations__})
+        return sweeps.for_each(self._runtime.on(connection), options, auditing.recorded(act, change))
+
+    def retry(self, id: str, *, connection: Any = None, **who: Unpack[Attribution]) -> Instance:
         """End an incident by trying again, under the same idempotency key.
 
         Args:
             id: The instance's id.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The instance as this call left it.
@@ -45,32 +56,45 @@ class AdminCalls:
             UsageError: It has no incident.
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, incidents.retry, connection)
+        return self._operate(id, Act.of("retry", **who), incidents.retry, connection)
 
-    def skip(self, id: str, output: Any = None, *, connection: Any = None) -> Instance:
+    def skip(
+        self,
+        id: str,
+        output: Any = None,
+        *,
+        expected_version: int | None = None,
+        connection: Any = None,
+        **who: Unpack[Attribution],
+    ) -> Instance:
         """End an incident by going on without what failed.
 
         Args:
             id: The instance's id.
-            output: If an actor failed, the output with which it counts as done.
+            output: If an actor failed, or the transition on its result did, the output with which it counts as done.
+            expected_version: Skip only if the instance is at this version, and so still has the incident that you saw.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The instance as this call left it.
 
         Raises:
-            UsageError: It has no incident.
+            UsageError: It has no incident, or would have nothing left to wait for.
+            DataError: The chart cannot take this output. An engine that lacks the chart's guards cannot tell.
+            ConflictError: The instance is not at `expected_version`.
             InstanceNotFoundError: There is no such instance.
         """
-        checked = output_data(output, "output")
-        return self._operate(id, lambda it: incidents.skip(it, checked), connection)
+        act, checked = Act.of("skip", **who), output_data(output, "output")
+        return self._operate(id, act, lambda it: incidents.skip(it, checked), connection, expected_version)
 
-    def cancel(self, id: str, *, connection: Any = None) -> Instance:
+    def cancel(self, id: str, *, connection: Any = None, **who: Unpack[Attribution]) -> Instance:
         """Stop an instance and its children. Effects that an incident holds are discarded; others still run.
 
         Args:
             id: The instance's id.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The instance as this call left it.
@@ -78,13 +102,14 @@ class AdminCalls:
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, incidents.cancel, connection)
+        return self._operate(id, Act.of("cancel", **who), incidents.cancel, connection)
 
-    def retry_many(self, /, *, connection: Any = None, **filters: Unpack[Filters]) -> Report:
+    def retry_many(self, /, *, connection: Any = None, **filters: Unpack[BulkOptions]) -> Report:
         """Retry every instance with an incident that `list` finds with these filters.
 
         Args:
             connection: Your own connection to the same database, to join your transaction.
+            **filters: Those of `list`; and `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             A report of how many were retried, and why others were not.
@@ -92,13 +117,14 @@ class AdminCalls:
         Raises:
             UsageError: A filter is malformed.
         """
-        return sweeps.for_each(self._runtime.on(connection), {**filters, "incident": True}, incidents.retry)
+        return self._operate_on_all("retry", incidents.retry, {**filters, "incident": True}, connection)
 
-    def cancel_many(self, /, *, connection: Any = None, **filters: Unpack[Filters]) -> Report:
+    def cancel_many(self, /, *, connection: Any = None, **filters: Unpack[BulkOptions]) -> Report:
         """Cancel every active instance that `list` finds with these filters.
 
         Args:
             connection: Your own connection to the same database, to join your transaction.
+            **filters: Those of `list`; and `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             A report of how many were cancelled, and why others were not.
@@ -106,18 +132,21 @@ class AdminCalls:
         Raises:
             UsageError: No filter was given, or one is malformed.
         """
-        if not any(filters.values()):
+        if not any(value for name, value in filters.items() if name not in Attribution.__annotations__):
             raise UsageError("give at least one filter, such as chart=")
         if filters.get("status") not in (None, "active"):
             raise UsageError("only active instances can be cancelled")
-        return sweeps.for_each(self._runtime.on(connection), {**filters, "status": "active"}, incidents.cancel)
+        return self._operate_on_all("cancel", incidents.cancel, {**filters, "status": "active"}, connection)
 
-    def pause(self, id: str, *, connection: Any = None) -> Instance:
+    def pause(self, id: str, *, connection: Any = None, **who: Unpack[Attribution]) -> Instance:
         """Hold an instance's events, timers and effects until `resume`. What is running goes on, as do its children.
+
+        One that has finished is left as it is.
 
         Args:
             id: The instance's id.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The instance as this call left it.
@@ -125,11 +154,11 @@ class AdminCalls:
         Raises:
             InstanceNotFoundError: There is no such instance.
         """
-        return self._operate(id, lambda it: edits.pause(it, True), connection)
+        return self._operate(id, Act.of("pause", **who), lambda it: edits.pause(it, True), connection)
 
-    def resume(self, id: str, *, connection: Any = None) -> Instance:
+    def resume(self, id: str, *, connection: Any = None, **who: Unpack[Attribution]) -> Instance:
         """Let a paused instance go on. The arguments, result and errors are those of `pause`."""
-        return self._operate(id, lambda it: edits.pause(it, False), connection)
+        return self._operate(id, Act.of("resume", **who), lambda it: edits.pause(it, False), connection)
 
     @checks_arguments
     def edit(
@@ -141,6 +170,8 @@ class AdminCalls:
         drop: Iterable[str] = (),
         expected_version: int | None = None,
         connection: Any = None,
+        by: str | None = None,
+        action_id: str | None = None,
     ) -> Instance:
         """Set and drop fields of the context. The journal keeps the reason, and the values before and after.
 
@@ -151,6 +182,8 @@ class AdminCalls:
             drop: The names of fields to remove.
             expected_version: Edit only if the instance is at this version.
             connection: Your own connection to the same database, to join your transaction.
+            by: Who edits it, for `audit`.
+            action_id: A name for this edit. A second one with the same name changes nothing.
 
         Returns:
             The instance as this call left it.
@@ -164,26 +197,41 @@ class AdminCalls:
         change = check({"fields": values, "drop": [as_text(each) for each in names], "reason": reason}, "edit")
         if not (isinstance(values, dict) and isinstance(reason, str) and reason.strip()):
             raise DataError("an edit needs a mapping of fields, and text as its reason")
-        return self._operate(id, lambda it: edits.edit(it, **change, expected_version=expected_version), connection)
+        act = Act.of("edit", by, reason[:MAX_REASON], action_id)
+        return self._operate(id, act, lambda it: edits.edit(it, **change), connection, expected_version)
 
-    def rollback(self, id: str, to: int, *, restart_actors: bool = False, connection: Any = None) -> Instance:
+    def rollback(
+        self,
+        id: str,
+        to: int,
+        *,
+        restart_actors: bool = False,
+        expected_version: int | None = None,
+        connection: Any = None,
+        **who: Unpack[Attribution],
+    ) -> Instance:
         """Make an earlier snapshot the next version. Nothing is undone, and no past effect runs again.
 
         Args:
             id: The instance's id.
             to: The version to go back to.
             restart_actors: Start again the actors that were running then and have ended since.
+            expected_version: Roll back only if the instance is at this version.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The instance as this call left it.
 
         Raises:
             UsageError: There is no such version, or it needs `restart_actors`.
+            ConflictError: The instance is not at `expected_version`.
             InstanceNotFoundError: There is no such instance.
         """
-        version, catalog = whole(to, "to"), self._runtime.catalog
-        return self._operate(id, lambda it: edits.roll_back(it, catalog, version, restart_actors), connection)
+        change = partial(
+            edits.roll_back, catalog=self._runtime.catalog, version=whole(to, "to"), restart_actors=restart_actors
+        )
+        return self._operate(id, Act.of("rollback", **who), change, connection, expected_version)
 
     @checks_arguments
     def fork(
@@ -195,6 +243,7 @@ class AdminCalls:
         fields: Mapping[str, Any] | Record | None = None,
         restart_actors: bool = False,
         connection: Any = None,
+        **who: Unpack[Attribution],
     ) -> Instance:
         """Start a new instance from a snapshot of another. No past effect runs again, and its keys are its own.
 
@@ -205,6 +254,7 @@ class AdminCalls:
             fields: New values for fields of the context, such as the one that a correlation key comes from.
             restart_actors: Start again the actors that were running at that version.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             The new instance. If the id is taken, it is the instance that has it, with `created` false.
@@ -216,11 +266,11 @@ class AdminCalls:
             InstanceNotFoundError: There is no such source.
         """
         runtime, values = self._runtime.on(connection), {} if fields is None else output_data(fields, "fields")
-        new_id, version = instance_key(uuid.uuid4() if id is None else id), None if at is None else whole(at, "at")
-        fork = runtime.read(edits.forking, runtime.catalog, instance_key(source), version, values, restart_actors)
-        instance: Instance = runtime.one(
-            Start(new_id, NewInstance(fork[0].machine, None, secrets.token_hex(16), fork=fork))
-        )
+        act, key, version = Act.of("fork", **who), instance_key(source), None if at is None else whole(at, "at")
+        new_id = instance_key(id if id is not None else digest(f"{act.id} {key}") if act.id else uuid.uuid4())
+        past, begin = runtime.read(edits.forking, runtime.catalog, key, version, values, restart_actors)
+        creation = NewInstance(past.machine, None, secrets.token_hex(16), fork=(past, auditing.recorded(act, begin)))
+        instance: Instance = runtime.one(Start(new_id, creation))
         return instance
 
     @checks_arguments
@@ -233,6 +283,7 @@ class AdminCalls:
         replay: bool = False,
         progress: Callable[[int, int], object] | None = None,
         connection: Any = None,
+        **who: Unpack[Attribution],
     ) -> Report:
         """Move a chart's live instances to this engine's version of it. Those that do not fit stay as they are.
 
@@ -243,6 +294,7 @@ class AdminCalls:
             replay: In a dry run, also say where journals would have gone another way on the new version.
             progress: Called with the number of instances done so far, and the number in all.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             A report of how many fit, and the problems of each that does not.
@@ -252,7 +304,7 @@ class AdminCalls:
         """
         if replay and not dry_run:
             raise UsageError("replay is part of a dry run")
-        runtime = self._runtime.on(connection, writes=not dry_run)
+        act, runtime = Act.of("migrate", **who), self._runtime.on(connection, writes=not dry_run)
         if dry_run:
             machine = chart if isinstance(chart, Machine) else self._runtime.catalog.named(chart)
             return migrate.check(runtime, machine, migration or Migration(), replay, progress)
@@ -261,7 +313,10 @@ class AdminCalls:
             raise UsageError(
                 f"this engine has another version of {machine.id!r}; pass this one in Engine(machines=[...])"
             )
-        return migrate.migrate(runtime, machine, migration or Migration(), progress)
+        report = migrate.migrate(runtime, machine, migration or Migration(), progress)
+        if report.passed:
+            auditing.record(runtime, act, chart=machine.id, version=machine.version, count=report.passed)
+        return report
 
     @checks_arguments
     def verify(
@@ -281,14 +336,23 @@ class AdminCalls:
 
     @checks_arguments
     def rebuild(
-        self, id: str | None = None, *, progress: Callable[[int, int], object] | None = None, connection: Any = None
+        self,
+        id: str | None = None,
+        *,
+        progress: Callable[[int, int], object] | None = None,
+        connection: Any = None,
+        **who: Unpack[Attribution],
     ) -> Report:
-        """Restore stored state from the journal. The arguments are those of `verify`.
+        """Restore stored state from the journal. The arguments are those of `verify`, and `who` is for `audit`.
 
         Returns:
             A report that names the instances that were `repaired`, and the problems of those that could not be.
         """
-        return verify.rebuild(self._runtime.on(connection), id, progress)
+        act, runtime = Act.of("rebuild", **who), self._runtime.on(connection)
+        report = verify.rebuild(runtime, id, progress)
+        if report.repaired:
+            auditing.record(runtime, act, count=len(report.repaired))
+        return report
 
     def limits(self, *, connection: Any = None) -> list[LimitStatus]:
         """Say, for each function that has a limit, how much of its work is running and how much is waiting.
@@ -305,42 +369,3 @@ class AdminCalls:
             connection: Your own connection to the same database.
         """
         return self._runtime.on(connection, writes=False).read(presence.statuses)
-
-    def dead_letters(
-        self, instance_id: str | None = None, *, after: str | None = None, limit: int = 100, connection: Any = None
-    ) -> list[DeadLetter]:
-        """List the events that could not be applied, from the oldest.
-
-        Args:
-            instance_id: Only those of this instance.
-            after: The id of the last dead letter of the page before.
-            limit: The size of the page.
-            connection: Your own connection to the same database, to see what your transaction has done.
-        """
-        return self._runtime.on(connection, writes=False).read_all(dead_letters.select(instance_id, after, limit))
-
-    @checks_arguments
-    def retry_dead_letter(self, id: str, message: Message | None = None, *, connection: Any = None) -> None:
-        """Queue a dead letter's event again.
-
-        Args:
-            id: The dead letter's id.
-            message: A corrected message to queue in its place.
-            connection: Your own connection to the same database, to join your transaction.
-
-        Raises:
-            DeadLetterNotFoundError: There is none with this id.
-        """
-        dead_letters.resolve(self._runtime.on(connection), id, True, message)
-
-    def skip_dead_letter(self, id: str, *, connection: Any = None) -> None:
-        """Discard a dead letter.
-
-        Args:
-            id: The dead letter's id.
-            connection: Your own connection to the same database, to join your transaction.
-
-        Raises:
-            DeadLetterNotFoundError: There is none with this id.
-        """
-        dead_letters.resolve(self._runtime.on(connection), id, False)

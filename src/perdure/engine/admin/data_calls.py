@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Iterable
-from typing import Any, TextIO
+from typing import Any, TextIO, Unpack
 
 from perdure.chart.durations import Duration, milliseconds
 from perdure.core.arguments import checks_arguments
 from perdure.core.machine import Machine
-from perdure.engine.admin import erasure, reencrypt, retention, transfer
-from perdure.engine.arguments import chart_id, instance_key, whole
+from perdure.engine.admin import auditing, erasure, reencrypt, retention, transfer
+from perdure.engine.arguments import Attribution, chart_id, instance_key, whole
+from perdure.engine.instance.audit import Act
 from perdure.engine.runtime import Runtime
 from perdure.errors import UsageError
 
@@ -18,18 +19,31 @@ class DataCalls:
 
     _runtime: Runtime
 
-    def purge(self, older_than: Duration, *, chart: str | Machine | None = None, connection: Any = None) -> int:
+    def purge(
+        self,
+        older_than: Duration,
+        *,
+        chart: str | Machine | None = None,
+        connection: Any = None,
+        **who: Unpack[Attribution],
+    ) -> int:
         """Delete finished instances that have nothing pending, with their journals and children.
+
+        Without `chart`, the entries of `audit` that are as old and belong to no instance go too.
 
         Args:
             older_than: The least time since they finished.
             chart: Only this chart's instances.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             How many were deleted.
         """
-        return retention.purge(self._runtime.on(connection), milliseconds(older_than), chart)
+        act, runtime, age = Act.of("purge", **who), self._runtime.on(connection), milliseconds(older_than)
+        if count := retention.purge(runtime, age, chart):
+            auditing.record(runtime, act, chart=chart_id(chart), older_than=age, count=count)
+        return count
 
     @checks_arguments
     def trim(
@@ -41,6 +55,7 @@ class DataCalls:
         keep: int | None = None,
         forget_event_ids: bool = False,
         connection: Any = None,
+        **who: Unpack[Attribution],
     ) -> int:
         """Drop the beginning of journals. The first entry that stays gets a snapshot, and is the earliest to see.
 
@@ -51,6 +66,7 @@ class DataCalls:
             keep: Keep this many of the latest entries. With both, an entry stays if either keeps it.
             forget_event_ids: Also forget the ids of the dropped events, so that a repeat of one is applied again.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             How many entries were dropped.
@@ -63,10 +79,13 @@ class DataCalls:
             raise UsageError("give older_than, keep or both")
         key, age = None if id is None else instance_key(id), None if older_than is None else milliseconds(older_than)
         count = 1 if keep is None else whole(keep, "keep")
-        return retention.trim(self._runtime.on(connection), key, chart_id(chart), age, count, forget_event_ids)
+        act, runtime = Act.of("trim", **who), self._runtime.on(connection)
+        if dropped := retention.trim(runtime, key, chart_id(chart), age, count, forget_event_ids):
+            auditing.record(runtime, act, instance=key or "", chart=chart_id(chart), count=dropped)
+        return dropped
 
     @checks_arguments
-    def erase(self, id: str, *, vacuum: bool = True, connection: Any = None) -> int:
+    def erase(self, id: str, *, vacuum: bool = True, connection: Any = None, **who: Unpack[Attribution]) -> int:
         """Delete an instance and its children for good, even if they are running, with all that is kept for them.
 
         Args:
@@ -74,6 +93,7 @@ class DataCalls:
             vacuum: On SQLite, then rewrite the whole file, so that their bytes leave it. Other writers wait meanwhile.
             connection: Your own connection to the same database, to join your transaction. The file cannot be
                 rewritten inside one.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             How many instances were deleted.
@@ -82,7 +102,7 @@ class DataCalls:
             UsageError: It is a child that its parent is waiting for.
             InstanceNotFoundError: The database has nothing of it. The file has been rewritten all the same.
         """
-        return erasure.erase(self._runtime.on(connection), instance_key(id), vacuum)
+        return erasure.erase(self._runtime.on(connection), instance_key(id), vacuum, Act.of("erase", **who))
 
     @checks_arguments
     def reencrypt(self, *, progress: Callable[[int], object] | None = None, vacuum: bool = True) -> int:

@@ -14,6 +14,7 @@ from perdure.durable.ids import digest
 from perdure.engine.arguments import chart_id, correlation_key, identifier, instance_key, page_bounds
 from perdure.engine.commit.requests import Operation
 from perdure.engine.instance import views
+from perdure.engine.instance.audit import Act
 from perdure.engine.instance.faults import StoredLetter, fault_of, letter_id, storable, stored_message
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.records import DeadLetter, Key, Message
@@ -101,19 +102,32 @@ def _find(session: Session, id: str) -> tuple[str, StoredLetter]:
     return found.instance, StoredLetter.parse(found.body)
 
 
-def resolve(runtime: Runtime, id: str, again: bool, corrected: Message | None = None) -> None:
-    """Take a dead letter away, and with `again` queue its event anew, or `corrected` in its place."""
-    key = identifier(id, "a dead letter's id")
+def resolve(runtime: Runtime, id: str, act: Act, corrected: Message | None = None) -> None:
+    """Take a dead letter away. Unless the action is to skip it, queue its event anew, or `corrected` in its place."""
+    key, again = identifier(id, "a dead letter's id"), act.action == "retry_dead_letter"
+    if act.id is not None:
+        act = replace(act, id=f"{act.id} {key}")  # One name may be for many letters of one instance.
+        if runtime.read(act.was_done):
+            return
     instance, letter = runtime.read(_find, key)
     if instance and corrected is None:
-        runtime.one(Operation(instance, partial(_resolve_held, key, again)))
+        runtime.one(Operation(instance, partial(_resolve_held, key, again, act)))
         return
     if again:
         message = corrected or _message(runtime, key, letter)
         # With an id, a retry that is cut short can be repeated. An instance's own letter has used its id up.
         event_id = (None if instance else message.event_id or letter.event_id) or f"dead letter {key}"
-        runtime.one(runtime.requests.post_message(True, replace(message, event_id=event_id)))
-    runtime.read(letters.remove, key)
+        runtime.one(request := runtime.requests.post_message(True, replace(message, event_id=event_id)))
+        instance = request.instance
+    record = act.row(runtime.now(), instance, dead_letter=key, corrected=corrected is not None)
+    if not (runtime.read(letters.remove, key, record) or again):
+        raise _missing(key)
+
+
+def message_of(session: Session, id: str) -> Message | None:
+    """What a dead letter says, unless it is malformed."""
+    message = _find(session, id)[1].message
+    return stored_message(message) if message else None
 
 
 def _message(runtime: Runtime, id: str, letter: StoredLetter) -> Message:
@@ -125,11 +139,12 @@ def _message(runtime: Runtime, id: str, letter: StoredLetter) -> Message:
     return decoder(letter.body or "")
 
 
-def _resolve_held(id: str, again: bool, instance: LoadedInstance) -> None:
+def _resolve_held(id: str, again: bool, act: Act, instance: LoadedInstance) -> None:
     _, letter = _find(instance.session, id)
     removal = ("dead_letters", (instance.id, id))
     if removal in instance.removed:  # by an earlier request of this commit
         raise _missing(id)
     instance.removed.append(removal)
+    instance.audit(act, dead_letter=id, corrected=False)
     if again and (message := letter.message):
         instance.agenda.inbox.append(Arrival(message["event"], instance.now, message["event_id"], is_checked=False))

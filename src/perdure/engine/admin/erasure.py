@@ -8,6 +8,7 @@ from perdure.core.effects import StartActor
 from perdure.durable.ids import child_id
 from perdure.engine.admin.schedules import Rule
 from perdure.engine.instance import codec, correlation, views
+from perdure.engine.instance.audit import Act, erased
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import consistently, not_found
 from perdure.engine.runtime import Runtime
@@ -19,14 +20,16 @@ from perdure.errors import UsageError
 from perdure.logs import logger
 
 
-def erase(runtime: Runtime, id: str, vacuum: bool) -> int:
+def erase(runtime: Runtime, id: str, vacuum: bool, act: Act) -> int:
     """The instances go last, so that a call which is cut short finds everything when it is made again."""
     runtime.read(lambda session: session.refuse_unknown_keys())  # Data under those would be taken for damaged.
+    if runtime.read(act.was_done, erased(id)):
+        return 0
     if parent := runtime.read(_waiting_parent, id):
         raise UsageError(f"instance {id!r} is a child that {parent!r} is waiting for; erase that, or let the child end")
     family, keys = runtime.read(_family, runtime.catalog, id)
     has_found = _remove_messages(runtime, family, keys)
-    removed = runtime.read(removal.remove_families, [id], keys)
+    removed = runtime.read(removal.remove_families, [id], keys, act.row(runtime.now(), erased(id), count=len(family)))
     if vacuum:
         remove_traces(runtime)
     if not (removed or has_found):

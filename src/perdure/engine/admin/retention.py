@@ -12,7 +12,7 @@ from perdure.engine.instance.journal import Checkpoint
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.queries import backfill
 from perdure.engine.runtime import Runtime
-from perdure.engine.store import removal, scans
+from perdure.engine.store import audit, removal, scans
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
 from perdure.engine.store.scans import Scan
@@ -36,7 +36,8 @@ def _idle(session: Session, rows: list[Row]) -> list[Row]:
 def purge(runtime: Runtime, age: int, chart: str | Machine | None) -> int:
     """A parent goes only after its children. If its id were started again, it would take them for its own."""
     id = None if chart is None else identifier(chart_id(chart), "chart")
-    finished = Scan(finished_by=runtime.now() - age)
+    until = runtime.now() - age
+    finished = Scan(finished_by=until)
 
     def sweep(scan: Scan) -> int:
         return sum(remove(runtime.read(_idle, rows)) for rows in pages_of(runtime, scan))
@@ -49,6 +50,8 @@ def purge(runtime: Runtime, age: int, chart: str | Machine | None) -> int:
         kept = runtime.read(scans.having_children, ids)
         return children + runtime.read(lambda session: session.remove([row for row in rows if row.id not in kept]))
 
+    while id is None and runtime.read(audit.remove_some_without_instance, until):
+        pass
     return sweep(replace(finished, chart=id))
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta, tzinfo
 from datetime import timezone as fixed_zone
 from itertools import starmap
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 from zoneinfo import ZoneInfo, available_timezones
 
 from perdure.chart.data import Event, dumps, loads
@@ -17,7 +17,9 @@ from perdure.chart.problems import suggest
 from perdure.chart.records import AnyEvent, as_text
 from perdure.core.machine import Machine
 from perdure.durable.ids import MAX_ID_LENGTH
-from perdure.engine.arguments import identifier, instance_key, page_bounds
+from perdure.engine.admin import auditing
+from perdure.engine.arguments import Attribution, identifier, instance_key, page_bounds
+from perdure.engine.instance.audit import Act
 from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.store import timetable
@@ -242,15 +244,19 @@ class ScheduleCalls:
         """
         return self._runtime.on(connection, writes=False).read_all(select(after, limit))
 
-    def unschedule(self, name: str, *, connection: Any = None) -> bool:
+    def unschedule(self, name: str, *, connection: Any = None, **who: Unpack[Attribution]) -> bool:
         """End the schedule, or withdraw the delayed event, that has this name.
 
         Args:
             name: The name of the schedule or the delayed event.
             connection: Your own connection to the same database, to join your transaction.
+            **who: `by`, `reason` and `action_id`, for `audit`.
 
         Returns:
             Whether there was one.
         """
-        key = identifier(name, "a schedule's name")
-        return self._runtime.on(connection).read(timetable.remove, key)
+        act, key = Act.of("unschedule", **who), identifier(name, "a schedule's name")
+        runtime = self._runtime.on(connection)
+        if was_there := runtime.read(timetable.remove, key):
+            auditing.record(runtime, act, name=key)
+        return was_there

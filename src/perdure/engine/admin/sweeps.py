@@ -77,7 +77,7 @@ def tally(report: Report, findings: dict[str, list[str]]) -> None:
     report.problems.update((id, reasons) for id, reasons in findings.items() if reasons)
 
 
-def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[LoadedInstance], None]) -> Report:
+def apply_to(selection: Selection, found: Iterable[Instance], operation: Callable[[LoadedInstance], None]) -> Report:
     """An instance that has stopped matching the filters since it was listed is left alone, and not counted."""
 
     def apply(listed: Instance, instance: LoadedInstance) -> bool:
@@ -86,13 +86,20 @@ def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[Loa
             operation(instance)
         return matches
 
+    report, requests = Report(), [Operation(each.id, partial(apply, each), False) for each in found]
+    selection.runtime.submit(requests)
+    tried = [each for each in requests if each.error or each.outcome()]
+    tally(report, {each.instance: [str(each.error)] if each.error else [] for each in tried})
+    return report
+
+
+def for_each(runtime: Runtime, filters: dict[str, Any], operation: Callable[[LoadedInstance], None]) -> Report:
     if filters.keys() & {"limit", "after"}:
         raise UsageError("limit and after are not filters; all that the filters find is changed")
     report, after, selection = Report(), None, Selection(runtime, **filters)
     while found := listing.outlines(selection, after):
-        requests = [Operation(each.id, partial(apply, each), False) for each in found]
-        runtime.submit(requests)
-        tried = [each for each in requests if each.error or each.outcome()]
-        tally(report, {each.instance: [str(each.error)] if each.error else [] for each in tried})
+        part = apply_to(selection, found, operation)
+        report.passed += part.passed
+        report.problems |= part.problems
         after = found[-1].cursor
     return report

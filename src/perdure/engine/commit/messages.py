@@ -13,6 +13,7 @@ from perdure.chart.records import SENDER
 from perdure.core.events import outside_event, strict_event
 from perdure.engine.arguments import correlation_key, identifier, instance_key, whole
 from perdure.engine.commit.requests import NewInstance, Request, SendEvent, Start
+from perdure.engine.instance.audit import Act
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.records import Key, Message
 from perdure.engine.settings import Settings
@@ -56,6 +57,8 @@ class RequestFactory:
         traceparent: Any = None,
         strict: Any = False,
         hold: Any = None,
+        by: Any = None,
+        reason: Any = None,
         is_sent: bool = True,
     ) -> SendEvent:
         """Unless it `is_sent`, the request is only tried out, and leaves no span."""
@@ -71,6 +74,10 @@ class RequestFactory:
             if key is None or strict or expected_version is not None:
                 raise UsageError("hold is for an event that is sent to a Key, without strict or expected_version")
             post.hold = milliseconds(hold)
+        if by is not None or reason is not None:
+            if hold is not None:
+                raise UsageError("by and reason are recorded with an instance, so they cannot go with hold")
+            post.act = Act.of("send", by, reason, event_id)
         if SENDER in post.event:
             raise DataError(f"the field {SENDER!r} is reserved for a machine's own events")
         if strict and queued:

@@ -17,6 +17,7 @@ from perdure.core.machine import Machine
 from perdure.durable.agenda import Arrival, Parent, Verb
 from perdure.durable.attempts import AttemptOutcome
 from perdure.engine.instance import correlation, family, leases, ordering, transitions, window
+from perdure.engine.instance.audit import NO_VERSIONS, Act
 from perdure.engine.instance.journal import Detail, Moment
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.rows import add_key
@@ -175,6 +176,8 @@ class SendEvent(Request):
     hold: int | None = None
     # Whether the engine has made its `event_id` up.
     is_anonymous = False
+    # Who sent it and why, if an operator did.
+    act: Act | None = None
 
     def __init__(self, id: str, event: Event, event_id: str | None) -> None:
         self.instance = id
@@ -225,6 +228,9 @@ class SendEvent(Request):
         else:
             self._store(instance, event, is_checked and instance.definition.is_current, verdict == "early")
         receipt = Receipt(outcome, instance.snapshot, instance.version, None, reason)
+        if self.act is not None:
+            versions = range(instance.version, instance.version + 1) if can_apply else NO_VERSIONS
+            instance.audit(self.act, versions, event=event["type"], outcome=outcome)
         if self.event_id is not None:
             instance.note_seen(self.event_id)
             if self.key is not None:
@@ -319,11 +325,13 @@ class Finish(Request):
 
     is_bookkeeping = True
 
-    def __init__(self, id: str, lease: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:
+    def __init__(
+        self, id: str, lease: str, task_id: str, token: int | None, outcome: AttemptOutcome, duration: int = 0
+    ) -> None:
         self.instance = id
         self.lease = lease
         self.may_decide = token is not None
-        self.report = (lease, task_id, token, outcome)
+        self.report = (lease, task_id, token, outcome, duration)
 
     def apply(self, instance: LoadedInstance) -> None:
         leases.finish(instance, *self.report)

@@ -53,7 +53,8 @@ def adopt(instance: LoadedInstance, step: Step, event: dict[str, Any], started: 
 
 
 def pause(instance: LoadedInstance, is_paused: bool) -> None:
-    if is_paused != instance.agenda.is_paused:
+    """An instance that has finished is never paused."""
+    if is_paused != instance.agenda.is_paused and not (is_paused and instance.snapshot.status != "active"):
         instance.agenda.is_paused = is_paused
         instance.add_entry("operator", dumps({"type": "perdure.pause" if is_paused else "perdure.resume"}), Detail())
 
@@ -71,10 +72,7 @@ def _change_context(instance: LoadedInstance, step: Step, fields: dict[str, Any]
     return context
 
 
-def edit(
-    instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str, expected_version: int | None
-) -> None:
-    instance.expect_version(expected_version)
+def edit(instance: LoadedInstance, fields: dict[str, Any], drop: list[str], reason: str) -> None:
     old, step = instance.snapshot.context, draft(instance, instance.snapshot, "perdure.edit")
     context = _change_context(instance, step, fields, drop)
     before = {key: old[key] for key in old if key in fields or key in drop or old[key] is not context.get(key)}
@@ -191,6 +189,6 @@ def roll_back(instance: LoadedInstance, catalog: Catalog, version: int, restart_
         del ledger.timers[key]
     ledger.seal()
     instance.keys_taken_by(step.snapshot)
-    agenda.incidents = []
+    agenda.incidents, agenda.is_paused = [], agenda.is_paused and past.snapshot.status == "active"
     instance.switch(past.definition, catalog.get(instance.session, past.definition))
     adopt(instance, step, {"type": "perdure.rollback", "to": version}, started)

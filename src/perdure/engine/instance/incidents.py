@@ -3,9 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from perdure.chart.data import Event, dumps
+from perdure.chart.data import Event, brief, dumps
 from perdure.core.effects import StartActor, done_event
-from perdure.core.snapshot import STOP, next_timer
+from perdure.core.snapshot import STOP, Snapshot, next_timer
+from perdure.core.step import Step
 from perdure.durable.agenda import Arrival
 from perdure.durable.attempts import Fault
 from perdure.durable.ids import child_id
@@ -15,7 +16,7 @@ from perdure.engine.instance.codec import present
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import StoredTask
-from perdure.errors import UsageError
+from perdure.errors import DataError, KeyTakenError, TransitionError, UsageError
 
 
 def _current(instance: LoadedInstance) -> OpenIncident:
@@ -89,18 +90,62 @@ def _retry_functions(instance: LoadedInstance, incident: OpenIncident, held: int
 def skip(instance: LoadedInstance, output: Any) -> None:
     """Go on without what failed. An actor counts as done, with `output`."""
     agenda, incident = instance.agenda, _current(instance)
+    is_dropped = incident.kind == "transition" and (incident.origin != "inbox" or output is None)
     if incident.kind == "gap":
         ordering.skip_gap(instance, incident.name)
-    else:
-        del agenda.incidents[0]
-    if incident.kind == "transition":
+    elif is_dropped:
         _skip_transition(instance, incident)
+    elif incident.kind == "transition":
+        _replace_result(instance, incident, output)
     elif incident.token is not None:
+        result = _checked_result(instance, incident.actor, incident.token, output)
+        if task := agenda.actors.get(incident.token):
+            instance.note_attempt(task, "skipped")
         del agenda.actors[incident.token]
-        put_result_first(instance, done_event(incident.actor, incident.token, output), incident.child_waits)
+        put_result_first(instance, result, incident.child_waits)
     elif incident.effect_id:
+        instance.note_attempt(agenda.queue[0], "skipped")
         agenda.queue.popleft()
-    add_entry(instance, "skip", incident, has_checkpoint=incident.kind == "transition")
+    if incident.kind != "gap":
+        del agenda.incidents[0]
+    add_entry(instance, "skip", incident, has_checkpoint=is_dropped)
+
+
+def _is_stuck(before: Snapshot, step: Step) -> bool:
+    """Whether a step leaves the instance where it was, with no event, timer or actor that could ever move it."""
+    after, ledger = step.snapshot, step.snapshot.ledger
+    has_actors = any("detached" not in each for each in ledger.actors.values())
+    can_move = after.accepts or ledger.timers or has_actors or ledger.released is not None
+    return after.status == "active" and after.state == before.state and not can_move
+
+
+def _checked_result(instance: LoadedInstance, actor: str, token: int, output: Any) -> Event:
+    """An actor's result, once its transition has been tried out. A process that lacks the guards cannot try it."""
+    result = done_event(actor, token, output)
+    if instance.definition.decides and instance.snapshot.status == "active":
+        refused = f"the chart cannot take {brief(output)} as the output of {actor!r}, so nothing was skipped"
+        try:
+            step = instance.step(result)
+            instance.keys_taken_by(step.snapshot)
+        except (TransitionError, DataError, KeyTakenError) as error:
+            raise DataError(f"{refused}: {error}") from error
+        has_on_done = any(result["type"] in state.on for state in instance.snapshot.configuration.states)
+        if has_on_done and step.outcome != "late" and not step.effects and _is_stuck(instance.snapshot, step):
+            raise DataError(f"{refused}: no onDone would be taken, and the instance would have nothing to wait for")
+    return result
+
+
+def _actor_of(result: Event) -> str:
+    return str(result["type"].split(".", 3)[3])
+
+
+def _replace_result(instance: LoadedInstance, incident: OpenIncident, output: Any) -> None:
+    """Put an operator's output in place of a result that the chart could not take."""
+    agenda, arrival = instance.agenda, instance.agenda.inbox[0]
+    result = _checked_result(instance, _actor_of(arrival.event), arrival.event["token"], output)
+    incident.event = agenda.inbox.popleft().event
+    del agenda.actors[result["token"]]
+    put_result_first(instance, result, arrival.child_waits)
 
 
 def put_result_first(instance: LoadedInstance, event: Event, child_waits: bool) -> None:
@@ -120,14 +165,25 @@ def _skip_transition(instance: LoadedInstance, incident: OpenIncident) -> None:
         ledger.released = position if position < len(ledger.deferred) else None
     elif incident.origin == "timer" and (timer := next_timer(instance.snapshot)):
         del ledger.timers[timer[1]["type"]]
+        _refuse_if_stuck(instance, step, "retry it once its cause is mended")
     else:
-        incident.event = event = instance.agenda.inbox.popleft().event
-        del instance.agenda.actors[event["token"]]
-        id = ledger.actor_id(event["type"].split(".", 3)[3], event["token"])
+        event = instance.agenda.inbox[0].event
+        id = ledger.actor_id(_actor_of(event), event["token"])
         step.stop(ledger.actors[id].get("fan", id))
+        _refuse_if_stuck(instance, step, "skip it with an output that the chart can take, or retry it")
+        incident.event = instance.agenda.inbox.popleft().event
+        del instance.agenda.actors[event["token"]]
     ledger.seal()
     instance.snapshot = step.snapshot
     edits.queue_effects(instance, step)
+
+
+def _refuse_if_stuck(instance: LoadedInstance, step: Step, fix: str) -> None:
+    if _is_stuck(instance.snapshot, step):
+        raise UsageError(
+            f"without this transition instance {instance.id!r} would have nothing to wait for, and stay active for "
+            f"ever; {fix}, or cancel the instance"
+        )
 
 
 def cancel(instance: LoadedInstance) -> None:
@@ -136,6 +192,7 @@ def cancel(instance: LoadedInstance) -> None:
     if agenda.is_queue_held and incident:
         agenda.discarded_through = instance.version - 1
         if agenda.queue and agenda.queue[0].stage == "failed":
+            instance.note_attempt(agenda.queue[0], "discarded")
             agenda.queue.popleft()
         add_entry(instance, "cancel", incident)
     agenda.incidents = [each for each in agenda.incidents if each.kind == "actor"]

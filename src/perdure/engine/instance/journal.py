@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import starmap
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
@@ -14,7 +14,7 @@ from perdure.core.machine import Machine
 from perdure.core.restore import thaw
 from perdure.core.snapshot import Snapshot
 from perdure.engine.arguments import instance_key, whole
-from perdure.engine.instance import answers
+from perdure.engine.instance import answers, audit
 from perdure.engine.instance.catalog import Catalog
 from perdure.engine.instance.snapshots import row_of
 from perdure.engine.records import EntryOutcome, JournalEntry
@@ -50,6 +50,8 @@ class Detail:
     checkpoint: Checkpoint | None = None
     # In place of `answers`, the same in the form of `answers.py`. Release 0.1.0 then finds none, and fails.
     differences: Sequence[Any] = ()
+    # Why the event was ignored. A replay cannot tell what a guard said.
+    refusal: str | None = None
 
     def text(self) -> str:
         values = _VALUES(self)
@@ -65,7 +67,7 @@ class Detail:
         return detail
 
 
-_KEYS = ("id", "answers", "offered", "emitted", "definition", "started", "checkpoint", "differences")
+_KEYS = ("id", "answers", "offered", "emitted", "definition", "started", "checkpoint", "differences", "refusal")
 _VALUES = attrgetter(*(each.name for each in fields(Detail)))
 
 
@@ -97,7 +99,7 @@ def is_checkpoint_due(version: int, size: int) -> bool:
 
 def entry_of(version: int, at: int, outcome: str, state: str, text: str, more: str) -> Recorded:
     event, detail = loads(text), Detail.parse(more)
-    about = (cast(EntryOutcome, outcome), state, detail.event_id, list(detail.emitted))
+    about = (cast(EntryOutcome, outcome), state, detail.event_id, list(detail.emitted), detail.refusal)
     return Recorded(JournalEntry(version, at, detail.offered or event, *about), event, detail)
 
 
@@ -113,8 +115,11 @@ def history(id: Any, after: Any, limit: Any) -> Callable[[Session], Iterator[Jou
     key, start, count = instance_key(id), whole(after, "after", 0), None if limit is None else whole(limit, "limit")
 
     def query(session: Session) -> Iterator[JournalEntry]:
-        row_of(session, key)
-        return (each.entry for each in entries(session, key, start, count))
+        latest = row_of(session, key).version
+        actions = audit.by_version(session, key, start + 1, min(start + (count or latest), latest))
+        for entry, *_ in entries(session, key, start, count):
+            action = actions.get(entry.version)
+            yield replace(entry, by=action.by, reason=action.reason) if action else entry
 
     return query
 

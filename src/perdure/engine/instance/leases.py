@@ -5,6 +5,7 @@ import logging
 from perdure.core.effects import Action, StartActor
 from perdure.durable import rules
 from perdure.durable.attempts import AttemptOutcome, Fault
+from perdure.engine.instance import notes
 from perdure.engine.instance.faults import own_fault
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import Lease, StoredTask
@@ -54,7 +55,9 @@ def _hold_rates(instance: LoadedInstance, task: StoredTask, pause: int) -> None:
     instance.held_rates = [*instance.held_rates, *((bound.hold_name(part), until) for bound, part in narrowest)]
 
 
-def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None, outcome: AttemptOutcome) -> None:
+def finish(
+    instance: LoadedInstance, name: str, task_id: str, token: int | None, outcome: AttemptOutcome, duration: int
+) -> None:
     """Record the end of an attempt, if the lease `name` still stands. `token` is that of an invoked function."""
     queue = instance.agenda.queue
     task = instance.agenda.actors.loaded.get(token) if token is not None else queue.front[0] if queue.front else None
@@ -64,6 +67,8 @@ def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None,
     _release(instance, task, lease)
     if outcome.retry_after and lease.has_permit:
         _hold_rates(instance, task, outcome.retry_after.pause(instance.now))
+    if outcome.kind != "succeeded" or task.attempts > 1 or duration >= notes.SLOW or task.steps or task.reported:
+        _note(instance, task, outcome, duration)
     verdict = rules.attempt_ended(instance, task, outcome, instance.now)
     if outcome.kind == "succeeded" and lease.span > 1:
         begin(queue[0], Lease(name, lease.until, lease.span - 1))
@@ -78,10 +83,18 @@ def finish(instance: LoadedInstance, name: str, task_id: str, token: int | None,
         instance.log(logging.WARNING, message, *arguments, fault=outcome.fault)
 
 
+def _note(instance: LoadedInstance, task: StoredTask, outcome: AttemptOutcome, duration: int) -> None:
+    if outcome.kind in ("succeeded", "cancelled"):
+        instance.note_attempt(task, "succeeded" if outcome.kind == "succeeded" else "cancelled", duration)
+    elif outcome.kind != "unstarted" and rules.is_failure(task, outcome):
+        instance.note_attempt(task, "failed", duration, outcome.fault)
+
+
 def expire(instance: LoadedInstance, task: StoredTask, lease: Lease) -> None:
     """A lost lease costs no retry, since the work may have succeeded."""
     _release(instance, task, lease)
     task.stage, task.losses = "waiting", task.losses + 1
+    instance.note_attempt(task, "lost")
     instance.measures.append(("lost lease", 1))
     instance.log(logging.WARNING, "The lease on %r for instance %r was lost", task.name, instance.id)
     if task.losses >= MAX_LOST_LEASES:

@@ -13,10 +13,11 @@ from perdure.core.step import Scratch, Step
 from perdure.durable import rules
 from perdure.durable.agenda import Command, Verb, Work
 from perdure.durable.attempts import Fault
-from perdure.engine.instance import answers, codec, correlation, entries, journal, snapshots
+from perdure.engine.instance import answers, codec, correlation, entries, journal, notes, snapshots
 from perdure.engine.instance.agenda import OpenIncident, StoredAgenda
+from perdure.engine.instance.audit import NO_VERSIONS, Act
 from perdure.engine.instance.catalog import Definition
-from perdure.engine.instance.faults import StoredLetter, letter_id
+from perdure.engine.instance.faults import StoredLetter, letter_id, storable
 from perdure.engine.instance.journal import Checkpoint, Detail
 from perdure.engine.instance.pages import Pages
 from perdure.engine.instance.snapshots import Stored
@@ -27,6 +28,8 @@ from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Precondition, Race
 from perdure.errors import ConflictError, DataError, Refusal, TransitionError
 from perdure.processes import may_be_signal
+
+_LONGEST_REFUSAL = 1000
 
 Measure = Literal["retry", "incident", "dead letter", "lost lease", "lag", "lateness"]
 
@@ -208,11 +211,13 @@ class LoadedInstance:
             self.entered_at = self.time
             if snapshot.configuration.lasting or before.configuration.lasting:
                 self._time_states(snapshot)
-        self.add_entry(step.outcome, text, detail)
         if step.outcome == "ignored":
             reason = reason_for(self.machine, step)
+            detail.refusal = storable(str(reason)[:_LONGEST_REFUSAL])
+            self.add_entry(step.outcome, text, detail)
             self.log(logging.WARNING, *log_line(reason))
             return reason
+        self.add_entry(step.outcome, text, detail)
         if step.outcome == "late":
             self.log(logging.INFO, "Event %r came too late for instance %r", event["type"], self.id)
         return None
@@ -242,6 +247,21 @@ class LoadedInstance:
         self.outcomes.append(outcome)
         self.pages.budget.bytes_left -= len(event) + len(text)
 
+    def note_attempt(
+        self, task: StoredTask, ending: notes.Ending, duration: int | None = None, fault: Fault | None = None
+    ) -> None:
+        error = fault.error if fault else None
+        self.added.append(("notes", notes.of_attempt(self.pages, task, ending, self.now, duration, error)))
+
+    def has_done(self, act: Act) -> bool:
+        """Whether the action is a repeat of one in this commit or an earlier one."""
+        is_in_commit = act.id is not None and any(name == "audit" and row[-1] == act.id for name, row in self.added)
+        return is_in_commit or act.was_done(self.session, self.id)
+
+    def audit(self, act: Act, versions: range = NO_VERSIONS, **details: Any) -> None:
+        if row := act.row(self.now, self.id, versions, **details):
+            self.added.append(("audit", tuple(row)))
+
     def command(self, target: str, verb: Verb, event: Event | None = None) -> None:
         """Queue a command for a parent or a child, as an effect of the last version."""
         self.agenda.queue.append(self.new_task(f"{self.version - 1}:{verb}", Command(target, verb, event)))
@@ -256,6 +276,8 @@ class LoadedInstance:
         arguments = (self.id, self.snapshot.state, what, fault.error["type"], fault.error["message"])
         self.log(logging.ERROR, message, *arguments, fault=fault)
         incident = OpenIncident(kind, name, self.now, fault)
+        note = notes.IncidentNote(kind, name, self.now, *fault)
+        self.added.append(("notes", notes.of_incident(self.id, self.version, len(self.added), note)))
         if kind != "gap":
             self.agenda.incidents.append(incident)
         return incident

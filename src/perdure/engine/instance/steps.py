@@ -48,3 +48,15 @@ def result(session: Session, instance: str, effect_id: str, number: int) -> str 
 
 def last_progress(session: Session, instance: str, effect_id: str) -> str | None:
     return next((body for _, body in session.pages(instance, f"progress {effect_id}", 0, 1)), None)
+
+
+def last_names(pages: Pages, task: StoredTask, count: int) -> list[str]:
+    first = max(task.steps - count, 0)
+    found = pages.session.pages(pages.row.id, f"steps {task.id}", first, task.steps) if task.steps else ()
+    return [loads(body) for _, body in found]
+
+
+def progress_in(pages: Pages, task: StoredTask) -> str:
+    """As `last_progress`, within a commit, which may be the one that stores it."""
+    group = f"progress {task.id}"
+    return pages.written.get((group, 0)) or last_progress(pages.session, pages.row.id, task.id) or "null"

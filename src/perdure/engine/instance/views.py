@@ -73,7 +73,8 @@ def instance_of(
 ) -> Instance:
     agenda, incident = codec.decode(row), None
     if it := agenda.incident:
-        incident = Incident(it.kind, it.name, it.fault.error, it.at, it.effect_id, it.attempts, it.fault.traceback)
+        error, traceback = it.fault
+        incident = Incident(it.kind, it.name, error, it.at, it.effect_id, it.attempts, traceback, it.child)
     timers = sorted((timer["due"], timer["token"], key) for key, timer in snapshot.ledger.timers.items())
     early = sum(len(each.early) for each in agenda.sequences.values()) + sum(map(len, agenda.windows.values()))
     tasks = (*sorted(list_actors(agenda.actors), key=token_of), *agenda.settling, *agenda.queue.front)

@@ -42,7 +42,11 @@ def _first_job(instance: LoadedInstance) -> StoredTask | None:
     if is_usual and front and front[0].effect.__class__ is Action:
         return front[0] if front[0].stage == "waiting" else None  # as the loop would find, in seven calls
     while not agenda.is_queue_held and (task := rules.first_unblocked(instance)) and task.stage == "waiting":
-        if _is_void(instance, task) or (isinstance(task.effect, Emit) and not instance.settings.on_emit):
+        if _is_void(instance, task):
+            if not isinstance(task.effect, Command):
+                instance.note_attempt(task, "discarded")
+            agenda.queue.popleft()
+        elif isinstance(task.effect, Emit) and not instance.settings.on_emit:
             agenda.queue.popleft()
         elif waits_for_actors(instance, task):
             break

@@ -82,6 +82,7 @@ def troubles(session: Session) -> tuple[Tally, Tally]:
 
 
 _MAX_CHILDREN_SORTED = 10_000
+_CHILDREN = "SELECT id, status, entered_at, incident_at FROM {p}instances WHERE parent = ? LIMIT ?"
 
 
 def latest_incidents(session: Session, limit: int) -> Iterator[Row]:
@@ -90,7 +91,25 @@ def latest_incidents(session: Session, limit: int) -> Iterator[Row]:
 
 
 def some_children(session: Session, parent: str, limit: int) -> Iterator[Row]:
-    """The active ones first, then the latest. If there are very many, they are chosen from some of them."""
-    sql = """SELECT id FROM (SELECT id, status, entered_at FROM {p}instances WHERE parent = ? LIMIT ?) AS few
-        ORDER BY status <> 'active', entered_at DESC, id LIMIT ?"""
+    """Those with an incident, then the active ones from the longest wait, then those that failed, then the latest.
+
+    If there are very many, they are chosen from some of them.
+    """
+    sql = f"""SELECT id FROM ({_CHILDREN}) AS few ORDER BY incident_at IS NULL, status <> 'active', status <> 'error',
+        CASE status WHEN 'active' THEN entered_at ELSE -entered_at END, id LIMIT ?"""
     return session.load_all(id for (id,) in session.query(sql, (parent, _MAX_CHILDREN_SORTED, limit)))
+
+
+class ChildCounts(NamedTuple):
+    """If it `is_capped`, only some of the children were counted."""
+
+    by_status: dict[str, int]
+    incidents: int
+    is_capped: bool
+
+
+def children(session: Session, parent: str) -> ChildCounts:
+    sql = f"SELECT status, count(*), count(incident_at) FROM ({_CHILDREN}) AS few GROUP BY status"
+    found = session.query(sql, (parent, _MAX_CHILDREN_SORTED + 1))
+    by_status = {status: count for status, count, _ in found}
+    return ChildCounts(by_status, sum(each[2] for each in found), sum(by_status.values()) > _MAX_CHILDREN_SORTED)

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from perdure.engine.store import audit
+from perdure.engine.store.audit import AuditRow
 from perdure.engine.store.base import Session
 
 _SELECT = "SELECT instance, id, at, body FROM {p}dead_letters"
@@ -49,5 +51,11 @@ def add(session: Session, letters: Iterable[tuple[str, int, str, str]]) -> list[
     return added
 
 
-def remove(session: Session, id: str) -> None:
-    session.query("DELETE FROM {p}dead_letters WHERE id = ?", (id,))
+def remove(session: Session, id: str, record: AuditRow | None = None) -> bool:
+    """Says whether it was there. Only then is the `record` kept."""
+    session.lock(())
+    was_there = bool(session.query("DELETE FROM {p}dead_letters WHERE id = ? RETURNING 1", (id,)))
+    if was_there and record:
+        audit.add(session, record)
+    session.commit()
+    return was_there

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Sequence
 
 from perdure.chart.data import dumps
+from perdure.engine.store import audit
+from perdure.engine.store.audit import AuditRow
 from perdure.engine.store.base import Session
 from perdure.engine.store.rows import Row
 
@@ -14,7 +16,7 @@ def children(session: Session, ids: Collection[str]) -> list[str]:
     return [id for (id,) in session.query(sql, (dumps(list(ids)),))]
 
 
-def remove_families(session: Session, ids: Sequence[str], keys: Collection[str]) -> list[str]:
+def remove_families(session: Session, ids: Sequence[str], keys: Collection[str], record: AuditRow | None) -> list[str]:
     """Delete, in one transaction, instances, all their descendants, and the events held for some keys."""
     session.lock_name("erase")
     session.query("DELETE FROM {p}held WHERE digest {in_texts}", (dumps(list(keys)),))
@@ -25,6 +27,8 @@ def remove_families(session: Session, ids: Sequence[str], keys: Collection[str])
         session.remove_parts(some)
         removed += [id for (id,) in found]
         waiting += children(session, some)
+    if removed and record:
+        audit.add(session, record)
     session.commit()
     return removed
 
@@ -37,6 +41,7 @@ def cut_journal(session: Session, row: Row, first: Sequence[object], event_ids: 
     _, version, *_, detail = session.encrypted("journal", tuple(first))
     if is_there := bool(session.query(sql, (detail, row.id, version, row.id, row.execution))):
         session.query("DELETE FROM {p}journal WHERE instance = ? AND version < ?", (row.id, version))
+        session.query("DELETE FROM {p}notes WHERE instance = ? AND version < ?", (row.id, version))
         session.query(
             "DELETE FROM {p}seen WHERE instance = ? AND event_id {in_texts}", (row.id, dumps(list(event_ids)))
         )

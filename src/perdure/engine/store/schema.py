@@ -70,6 +70,15 @@ MIGRATIONS = [
             instance {key} NOT NULL, version BIGINT NOT NULL, number BIGINT NOT NULL, until BIGINT NOT NULL,
             body TEXT NOT NULL, PRIMARY KEY (instance, version, number))""",
         "CREATE INDEX perdure_progress_by_end ON {p}progress (until)",
+        """CREATE TABLE {p}notes (
+            instance {key} NOT NULL, version BIGINT NOT NULL, name {key} NOT NULL, body TEXT NOT NULL,
+            PRIMARY KEY (instance, version, name))""",
+        # Some of its rows have no instance, so it is not among `NEWER_TABLES`.
+        """CREATE TABLE {p}audit (
+            instance {key} NOT NULL, id {key} NOT NULL UNIQUE, at BIGINT NOT NULL, body TEXT NOT NULL,
+            after_version BIGINT NOT NULL, version BIGINT NOT NULL, action_id {key}, PRIMARY KEY (instance, id))""",
+        "CREATE INDEX perdure_audit_by_action ON {p}audit (action_id, instance) WHERE action_id IS NOT NULL",
+        "CREATE TABLE {p}logouts (id {key} PRIMARY KEY, until BIGINT NOT NULL)",
         # The keys under which data may be encrypted, and whether each has written since a change of key began.
         "CREATE TABLE {p}encryption_keys (id {key} PRIMARY KEY, is_used BOOLEAN NOT NULL)",
     ],
@@ -101,6 +110,7 @@ ON_CONFLICT = {
     "waits": "ON CONFLICT (instance, flow) DO UPDATE SET due = excluded.due",
     "entries": "ON CONFLICT (instance, name) DO UPDATE SET entry = excluded.entry",
     "progress": "ON CONFLICT DO NOTHING",
+    "notes": "ON CONFLICT DO NOTHING",
 }
 
 # The tables that a `Change` adds to and takes from: their columns, and how many of the first make the key.
@@ -114,6 +124,8 @@ TABLES = {
     "entries": (("instance", "name", "entry"), 2),
     "keys": (("instance", "digest", "at", "check_at"), 2),
     "progress": (("instance", "version", "number", "until", "body"), 3),
+    "notes": (("instance", "version", "name", "body"), 3),
+    "audit": (("instance", "id", "at", "body", "after_version", "version", "action_id"), 2),
 }
 # A row's parts come after it, and definitions before both.
 ALL_TABLES = {
@@ -126,8 +138,8 @@ ALL_TABLES = {
 # The columns that have JSON text, and so users' data. In `definitions` it is a chart.
 JSON_COLUMNS = {"frame", "context", "agenda", "event", "detail", "body"}
 # A purge by release 0.1.0 knows nothing of these, so the database itself deletes their rows with the instance.
-NEWER_TABLES = ("waits", "entries", "keys", "progress")
+NEWER_TABLES = ("waits", "entries", "keys", "progress", "notes")
 
 _TIMES = {"at", "due", "stored_at", "created_at", "entered_at", "updated_at", "wake_at", "ready_at", "incident_at"}
-NUMBERS = _TIMES | {"place", "version", "revision", "leased_until", "number", "until", "check_at"}
-OPTIONAL = {"parent", "wake_at", "lane", "ready_at", "leased_until", "incident_at", "agenda", "check_at"}
+NUMBERS = _TIMES | {"place", "version", "after_version", "revision", "leased_until", "number", "until", "check_at"}
+OPTIONAL = {"parent", "wake_at", "lane", "ready_at", "leased_until", "incident_at", "agenda", "check_at", "action_id"}

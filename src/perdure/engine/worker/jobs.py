@@ -67,6 +67,8 @@ class Job:
         # How many calls of `result` its function is waiting in.
         self.awaited_results = 0
         self.began = time.monotonic()
+        # When the task at `position` started, by the engine's clock.
+        self.started_at = 0.0
         self.info: EffectInfo | None = None
         self.steps: JobSteps | None = None
         self.future: OwnedTask | None = None
@@ -111,7 +113,7 @@ class Job:
     def start_task(self) -> bool:
         """Say whether the task at `position` may start, which it may not once the job was given up."""
         with self.lock:
-            self.has_started = not self.is_over
+            self.has_started, self.started_at = not self.is_over, self.settings.seconds()
             self.was_used = self.was_used or self.has_started
             return self.has_started
 
@@ -251,8 +253,9 @@ class Job:
             outcome, task = self.supervision.outcome(outcome), claim.tasks[position]
             if self.steps:
                 self.steps.close()
+            duration = int((self.settings.seconds() - self.started_at) * 1000) if self.has_started else 0
             self.position, self.deadline, self.has_started = position + 1, None, False
-            reports = [Finish(claim.instance, claim.lease, task.id, self.token, outcome)]
+            reports = [Finish(claim.instance, claim.lease, task.id, self.token, outcome, duration)]
             self.is_over = outcome.kind != "succeeded" or self.position == len(claim.tasks)
             if not self.is_over and (self.owner.is_stopping or self.must_give_way()):
                 self.is_over = True

@@ -1,112 +1,227 @@
-"""What an operator does to an instance. What cannot be undone has a page of its own, which says what will happen."""
+"""What an operator does to one instance."""
 
-import secrets
 from typing import Any, Literal
 
 from fastapi import Request, Response
 
-from perdure.analysis.samples import samples_of
-from perdure.engine.backend import Backend
+from perdure.chart.data import dumps
+from perdure.engine.arguments import Attribution
+from perdure.engine.backend import DatabaseError
 from perdure.engine.engine import Engine
-from perdure.engine.records import Instance
-from perdure.errors import PerdureError
-from perdure.web.bodies import parse
-from perdure.web.inspector.formatting import compact
-from perdure.web.inspector.instances import step_of
-from perdure.web.inspector.pages import Form, Name, as_refusal, page, page_router, redirect, url
+from perdure.engine.records import Instance, Timer
+from perdure.errors import ConflictError, KeyTakenError, PerdureError
+from perdure.errors import Refusal as EventRefusal
+from perdure.web.inspector.confirmations import Confirmation
+from perdure.web.inspector.event_fields import Field, fields_of, payload_of
+from perdure.web.inspector.formatting import changes, in_full
+from perdure.web.inspector.pages import Form, Name, page_router, redirect, url
 from perdure.web.models import callers_event
 from perdure.web.responses import Refusal
 from perdure.web.routing import Served
 
 router = page_router()
 
-Confirmed = Literal["send", "skip", "cancel", "rollback"]
-Direct = Literal["retry", "pause", "resume"]
+Verb = Literal["send", "retry", "skip", "cancel", "pause", "resume", "rollback", "edit", "fork", "erase"]
+
+# The most characters of a context that a form has, since they all have to be posted back.
+_MAX_EDITED = 100_000
 
 
-def _number(form: dict[str, str], name: str) -> int:
-    text = form.get(name, "")
-    if not (text.isdecimal() and len(text) < 18 and int(text)):
-        raise Refusal(422, f"{name!r} must be the number of a step")
-    return int(text)
+class _Action(Confirmation):
+    def __init__(self, request: Request, engine: Engine, form: dict[str, str], id: str, verb: Verb) -> None:
+        super().__init__(request, engine, form)
+        self.id, self.call, self.template = id, verb, verb
+
+    def home(self, done: str | None = None) -> str:
+        segments = ["incidents"] if self.form.get("back") == "incidents" else ["instances", self.id]
+        return url(self.request, *segments, done=done)
+
+    def values(self) -> dict[str, Any]:
+        instance = self.engine.get(self.id)
+        return {"instance": instance, **self.preview(instance)}
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        return {}
+
+    def expect_seen(self) -> int:
+        """A confirmation is for the version that its page showed, and not for a later incident or step."""
+        if (seen := self.number("seen")) != self.engine.get(self.id).version:
+            raise Refusal(409, "the instance changed while this page was open, so nothing was done; check it again")
+        return seen
 
 
-def _json(form: dict[str, str], name: str, default: Any) -> Any:
-    text = form.get(name, "").strip()
-    return parse(text, f"the {name}") if text else default
+class _Send(_Action):
+    def fields(self, instance: Instance) -> list[Field] | None:
+        model = self.backend.machine(instance.definition).event_models.get(self.form.get("type", "").strip())
+        return fields_of(model) if model and "payload" not in self.form else None
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        return {"fields": self.fields(instance)}
+
+    def perform(self, who: Attribution) -> Response:
+        fields = self.fields(self.engine.get(self.id))
+        payload = self.json("payload", {}) if fields is None else payload_of(fields, self.form)
+        if not isinstance(payload, dict) or "type" in payload:
+            raise Refusal(422, 'the payload must be a JSON object without "type", such as {"amount": 5}')
+        event = callers_event({"type": self.form.get("type", "").strip(), **payload})
+        try:
+            # A strict send that is refused leaves the key unused, so the form can be corrected and sent again.
+            outcome = self.send(event, who, strict=True)
+        except EventRefusal as refusal:
+            if refusal.kind != "waiting":
+                raise Refusal(409, f"the event was refused: {refusal}") from refusal
+            outcome = self.send(event, who, strict=False)
+        except KeyTakenError:
+            raise
+        except ConflictError:  # This process lacks the guards, so a worker has to judge it.
+            outcome = self.send(event, who, strict=False)
+        return redirect(self.home("repeat" if outcome == "duplicate" else outcome))
+
+    def send(self, event: dict[str, Any], who: Attribution, strict: bool) -> str:
+        return self.engine.send(self.id, event, self.key, strict=strict, by=who["by"], reason=who["reason"]).outcome
 
 
-def _send(engine: Engine, id: str, form: dict[str, str]) -> str:
-    payload = _json(form, "payload", {})
-    if not isinstance(payload, dict) or "type" in payload:
-        raise Refusal(422, 'the payload must be a JSON object without "type", such as {"amount": 5}')
-    receipt = engine.send(id, callers_event({"type": form.get("type", "").strip(), **payload}), form.get("key"))
-    if receipt.reason is not None:
-        # The ignored event has used its key up, so the form that is shown again needs a new one.
-        form.pop("key", None)
-        raise Refusal(409, f"the event was ignored: {receipt.reason}")
-    return receipt.outcome
+class _OnIncident(_Action):
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        if instance.incident is None:
+            raise Refusal(409, f"instance {self.id!r} has no incident any more, so there is nothing to {self.call}")
+        return {}
+
+    def perform(self, who: Attribution) -> Response:
+        if self.call == "retry":
+            self.engine.retry(self.id, **who)
+        else:
+            self.engine.skip(self.id, self.json("output", None), expected_version=self.expect_seen(), **who)
+        return redirect(self.home(self.call))
 
 
-def _perform(engine: Engine, id: str, verb: Confirmed, form: dict[str, str]) -> str:
-    """Carry out a confirmed form, and return the key of the notice to show."""
-    match verb:
-        case "send":
-            return _send(engine, id, form)
-        case "cancel":
-            engine.cancel(id)
-        case "skip":
-            Backend(engine).skip_at(id, _number(form, "seen"), _json(form, "output", None))
-        case "rollback":
-            Backend(engine).rollback_at(id, _number(form, "seen"), _number(form, "to"), "restart_actors" in form)
-    return verb
+class _Control(_Action):
+    """These calls leave an instance as it is where they do not apply, so the notice goes by what was recorded."""
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        has_work = instance.paused if self.call == "resume" else self.call == "cancel" and instance.incident
+        if instance.status != "active" and not has_work:
+            raise Refusal(409, f"instance {self.id!r} has already ended, so there is nothing to {self.call}")
+        return {}
+
+    def perform(self, who: Attribution) -> Response:
+        after: Instance = getattr(self.engine, self.call)(self.id, **who)
+        if self.is_done():
+            done = "dropped" if self.call == "cancel" and after.status != "stopped" else self.call
+        else:
+            done = "ended" if after.status != "active" else "was-paused" if after.paused else "not-paused"
+        return redirect(self.home(done))
 
 
-def _with_sample(engine: Engine, instance: Instance, form: dict[str, str]) -> dict[str, str]:
-    """The form shows which fields the event's model requires, as a hint that is not sent."""
-    samples = samples_of(Backend(engine).machine(instance.definition).event_models.get(form.get("type", "")))
-    if not samples:
-        return form
-    return form | {"sample": compact({key: value for key, value in samples[0].items() if key != "type"})}
+class _Rollback(_Action):
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        to = self.number("to")
+        try:
+            snapshot, actors = self.backend.preview_rollback(self.id, max(to, 1))
+        except DatabaseError:
+            raise
+        except PerdureError as error:
+            raise Refusal(409, f"it cannot be rolled back: {error}") from error
+        timers = [Timer(id, timer["due"]) for id, timer in snapshot.ledger.timers.items()]
+        timers.sort(key=lambda each: each.due)
+        changed = changes(instance.context, snapshot.context)
+        return {"to": to, "snapshot": snapshot, "actors": actors, "timers": timers, "changed": changed}
+
+    def perform(self, who: Attribution) -> Response:
+        to, restarts = self.number("to"), "restart_actors" in self.form
+        self.engine.rollback(self.id, to, restart_actors=restarts, expected_version=self.expect_seen(), **who)
+        return redirect(self.home("rollback"))
 
 
-def _confirmation(
-    request: Request, engine: Engine, id: str, verb: Confirmed, form: dict[str, str], refusal: Refusal | None = None
-) -> Response:
-    instance = engine.get(id)
-    if verb == "skip" and instance.incident is None:
-        raise Refusal(409, f"instance {id!r} has no incident any more")
-    return page(
-        request,
-        "confirm",
-        refusal.status_code if refusal else 200,
-        instance=instance,
-        verb=verb,
-        form=_with_sample(engine, instance, form) if verb == "send" else form,
-        # The key becomes the event's id, so that a form that is sent twice applies once.
-        key=form["key"] if refusal and "key" in form else f"inspector {secrets.token_hex(12)}",
-        step=step_of(engine, instance, _number(form, "to")) if verb == "rollback" else None,
-        problem=refusal and refusal.detail,
-    )
+class _WithContext(_Action):
+    """The form has the context of the version `at`, and only the fields that differ from it are set."""
+
+    def shown(self, version: int) -> tuple[dict[str, Any], list[str]]:
+        """The fields that the form has, and the names of those that are too large for it."""
+        context, fields, room = self.engine.snapshot_at(self.id, version).context, {}, _MAX_EDITED
+        for name, value in context.items():
+            if (size := len(in_full({name: value}))) <= room:
+                fields[name], room = value, room - size
+        return fields, [name for name in context if name not in fields]
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        at = self.number("at") if self.form.get("at") else instance.version
+        fields, left_out = self.shown(at)
+        return {"at": at, "context": self.form.get("context", in_full(fields)), "left_out": left_out}
+
+    def edited(self) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
+        """The fields as they were shown, those that were set, and the names of those that were removed."""
+        before, after = self.shown(self.number("at"))[0], self.json("context", None)
+        if not isinstance(after, dict):
+            raise Refusal(422, "the context must be a JSON object")
+        fields = {name: it for name, it in after.items() if name not in before or dumps(it) != dumps(before[name])}
+        return before, fields, [name for name in before if name not in after]
 
 
-@router.get("/ui/instances/{id}/confirm/{verb}")
-def ask(request: Request, engine: Served, id: Name, verb: Confirmed) -> Response:
-    if request.app.state.guard.read_only:
-        raise Refusal(403, "this service is read-only")
-    return _confirmation(request, engine, id, verb, dict(request.query_params))
+class _Edit(_WithContext):
+    def perform(self, who: Attribution) -> Response:
+        (before, fields, drop), now = self.edited(), self.engine.get(self.id)
+        if not (fields or drop):
+            raise Refusal(422, "nothing was changed in the context")
+        # A busy instance may have moved on, which matters only where it has changed the same fields.
+        for name in (*fields, *drop):
+            if dumps(before.get(name)) != dumps(now.context.get(name)):
+                raise Refusal(409, f"{name!r} changed while this page was open, so nothing was done; open it again")
+        reason, by = who["reason"] or "", who["by"]
+        self.engine.edit(
+            self.id, fields, drop=drop, reason=reason, expected_version=now.version, by=by, action_id=self.key
+        )
+        return redirect(self.home("edit"))
 
 
-@router.post("/ui/instances/{id}/confirm/{verb}")
-def confirm(request: Request, engine: Served, id: Name, verb: Confirmed, form: Form) -> Response:
-    try:
-        done = _perform(engine, id, verb, form)
-    except (PerdureError, Refusal) as error:
-        return _confirmation(request, engine, id, verb, form, as_refusal(error))
-    return redirect(url(request, "instances", id, done=done))
+class _Fork(_WithContext):
+    def home(self, done: str | None = None) -> str:
+        return url(self.request, "instances", self.new_id if done else self.id, done=done)
+
+    @property
+    def new_id(self) -> str:
+        return self.form.get("id", "").strip() or f"{self.id[:200]}-fork-{self.key[-6:]}"
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        values = super().preview(instance)
+        snapshot = self.engine.snapshot_at(self.id, values["at"])
+        return values | {"snapshot": snapshot, "actors": list(snapshot.ledger.actors), "new_id": self.new_id}
+
+    def perform(self, who: Attribution) -> Response:
+        (_, fields, drop), at, restarts = self.edited(), self.number("at"), "restart_actors" in self.form
+        if drop:
+            raise Refusal(422, f"a fork can set fields, but cannot remove {drop[0]!r}")
+        if not self.engine.fork(self.id, at=at, id=self.new_id, fields=fields, restart_actors=restarts, **who).created:
+            raise Refusal(409, f"another instance has the id {self.new_id!r}, so nothing was forked")
+        return redirect(self.home("fork"))
 
 
-@router.post("/ui/instances/{id}/{verb}")
-def act(request: Request, engine: Served, id: Name, verb: Direct, back: Literal["incidents"] | None = None) -> Response:
-    {"retry": engine.retry, "pause": engine.pause, "resume": engine.resume}[verb](id)
-    return redirect(url(request, back, done=verb) if back else url(request, "instances", id, done=verb))
+class _Erase(_Action):
+    def home(self, done: str | None = None) -> str:
+        return url(self.request, "audit", instance=self.id, done=done) if done else super().home()
+
+    def preview(self, instance: Instance) -> dict[str, Any]:
+        return {"children": self.backend.count_children(self.id), "is_file": self.backend.sqlite_path is not None}
+
+    def perform(self, who: Attribution) -> Response:
+        self.engine.erase(self.id, vacuum="vacuum" in self.form, **who)
+        return redirect(self.home("erase"))
+
+
+_ACTIONS: dict[Verb, type[_Action]] = {
+    "send": _Send,
+    "retry": _OnIncident,
+    "skip": _OnIncident,
+    "cancel": _Control,
+    "pause": _Control,
+    "resume": _Control,
+    "rollback": _Rollback,
+    "edit": _Edit,
+    "fork": _Fork,
+    "erase": _Erase,
+}
+
+
+@router.api_route("/ui/instances/{id}/confirm/{verb}", methods=["GET", "POST"])
+def confirm(request: Request, engine: Served, id: Name, verb: Verb, form: Form) -> Response:
+    return _ACTIONS[verb](request, engine, form, id, verb).respond()

@@ -3,12 +3,13 @@
 import json
 import re
 from collections.abc import Iterator
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from perdure.analysis.diagram.names import in_words
+from perdure.chart import durations
 from perdure.chart.data import dumps
-from perdure.chart.durations import in_units, iso
+from perdure.chart.durations import MAX_INSTANT, in_units, to_datetime
 from perdure.core.machine import Machine
 from perdure.engine.backend import Tally
 from perdure.engine.plain import waiting_in_words
@@ -17,6 +18,7 @@ from perdure.errors import path_text
 STATUSES = {"active": "Active", "done": "Done", "error": "Failed", "stopped": "Cancelled"}
 
 _MAX_SHOWN = 50_000
+_MAX_DIFFERENCES = 200
 _TITLES = {
     "xstate.init": "Started",
     "xstate.stop": "Cancelled",
@@ -27,7 +29,15 @@ _TITLES = {
     "xstate.snapshot.": "{} changed",
     "xstate.watch": "Watched by its parent",
     "xstate.route": "Event passed on",
-    "perdure.": "{}",
+    "perdure.retry": "Retried",
+    "perdure.skip": "Skipped",
+    "perdure.cancel": "Held effects discarded",
+    "perdure.pause": "Paused",
+    "perdure.resume": "Resumed",
+    "perdure.edit": "Context edited",
+    "perdure.rollback": "Rolled back",
+    "perdure.fork": "Forked",
+    "perdure.migrate": "Migrated",
 }
 _ABSENT = object()
 
@@ -38,6 +48,27 @@ def span(milliseconds: int, units: int = 2) -> str:
     return " ".join(list(dropwhile(lambda part: part.startswith("0"), parts))[:units]) or "0s"
 
 
+def iso(at: int) -> str:
+    """A delay may end after the last time that has a date."""
+    return durations.iso(min(at, MAX_INSTANT))
+
+
+def date(at: int) -> str:
+    moment = to_datetime(min(at, MAX_INSTANT))
+    return f"{moment.day} {moment:%b %Y, %H:%M:%S} UTC"
+
+
+def duration(milliseconds: int) -> str:
+    """As `span`, but finer for what is short."""
+    if milliseconds < 1000:
+        return f"{max(milliseconds, 0)} ms"
+    return f"{milliseconds / 1000:.1f} s" if milliseconds < 60_000 else span(milliseconds)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def amount(tally: Tally) -> str:
     return f"{tally.count:,}{'+' if tally.is_capped else ''}"
 
@@ -46,8 +77,12 @@ def clipped(text: str, limit: int = _MAX_SHOWN) -> str:
     return text if len(text) <= limit else f"{text[:limit]}… ({len(text) - limit:,} more characters)"
 
 
+def in_full(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False)
+
+
 def pretty(value: Any) -> str:
-    return clipped(json.dumps(value, indent=2, ensure_ascii=False))
+    return clipped(in_full(value))
 
 
 def compact(value: Any) -> str:
@@ -99,6 +134,9 @@ FILTERS = (
     amount,
     clipped,
     compact,
+    counted,
+    date,
+    duration,
     function_name,
     iso,
     minute,
@@ -118,6 +156,16 @@ class Difference(NamedTuple):
     path: str
     before: str | None
     after: str | None
+
+
+class Changes(NamedTuple):
+    differences: list[Difference]
+    has_more: bool
+
+
+def changes(before: Any, after: Any) -> Changes:
+    found = differences(before, after)
+    return Changes(list(islice(found, _MAX_DIFFERENCES)), next(found, None) is not None)
 
 
 def differences(before: Any, after: Any, path: tuple[str, ...] = ()) -> Iterator[Difference]:

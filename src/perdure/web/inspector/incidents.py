@@ -1,16 +1,15 @@
-"""Incidents and dead letters, grouped by cause."""
+"""Incidents and dead letters, grouped by cause. A cause leaves the message out, since that often has an id in it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from fastapi import Request, Response
 
-from perdure.chart.data import brief
+from perdure.durable.ids import digest
 from perdure.engine.backend import Backend
 from perdure.engine.records import DeadLetter, Instance
-from perdure.web.inspector.pages import Name, page, page_router, redirect, url
-from perdure.web.responses import Refusal
+from perdure.web.inspector.pages import page, page_router
 from perdure.web.routing import Served
 
 Item = TypeVar("Item")
@@ -20,50 +19,35 @@ router = page_router()
 _LATEST = 500
 
 
-def _grouped(items: Iterable[Item], cause: Callable[[Item], Hashable]) -> list[list[Item]]:
-    """From the largest group. A cause leaves the message out, since that often has an id in it."""
+def _grouped(items: Iterable[Item], cause: Callable[[Item], str]) -> list[tuple[str, list[Item]]]:
+    """From the largest group."""
     groups = defaultdict(list)
     for item in items:
         groups[cause(item)].append(item)
-    return sorted(groups.values(), key=len, reverse=True)
+    return sorted(groups.items(), key=lambda each: len(each[1]), reverse=True)
 
 
-def _incidents_cause(instance: Instance) -> Hashable:
+def _short(*parts: object) -> str:
+    """A cause has to fit in an address."""
+    return digest(ascii(parts))
+
+
+def incidents_cause(instance: Instance) -> str:
     it = instance.incident
-    return it and (instance.chart, it.kind, it.name, it.error["type"])
+    return _short(instance.chart, it.kind, it.name, it.error["type"]) if it else ""
 
 
-def _letters_cause(letter: DeadLetter) -> Hashable:
-    return letter.error["type"], str((letter.event or {}).get("type"))
+def letters_cause(letter: DeadLetter) -> str:
+    return _short(letter.error["type"], (letter.event or {}).get("type"))
 
 
 @router.get("/ui/incidents")
 def show_incidents(request: Request, engine: Served) -> Response:
-    found = Backend(engine).latest_incidents(_LATEST)
-    return page(request, "incidents", groups=_grouped(found, _incidents_cause), latest=_LATEST)
+    found = [each for each in Backend(engine).latest_incidents(_LATEST) if each.incident]
+    return page(request, "incidents", groups=_grouped(found, incidents_cause), latest=_LATEST)
 
 
 @router.get("/ui/dead-letters")
 def show_dead_letters(request: Request, engine: Served) -> Response:
     found = Backend(engine).latest_dead_letters(_LATEST)
-    return page(request, "dead_letters", groups=_grouped(found, _letters_cause), latest=_LATEST)
-
-
-@router.get("/ui/dead-letters/{id}")
-def show_dead_letter(request: Request, engine: Served, id: Name) -> Response:
-    found = Backend(engine).dead_letter(id)
-    if found is None:
-        raise Refusal(404, f"there is no dead letter {brief(id)}; it may have been retried or discarded")
-    return page(request, "dead_letter", letter=found[0], is_asking="discard" in request.query_params)
-
-
-@router.post("/ui/dead-letters/{id}/retry")
-def retry_letter(request: Request, engine: Served, id: Name) -> Response:
-    engine.retry_dead_letter(id)
-    return redirect(url(request, "dead-letters", done="retry"))
-
-
-@router.post("/ui/dead-letters/{id}/discard")
-def discard_letter(request: Request, engine: Served, id: Name) -> Response:
-    engine.skip_dead_letter(id)
-    return redirect(url(request, "dead-letters", done="discard"))
+    return page(request, "dead_letters", groups=_grouped(found, letters_cause), latest=_LATEST)

@@ -16,6 +16,7 @@ from perdure.core.refusals import Verdict
 from perdure.core.snapshot import Snapshot, Status
 from perdure.engine.limits import Limit
 from perdure.engine.records import (
+    AuditEntry,
     DeadLetter,
     Incident,
     Instance,
@@ -23,6 +24,7 @@ from perdure.engine.records import (
     Key,
     LimitStatus,
     Message,
+    Move,
     Outcome,
     PendingEffect,
     Receipt,
@@ -30,6 +32,8 @@ from perdure.engine.records import (
     Schedule,
     StreamItem,
     Timer,
+    Traffic,
+    WorkerStatus,
 )
 from perdure.errors import (
     ChartError,
@@ -73,6 +77,7 @@ else:
 __all__ = [
     "Action",
     "AsyncEngine",
+    "AuditEntry",
     "CancelTimer",
     "Chart",
     "ChartError",
@@ -100,6 +105,7 @@ __all__ = [
     "Migration",
     "MigrationError",
     "MissingExtraError",
+    "Move",
     "Outcome",
     "PendingEffect",
     "PerdureError",
@@ -121,10 +127,12 @@ __all__ = [
     "StoreError",
     "StreamItem",
     "Timer",
+    "Traffic",
     "Transition",
     "TransitionError",
     "UsageError",
     "Verdict",
     "VirtualEngine",
+    "WorkerStatus",
     "load",
 ]

@@ -214,6 +214,8 @@ class AsyncEngine:
         await self._threads.get().run(self._runtime.store.close)
 
     limits = _in_thread(Engine.limits, only_reads=True)
+    workers = _in_thread(Engine.workers, only_reads=True)
+    traffic = _in_thread(Engine.traffic, only_reads=True)
     can = _in_thread(Engine.can)
     send_many = _in_thread(Engine.send_many)
     get = _in_thread(Engine.get, only_reads=True)
@@ -222,6 +224,7 @@ class AsyncEngine:
     retry = _in_thread(Engine.retry)
     skip = _in_thread(Engine.skip)
     cancel = _in_thread(Engine.cancel)
+    audit = _in_thread(Engine.audit, only_reads=True)
     dead_letters = _in_thread(Engine.dead_letters, only_reads=True)
     retry_dead_letter = _in_thread(Engine.retry_dead_letter)
     skip_dead_letter = _in_thread(Engine.skip_dead_letter)

@@ -6,56 +6,63 @@ They reach the engine's parts through this module alone, and never see a session
 import asyncio
 import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Generic, TypeVar, Unpack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, Unpack
 
-from perdure.chart.data import output_data
-from perdure.chart.reader import ENTERED_AT
 from perdure.core.machine import Machine
-from perdure.core.snapshot import Status
-from perdure.engine.admin import dead_letters, schedules
+from perdure.core.snapshot import Snapshot
+from perdure.engine.admin import bulk, dead_letters, previews, schedules
+from perdure.engine.admin.bulk import BulkAction
 from perdure.engine.admin.dead_letters import Undeliverable
-from perdure.engine.arguments import Filters, chart_id, identifier
+from perdure.engine.arguments import Attribution, Filters, chart_id, identifier
 from perdure.engine.async_engine import AsyncEngine
 from perdure.engine.borrowing import Borrower, BorrowingEngine, is_attempt_given_up
 from perdure.engine.engine import Engine
-from perdure.engine.instance import edits, entries, incidents, journal, views
+from perdure.engine.instance import entries, journal, views
+from perdure.engine.instance.audit import stored_id
 from perdure.engine.instance.journal import Moment
-from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.snapshots import row_of
-from perdure.engine.queries import listing
+from perdure.engine.queries import listing, overviews, timeline
+from perdure.engine.queries.overviews import Listing, Queue, StateCount, indexed_values
 from perdure.engine.queries.selection import Selection, unknown_state
 from perdure.engine.queries.streams import CURSOR, Follower
-from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Schedule
+from perdure.engine.queries.timeline import Kind, Timeline, WaitingEvent, Window
+from perdure.engine.records import DeadLetter, Instance, JournalEntry, Message, Receipt, Report, Schedule
 from perdure.engine.runtime import Runtime
 from perdure.engine.settings import Settings
-from perdure.engine.store import counts, letters, open_store
+from perdure.engine.store import audit, counts, letters, open_store
 from perdure.engine.store.base import Session
-from perdure.engine.store.counts import PlaceCount, Tally, total
+from perdure.engine.store.counts import ChildCounts, PlaceCount, Tally, summed, total
 from perdure.engine.store.encryption import checked_keys
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
 from perdure.engine.worker.worker import Worker
-from perdure.errors import ConflictError
 
 __all__ = [
     "CURSOR",
     "Backend",
     "Borrower",
     "BorrowingEngine",
+    "BulkAction",
     "ConnectionLostError",
     "DatabaseError",
     "Follower",
+    "Kind",
+    "Listing",
     "LockedError",
     "Moment",
     "PlaceCount",
     "Scan",
     "Settings",
+    "StateCount",
     "Tally",
     "Undeliverable",
+    "Window",
     "checked_keys",
+    "indexed_values",
     "is_attempt_given_up",
+    "summed",
     "total",
 ]
 
@@ -164,6 +171,13 @@ class Backend:
         """As `Engine.list`, but with no contexts."""
         return listing.outlines(Selection(self._runtime, order_by, **filters), after, limit)
 
+    def browse(
+        self, after: str | None, limit: int, order_by: str | None, is_thorough: bool, **filters: Unpack[Filters]
+    ) -> Listing:
+        """A page with a total. Unless it `is_thorough`, the search and the count stop early, and it says so."""
+        selection = Selection(self._runtime, order_by, **filters)
+        return self._runtime.read(overviews.browse, selection, after, limit, is_thorough)
+
     def places(self) -> list[Place]:
         """Each definition, status and state that instances have been in."""
         return self._runtime.read(lambda session: session.places())
@@ -171,15 +185,21 @@ class Backend:
     def count_by_place(self, chart: str | None = None) -> list[PlaceCount]:
         return self._runtime.read(counts.by_place, chart)
 
-    def tally_state(self, by_place: Iterable[PlaceCount], machine: Machine, path: str, status: Status) -> Tally:
-        """How many of a definition's instances are in a state, and since when the first of them has been."""
-        ours = (each for each in by_place if (each.place.definition, each.place.status) == (machine.hash, status))
-        configurations = {each: machine.program.configurations.of_json(each.place.value) for each in ours}
-        tally = total(each for each, it in configurations.items() if path in it.paths)
-        if any(path in entries.lasting(it, status) for it in configurations.values()):
-            oldest = self.outlines(None, 1, ENTERED_AT, version=machine.hash, state=path, status=status)
-            return replace(tally, oldest=oldest[0].entered_at if oldest else None)
-        return tally
+    def count_by_state(
+        self, by_place: list[PlaceCount], incidents: Mapping[int, Tally], version: str | None
+    ) -> dict[tuple[str, str], StateCount]:
+        """By path and status. `by_place` is that of one chart, or of its `version`."""
+        return self._runtime.read(overviews.by_state, self._runtime, by_place, incidents, version)
+
+    def incidents_by_place(self) -> dict[int, Tally]:
+        return self._runtime.read(counts.incidents_by_place)
+
+    def definition_dates(self, chart: str) -> dict[str, int]:
+        """By hash, when each of a chart's definitions was first stored."""
+        return self._runtime.read(counts.definition_dates, chart)
+
+    def queues(self) -> list[Queue]:
+        return self._runtime.read(overviews.queues, self._runtime)
 
     def count_troubles(self) -> tuple[Tally, Tally]:
         """The incidents, and the dead letters."""
@@ -218,24 +238,40 @@ class Backend:
     def follow(self, id: str, after: str, kinds: Iterable[str] | None) -> Follower:
         return Follower(self._runtime, id, after, kinds)
 
-    def skip_at(self, id: str, seen: int, output: Any) -> None:
-        checked = output_data(output, "output")
-        self._operate_at(id, seen, lambda it: incidents.skip(it, checked))
+    def timeline(self, instance: Instance, window: Window) -> Timeline:
+        return self._runtime.read(timeline.read, self._runtime.catalog, instance, window)
 
-    def rollback_at(self, id: str, seen: int, to: int, restart_actors: bool) -> None:
-        self._operate_at(id, seen, lambda it: edits.roll_back(it, self._runtime.catalog, to, restart_actors))
+    def waiting_events(self, id: str, limit: int) -> list[WaitingEvent]:
+        return self._runtime.read(timeline.waiting_events, id, limit)
 
-    def _operate_at(self, id: str, seen: int, operation: Callable[[LoadedInstance], None]) -> None:
-        """A confirmation is for the version that its page showed, and not for a later incident or step."""
+    def version_at(self, instance: Instance, time: int) -> int:
+        """The last version at or before a time, or 0."""
+        return self._runtime.read(journal.version_at, instance.id, time, instance.version)
 
-        def checked(instance: LoadedInstance) -> None:
-            if instance.version != seen:
-                raise ConflictError(
-                    "the instance changed while this page was open, so nothing was done; check it again"
-                )
-            operation(instance)
+    def count_children(self, parent: str) -> ChildCounts:
+        return self._runtime.read(counts.children, parent)
 
-        self.engine._operate(id, checked)
+    def preview_rollback(self, id: str, to: int) -> tuple[Snapshot, list[str]]:
+        """The snapshot afterwards, and the actors that would have to start again. Raises what a rollback would."""
+        return self._runtime.read(previews.rolled_back, self._runtime, id, to)
+
+    def dead_letter_message(self, id: str) -> Message | None:
+        """With all its options, unless it is malformed."""
+        return self._runtime.read(dead_letters.message_of, id)
+
+    def act_on(self, found: Sequence[Instance], action: BulkAction, filters: Filters, who: Attribution) -> Report:
+        """Change those of the instances that still match the filters."""
+        return bulk.act_on(Selection(self._runtime, **filters), found, action, who)
+
+    def count_done(self, action: str, action_id: str) -> int:
+        """How many instances or dead letters a call of this name has changed under this `action_id`."""
+        return self._runtime.read(audit.count, stored_id(action, identifier(action_id, "action_id")))
+
+    def add_logout(self, id: str, until: int, now: int) -> None:
+        self._runtime.read(audit.add_logout, id, until, now)
+
+    def has_logout(self, id: str) -> bool:
+        return self._runtime.read(audit.has_logout, id)
 
     def enqueue_unless_locked(self, messages: Iterable[Message]) -> list[Receipt]:
         """The messages for a locked instance fail at once, with a `LockedError`."""

@@ -65,6 +65,8 @@ class Message:
     traceparent: str | None = None
     strict: bool = False
     hold: Duration | None = None
+    by: str | None = None
+    reason: str | None = None
 
 
 class Receipt:
@@ -120,6 +122,7 @@ class Incident:
         effect_id: The effect that failed, if one did.
         attempts: How often it was tried.
         traceback: That of the last error.
+        child: The id of the child that failed, if the actor is one.
     """
 
     kind: IncidentKind
@@ -129,6 +132,7 @@ class Incident:
     effect_id: str | None = None
     attempts: int = 0
     traceback: str | None = None
+    child: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +184,52 @@ class LimitStatus:
     limits: list[Limit]
     running: int
     waiting: int
+    is_capped: bool
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    """A worker that is running, or that ended within the last day without being stopped.
+
+    Attributes:
+        host: The name of its machine.
+        pid: The id of its process.
+        charts: The ids of the charts that it serves.
+        started_at: When it began to work.
+        seen_at: When it last reported, which it does every ten seconds.
+        is_alive: Whether that was within the last thirty.
+    """
+
+    host: str
+    pid: int
+    charts: list[str]
+    started_at: int
+    seen_at: int
+    is_alive: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Move:
+    """How often an event's type led from one `state` of an instance to another. A start has no `source`."""
+
+    source: str | None
+    event: str
+    target: str
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Traffic:
+    """The changes of state that a chart's instances have made lately.
+
+    Attributes:
+        moves: From the most frequent. An operator's changes, and events that changed no state, are not among them.
+        since: Every move after this time is counted, and none before it.
+        is_capped: Whether that is later than was asked for, since there was too much to read.
+    """
+
+    moves: list[Move]
+    since: int
     is_capped: bool
 
 
@@ -258,7 +308,13 @@ class Instance:
 
 @dataclass(frozen=True, slots=True)
 class JournalEntry:
-    """One version of an instance: the event that made it, and the state it led to."""
+    """One version of an instance: the event that made it, and the state it led to.
+
+    Attributes:
+        refusal: Why the event was `ignored`.
+        by: Only from `history`: the operator whose action made this version.
+        reason: Only from `history`: why they acted.
+    """
 
     version: int
     at: int
@@ -267,6 +323,34 @@ class JournalEntry:
     state: str
     event_id: str | None
     emitted: list[Event]
+    refusal: str | None = None
+    by: str | None = field(default=None, compare=False)
+    reason: str | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class AuditEntry:
+    """One thing that an operator did.
+
+    Attributes:
+        id: Pass it as `after` for the entries that are older.
+        at: When it was done.
+        action: The name of the call, such as `retry` or `skip_dead_letter`.
+        instance_id: The instance that it was done to. There is none for work on a whole database, or for an erasure.
+        by: Who did it.
+        reason: Why.
+        versions: The entries that it added to the instance's journal.
+        details: More about it, such as the id of a dead letter or the number of instances that were purged.
+    """
+
+    id: str
+    at: int
+    action: str
+    instance_id: str | None
+    by: str | None
+    reason: str | None
+    versions: list[int]
+    details: dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

@@ -133,7 +133,7 @@ def dunning_is_one_off(is_planted):
     return perdure.load(chart)
 
 
-BILLING = {"outputs": {"charge": [Failure("no", "Declined")]}, "within": "months < 2 and declines < 6"}
+BILLING = {"outputs": {"charge": [Failure("no", "Declined")]}}
 
 
 def failed_split_goes_nowhere(is_planted):
@@ -199,11 +199,21 @@ BUGS = {
         ),
         Bug(
             charged_twice_a_month,
-            {**BILLING, "always": ["len(calls) <= months + 1"], "calls": ["charge"]},
+            {
+                **BILLING,
+                "always": ["len(calls) <= months + 1"],
+                "within": "months < 2 and declines < 1",
+                "calls": ["charge"],
+            },
             "is false",
             ["CARD_UPDATED comes while charge runs", "charge takes effect", "charge takes effect"],
         ),
-        Bug(dunning_is_one_off, {**BILLING, "always": ["declines < 4 or state == 'lapsed'"]}, "is false", None),
+        Bug(
+            dunning_is_one_off,
+            {**BILLING, "always": ["declines < 4 or state == 'lapsed'"], "within": "months < 1"},
+            "is false",
+            None,
+        ),
         Bug(failed_split_goes_nowhere, PIPELINE, "no end can be reached any more", ["submit comes", "split fails"]),
         Bug(average_of_no_pages, PIPELINE, "ZeroDivisionError", ["submit comes", "split ends with 0"]),
     )

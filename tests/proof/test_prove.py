@@ -266,9 +266,10 @@ def test_until_bounds_a_loop_that_stores_the_time():
     assert "a run is followed only for 10 days" in prove(machine, until="10 days").assumptions
 
 
-def test_none_is_false_from_an_invariant_that_gives_answers():
+def test_an_invariant_that_gives_none_as_well_as_true_is_refused():
     machine = perdure.load(chart(context={"receipt": None}, a={"on": {"GO": "b"}}, b=END))
-    assert not prove(machine, always=[lambda world: world.snapshot.matches("a") or world.snapshot.context["receipt"]])
+    with pytest.raises(perdure.UsageError, match="give True or False"):
+        prove(machine, always=[lambda world: world.snapshot.matches("a") or world.snapshot.context["receipt"]])
 
 
 def test_an_unbound_guard_may_change_its_answer_with_the_data():
@@ -277,7 +278,7 @@ def test_an_unbound_guard_may_change_its_answer_with_the_data():
     assert "fixed" in reached(perdure.load(chart(context={"n": 0}, check=check, again=again, done=END, fixed=END)))
     loop = {"always": [{"target": "a", "guard": "more", "reenter": True, **COUNT}, "b"]}
     machine = perdure.load(chart(context={"n": 0}, a=loop, b=END))
-    assert reached(machine, lambda world: world.snapshot.context["n"]) == {0, 1, 2, 3}
+    assert reached(machine, lambda world: world.snapshot.context["n"]) == set(range(9))
 
 
 def test_an_event_that_was_queued_goes_before_a_timer_without_delay():
@@ -308,3 +309,24 @@ def test_the_bound_on_memory_counts_what_running_functions_hold():
         assert "the limit of 10 MB" in proof.reason and tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("until", "verdict"), [(None, "fails"), ("60 days", "fails"), ("36h", "holds")])
+def test_two_waits_in_a_row_end_as_soon_as_they_can(until, verdict):
+    def remind(target):
+        return {
+            "on": {
+                "GO": {"target": target, "guard": expr("now - context.at >= 86400000"), "context": {"at": expr("now")}}
+            }
+        }
+
+    machine = perdure.load(chart(context={"at": 0}, due=remind("reminded"), reminded=remind("sued"), sued=END))
+    proof = prove(machine, always=["state != 'sued'"], until=until)
+    assert proof.verdict == verdict and prove(machine, until=until)
+    assert proof or proof.path.replay().now == 2 * 86_400_000
+
+
+def test_a_loop_that_an_unbound_guard_ends_comes_to_its_end():
+    loop = {"always": [{"target": "b", "guard": "isLast"}, {"target": "a", "reenter": True, **COUNT}]}
+    machine = perdure.load(chart(context={"n": 0}, a=loop, b=END))
+    assert reached(machine, lambda world: world.snapshot.context["n"]) == set(range(9))

@@ -15,7 +15,7 @@ from typing import Any
 from perdure.chart import functions, syntax
 from perdure.chart.data import SMALL, brief, check, kind_name
 from perdure.chart.problems import Place, choices, suggest
-from perdure.chart.records import ADDRESS
+from perdure.chart.records import ADDRESS, without_address
 from perdure.errors import DataError
 
 MAX_LENGTH = 2000
@@ -220,6 +220,8 @@ class _Builder:
         if name not in ROOTS:
             raise DataError(f"unknown name {name!r}; {suggest(name, ROOTS) or f'did you mean context.{name}?'}")
         self.reads.add(name)
+        if self.bare_names and name == "event":
+            return lambda scope: without_address(scope.event)
         return _root(name)
 
     def _attribute(self, node: ast.Attribute) -> Evaluate:

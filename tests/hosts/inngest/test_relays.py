@@ -188,7 +188,7 @@ def test_a_timer_of_years_outlasts_waits_and_runs(open_host):
         host.start("subject", "a")
         for _ in range(4):
             [run] = until(lambda: [run for run in host.runs("run") if run.wait])
-            assert run.wait[0]["opts"]["timeout"] == "6d"
+            assert run.wait[0]["opts"]["timeout"] in ("6d", "1h")
             steps = len(run.steps)
             host.server.advance(100 * DAY)
             until(lambda: len(run.steps) > steps)  # noqa: B023
@@ -370,3 +370,24 @@ def test_a_relatives_message_follows_one_that_is_no_longer_among_those_seen(monk
     messages = [Message("a", "first", "{}", 1, sender="b"), Message("a", "other", "{}", 2)]
     mailbox, messages = Mailbox(), [*messages, Message("a", "second", "{}", 3, sender="b", follows="first")]
     assert all(mailbox.accept(each, ["inbox"]) for each in messages) and mailbox.ready == messages
+
+
+def test_a_hold_on_an_id_that_was_skipped_or_has_failed_is_sent_again(open_host):
+    with open_host([COUNTER]) as host:
+        host.start("subject", "a")
+        for _ in range(2):
+            [run] = until(
+                lambda: [run for run in host.runs("run") if run.wait and run.wait[0]["opts"]["timeout"] == "6d"]
+            )
+            steps = len(run.steps)
+            host.server.advance(6 * DAY)
+            until(lambda: len(run.steps) > steps + 1 and run.wait)  # noqa: B023
+        [first] = until(lambda: host.runs("start", status="running"))
+        host.server.cancel(first)
+        host.server.advance(3601)
+        [second] = until(lambda: host.runs("start", status="running"))
+        host.server.cancel(second)
+        data = {"function_id": second.function.id, "run_id": second.id, "event": second.event}
+        host.server.receive({"name": "inngest/function.failed", "data": data})
+        [third] = until(lambda: host.runs("start", status="running"))
+        assert third.event["data"]["until"] == first.event["data"]["until"] and not host.events("dead-letter")

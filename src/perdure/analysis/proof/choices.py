@@ -18,15 +18,19 @@ from perdure.errors import UsageError
 
 Result = TypeVar("Result")
 
-# Within one step: how often a guard can be true as the data changes, and how many answers are tried in all their ways.
-MAX_ROUNDS = 3
-_MAX_QUESTIONS = 10
+# Within one step: how often a guard is free to answer as the data changes, and in how many ways all can answer.
+MAX_ROUNDS = 8
+_MAX_WAYS = 1000
 
 
 def listed(given: Iterable[Result], name: str) -> list[Result]:
     if is_one_sample(given):
         raise UsageError(f"give {name} as a list")
     return list(given)
+
+
+def _numbered(question: str, round: int) -> str:
+    return f"{question} #{round + 1}" if round else question
 
 
 class Guards:
@@ -59,8 +63,9 @@ class Guards:
             seen = self._data.setdefault(question, [])
             seen += [] if (context, event) in seen else [(context, event)]
             if (round := seen.index((context, event))) >= MAX_ROUNDS:
-                return False
-            question = "then " * round + question
+                # Whichever answer ends the loop, it gets that one soon.
+                return round % 2 == 1 if self.given[_numbered(question, MAX_ROUNDS - 1)] else round % 2 == 0
+            question = _numbered(question, round)
             return self.given.setdefault(question, self.fixed.get(question, True))
 
         return answer
@@ -71,15 +76,14 @@ class Guards:
     def each_way(self, step: Callable[[], Result]) -> Iterator[tuple[Result, dict[str, bool]]]:
         """Take a step once for each set of answers that it can get."""
         pending: list[dict[str, bool]] = [{}]
-        while pending:
+        for _ in range(_MAX_WAYS):
             self.answer(fixed := pending.pop())
             result, given = step(), list(self.given.items())
-            if len(given) > _MAX_QUESTIONS:
-                raise UsageError(
-                    f"one step asks over {_MAX_QUESTIONS} unbound guards, such as {given[0][0]}; bind some"
-                )
             pending += [{**dict(given[:at]), given[at][0]: False} for at in range(len(fixed), len(given))]
             yield result, dict(given)
+            if not pending:
+                return
+        raise UsageError(f"unbound guards let one step go over {_MAX_WAYS:,} ways; bind some, such as {given[0][0]!r}")
 
 
 class Samples:

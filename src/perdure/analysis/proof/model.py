@@ -4,9 +4,11 @@ A failed attempt that is retried changes nothing that a chart can see, so a retr
 simply takes longer. What remains of an attempt is its last outcome, and the moment at which its work is done.
 """
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 from perdure.analysis.moves import Start, Step
@@ -28,7 +30,9 @@ from perdure.errors import DataError, TransitionError
 from perdure.testing.simulator import DEFAULT_ID
 
 # With no timer to bound it, this is the latest time that a chart which reads the clock is shown.
-_A_CENTURY = 36_500 * 86_400_000
+A_CENTURY = 36_500 * 86_400_000
+# Into how many periods, in each of which it goes one way, the times of a step are divided at most.
+_MAX_PERIODS = 4
 _TIMER = Step("advance", 0)
 _TIME_OUT = as_failure(TIMED_OUT)
 
@@ -43,10 +47,10 @@ class Move:
     state: State | None
     error: Exception | None = None
     ignored: Event | None = None
-    # The row of the timer that fires, the timers afterwards, and the time if the chart has depended on it.
+    # The row of the timer that fires, the timers afterwards, and the least and most time that can have passed.
     firing: int | None = None
     timers: tuple[zones.Timer, ...] = ()
-    passed: int | None = None
+    passed: tuple[int, float] = (0, math.inf)
 
 
 class _Outcome(NamedTuple):
@@ -155,24 +159,42 @@ class Model:
     def _moves(self, state: State | None, zone: zones.Zone, step: Step, act: Act, firing: int | None) -> list[Move]:
         if not self.reads_clock:
             return [self._move(state, zone, step, each, firing) for each in self._outcomes(state, act, None)]
-        least, most = zones.span(zone)
-        most = int(min(most, max(least, self.until or _A_CENTURY)))
-        early = self._outcomes(state, act, self.start.now + least)
-        late = self._outcomes(state, act, self.start.now + most) if most > least else early
+        tried = cache(lambda passed: self._outcomes(state, act, self.start.now + passed))
+        moves = []
+        for first, last, end in self._periods(zone, tried):
+            period, early, late = zones.during(zone, first, end), tried(first), tried(last)
+            for it, other in zip(early, late, strict=True):
+                moves.append(replace(self._move(state, period, step, it, firing, other.change), passed=(first, end)))
+            if not all(map(_keep_the_same_data, early, late)):
+                # The earliest time stands in the data for all the others, so a counterexample has to be confirmed.
+                self.has_loose_times = True
+                if (last := min(last, self.until or A_CENTURY)) > first:
+                    fixed = zones.during(zone, last, last)
+                    moves += [
+                        replace(self._move(state, fixed, step, it, firing), passed=(last, last)) for it in tried(last)
+                    ]
+        return moves
 
-        def at(passed: int, outcomes: list[_Outcome]) -> list[Move]:
-            fixed = zones.at_time(zone, passed)
-            return [replace(self._move(state, fixed, step, each, firing), passed=passed) for each in outcomes]
+    def _periods(self, zone: zones.Zone, tried: Callable[[int], list[_Outcome]]) -> Iterator[tuple[int, int, float]]:
+        """The first time of each period, the last that was tried, and its end.
 
-        if len(early) != len(late) or not all(map(_go_the_same_way, early, late)):
-            return at(least, early) + at(most, late)
-        # If a step goes the same way at its earliest and its latest time, it is taken to do so in between.
-        moves = [self._move(state, zone, step, it, firing, other.change) for it, other in zip(early, late, strict=True)]
-        if all(map(_keep_the_same_data, early, late)):
-            return moves
-        # The earliest time stands in the data for all the others, so a counterexample has to be confirmed.
-        self.has_loose_times = True
-        return moves + at(most, late)
+        A step that goes the same way at two times is taken to do so in between.
+        """
+        first, most = zones.span(zone)
+        latest = int(min(most, first + A_CENTURY))
+
+        def differs(passed: int) -> bool:
+            one, other = tried(first), tried(passed)
+            return len(one) != len(other) or not all(map(_go_the_same_way, one, other))
+
+        for _ in range(_MAX_PERIODS):
+            if not differs(latest):
+                yield first, latest, most
+                return
+            change = first + bisect_left(range(first, latest), True, key=differs)
+            yield first, change - 1, change - 1
+            first = change
+        yield latest, latest, latest
 
     def _outcomes(self, state: State | None, act: Act, now: int | None) -> list[_Outcome]:
         def attempt() -> tuple[Change, State | Exception]:

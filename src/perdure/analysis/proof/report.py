@@ -86,11 +86,11 @@ def _assumptions(search: Search, calls: list[str] | None) -> Iterator[str]:
         yield "a function takes effect once for its idempotency key, and not in an attempt that raises"
         yield from [] if calls is None else [f"world.calls lists only {', '.join(calls) or 'nothing'}"]
     if model.guards.names:
-        yield f"{', '.join(model.guards.names)} may give either answer, and true at most {MAX_ROUNDS} times in one step"
+        yield f"{', '.join(model.guards.names)} may give either answer, in loops of up to {MAX_ROUNDS} rounds"
     if model.has_held_back:
         yield f"an event or effect is not repeated while {model.repeats} like it are still deferred or queued"
     if model.reads_clock:
-        yield "the chart sees only the earliest and the latest time at which each step can happen"
+        yield "a step that goes one way at two times goes that way in between, and stores the first or the last"
         yield from [] if model.until is None else [f"a run is followed only for {story.length(model.until)}"]
     if search.bounds.within and search.has_left_out:
         yield f"a run is followed only while {search.bounds.within.name} is true"

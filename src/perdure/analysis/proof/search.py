@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from perdure.analysis.proof import zones
-from perdure.analysis.proof.model import Model, Move
+from perdure.analysis.proof.model import A_CENTURY, Model, Move
 from perdure.analysis.proof.states import State
 from perdure.analysis.proof.waits import Awaited, Cause, Waits
 from perdure.analysis.proof.world import Invariant, World
@@ -127,7 +127,9 @@ class Search:
         number, awaited, failed = self.known.get(digest), self.waits.of(state), state.failed()
         if number is None or (move.ignored and "ignored" in tracked):
             world = World(state.instances, state.calls, move.ignored, tracked)
-            for invariant in self.always:
+            passed = zones.span(state.zone)[0] if "clock" in tracked else 0
+            is_too_late = self.model.until is not None and passed > self.model.until
+            for invariant in () if is_too_late else self.always:
                 if fault := invariant.fault(world):
                     return self._if_real(Counterexample([*self.moves_to(parent), move], invariant, fault), source)
             if number is None:
@@ -135,7 +137,10 @@ class Search:
                 self._parents.append(parent)
                 self._ordinals.append(ordinal)
                 self.waits.add_state(awaited, bool(failed))
-                self._add(_Queued(number, state, awaited, _size_of(state, key)), len(key), world)
+                if not is_too_late:
+                    self._add(_Queued(number, state, awaited, _size_of(state, key)), len(key), world)
+                if passed > 10 * A_CENTURY:
+                    self.bound = "the limit of a thousand years"
         if source:
             is_failure = failed and not failed <= source.state.failed()
             cause: Cause = "failure" if is_failure else "outside" if move.step.kind == "send" else "own"
@@ -143,11 +148,9 @@ class Search:
         return None
 
     def _add(self, new: _Queued, length: int, world: World) -> None:
-        bounds, until = self.bounds, self.model.until
+        bounds = self.bounds
         self.configurations.update(each.snapshot.configuration for each in new.state.instances)
         self._first_size = self._first_size or length
-        if until is not None and self.model.reads_clock and zones.span(new.state.zone)[0] > until:
-            return
         if bounds.within and not bounds.within.answer(world):
             self.has_left_out = True
             return

@@ -1,5 +1,6 @@
 """Giving a path's moves their times: the earliest that make its timers fire in the order that it found."""
 
+import math
 from dataclasses import replace
 
 from perdure.analysis.moves import Step
@@ -17,8 +18,8 @@ def _times(moves: list[Move]) -> list[int]:
             (one, plus), (other, minus) = times[later], times[earlier]
             bounds.append((one, other, most - plus + minus))
         bounds.append((max(number - 1, 0), number, 0))
-        if move.passed is not None:
-            bounds.append((0, number, -move.passed))
+        bounds.append((0, number, -move.passed[0]))
+        bounds += [] if move.passed[1] == math.inf else [(number, 0, int(move.passed[1]))]
         rows = [times[each.kept] if each.kept else (times[each.base][0], each.delay) for each in move.timers]
     found = [0] * len(moves)
     for _ in moves:

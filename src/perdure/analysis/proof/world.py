@@ -101,7 +101,9 @@ class Invariant:
     """A function or an expression. `name` is what a story calls it, and `source` what a pasted test does."""
 
     def __init__(self, given: Condition) -> None:
-        self.given, self._gives_answers = given, False
+        self.given = given
+        # Whether the function has let a world pass by giving nothing, or by giving something, or both.
+        self._passes: set[bool] = set()
         if isinstance(given, str):
             self.name = self.source = repr(given)
             self.expression = expressions.parse(given, bare_names=True)
@@ -118,29 +120,34 @@ class Invariant:
         for node in ast.walk(self.expression.tree()) if isinstance(self.given, str) else ():
             parts = list(ast.walk(node)) if isinstance(node, ast.Compare) else []
             names = {each.id for each in parts if isinstance(each, ast.Name)}
-            if len(names) == 1 and (texts := known.get(names.pop())):
+            is_in_text = names == {"state"} and any(isinstance(each, ast.In | ast.NotIn) for each in parts)
+            if len(names) == 1 and not is_in_text and (texts := known.get(names.pop())):
                 for text in (each.value for each in parts if isinstance(each, ast.Constant)):
                     if isinstance(text, str) and text not in texts and not set(text.split(",")) <= set(texts):
                         raise UsageError(f"{self.name}: the chart has no {text!r}; {choices(text, sorted(texts))}")
 
     def answer(self, world: World) -> bool:
-        """A function that has never returned anything is taken to use `assert`."""
+        """A function that gives nothing is taken to use `assert`."""
         if not isinstance(self.given, str):
-            answer = self.given(world)
-            self._gives_answers |= answer is not None
-            return bool(answer) or not self._gives_answers
+            if (answer := self.given(world)) is not None and not answer:
+                return False
+            self._passes.add(answer is None)
+            return True
         scope: Any = expressions.Scope()
         scope.context, scope.event, scope.input = world.snapshot.context, _Fields(world), world.snapshot.ledger.input
         return bool(self.expression.evaluate(scope))
 
     def fault(self, world: World) -> str | None:
         try:
-            return None if self.answer(world) else f"{self.name} is false"
+            holds = self.answer(world)
         except Exception as error:
             if isinstance(self.given, str):
                 raise UsageError(f"{self.name} cannot be evaluated in {world.snapshot.state!r}: {error}") from error
             failure = failure_data(error)
             return f"{self.name} raises {failure['type']}: {failure['message']}".removesuffix(": ")
+        if len(self._passes) > 1:
+            raise UsageError(f"{self.name} gave None as well as true, and None could mean either; give True or False")
+        return None if holds else f"{self.name} is false"
 
 
 def invariants_of(always: Iterable[Condition]) -> list[Invariant]:

@@ -60,10 +60,11 @@ def span(zone: Zone) -> tuple[int, float]:
     return int(-zone[-1][0]), zone[0][-1]
 
 
-def at_time(zone: Zone, passed: int) -> Zone:
+def during(zone: Zone, least: int, most: float) -> Zone:
+    """The part of the zone in which so much time has passed since the start."""
     start = len(zone) - 1
-    found = _bounded(zone, 0, start, passed)
-    found = found and _bounded(found, start, 0, -passed)
+    found = _bounded(zone, 0, start, most)
+    found = found and _bounded(found, start, 0, -least)
     assert found
     return found
 

@@ -9,7 +9,7 @@ from perdure.durable.attempts import AttemptOutcome
 from perdure.durable.ids import digest
 from perdure.errors import Failure
 from perdure.hosts.inngest.relay import wire
-from perdure.hosts.inngest.relay.ids import GATES
+from perdure.hosts.inngest.relay.ids import GATES, HOLD, hold
 from perdure.hosts.inngest.relay.state import Carried
 from perdure.hosts.inngest.relay.wire import LIMITS, Events, Message
 from perdure.hosts.inngest.relay.worker import ending
@@ -32,9 +32,14 @@ def news_of_loss(notice: Data, events: Events) -> list[inngest.Event]:
         again = inngest.Event(name=trigger.name, data={**trigger.data, "is_second": True})
         return [events.undelivered(Message.read(trigger), reason) if "is_second" in trigger.data else again]
     if trigger.name in map(events.named, GATES):
-        id, start = str(trigger.data["actorId"]), {"type": "xstate.init"}
-        is_start = "position" in trigger.data
-        return [events.dead_letter(id, start, f"the start may be lost; {reason}", notice["run_id"])] * is_start
+        id, until = str(trigger.data["actorId"]), int(str(trigger.data.get("until", 0)))
+        news = [hold(events, id, trigger.name.rpartition("/")[2], until)] if until > wire.now() else []
+        # A hold sleeps for days after it has passed its start on, so one that fails later has done that.
+        if "position" in trigger.data and (not until or wire.now() < until - HOLD + 4 * wire.DAY):
+            news.append(
+                events.dead_letter(id, {"type": "xstate.init"}, f"the start may be lost; {reason}", notice["run_id"])
+            )
+        return news
     if trigger.name == events.named("attempt"):
         token, number = str(trigger.data["job"]).split(":")
         text = encode_outcome(token, int(number), AttemptOutcome.unfit(Failure(reason, "RunLostError")), LIMITS)

@@ -9,7 +9,7 @@ from typing import Any
 
 import inngest
 
-from perdure.hosts.inngest.relay import wire
+from perdure.hosts.inngest.relay import ids, wire
 from perdure.hosts.inngest.relay.mailbox import Posted
 from perdure.hosts.inngest.relay.state import Carried, TurnRecord
 from perdure.hosts.inngest.relay.wire import DAY, LONGEST_WAIT, Message
@@ -78,7 +78,7 @@ class Run:
         instance, now = self.instance, wire.now()
         # Only the first request that reaches a wait sets its timeout, so the clock cannot change a replay.
         wake_at = now + _MOMENT if instance.position.wake_at == 0 else instance.position.wake_at
-        ends = (wake_at, instance.mailbox.next_expiry(), now + LONGEST_WAIT)
+        ends = (wake_at, ids.repeat_at(instance.position), instance.mailbox.next_expiry(), now + LONGEST_WAIT)
         timeout = min(end for end in ends if end is not None) - now
         message = await self.worker.events.next_delivery(self.step, f"wait:{number}", instance.id, timeout)
         self.size += message.size if message else 0

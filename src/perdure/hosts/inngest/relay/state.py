@@ -19,9 +19,10 @@ class Position:
     now: int = 0
     # When the last wait ended. No relay has reached the instance since then.
     busy_since: int = 0
-    # When the instance's id was last held against other starts, and how often that was renewed.
+    # When the latest hold on the instance's id began, how many came before it, and when it was last sent.
     held_at: int = 0
     holds: int = 0
+    hold_sent_at: int = 0
     # The queues whose next message gives the instance a turn, and when it gets one without a message. 0 is at once.
     queues: list[str] = field(default_factory=list)
     wake_at: int | None = 0

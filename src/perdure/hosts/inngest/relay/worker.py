@@ -60,11 +60,11 @@ class Worker:
         position = instance.position
         if not position.held_at:
             await self.client.send(self.events.about(instance.id, "begun"))
-            return replace(position, held_at=now or 1)
-        if now - position.held_at < ids.RENEW_AFTER:
-            return position
-        await self.client.send(ids.hold(self.events, instance.id, instance.execution, position.holds))
-        return replace(position, held_at=now, holds=position.holds + 1)
+            return replace(position, held_at=now or 1, hold_sent_at=now + 2 * wire.DAY)
+        if renewed := ids.renewed(position, now):
+            gate = ids.GATES[(renewed.holds + 1) % 2]
+            await self.client.send(ids.hold(self.events, instance.id, gate, renewed.held_at + ids.HOLD))
+        return renewed or position
 
     async def _carry_out(self, instance: Carried, turn: Turn) -> list[str | int] | None:
         """Send what the turn has posted or emitted. If the step is repeated, so are the ids."""

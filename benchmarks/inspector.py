@@ -46,6 +46,11 @@ def _requests(instances):
         "the list of a state, by a field": ("/ui/instances?chart=claim&state=waiting&order_by=-cents", ">c-"),
         "the list of one team": (f"/ui/instances?where=team={team}", f"{TEAM} found"),
         "the list of a wide range": ("/ui/instances?state=waiting&where=cents__gte=500000", ">c-"),
+        "the list of a range that 1% match": ("/ui/instances?where=cents__gte=990000", " found"),
+        "the list of two ranges that few match": (
+            "/ui/instances?where=cents__gte=980000&where=team__gte=team-98",
+            " found",
+        ),
         "the list of incidents": ("/ui/instances?incident=true", f"{TROUBLES} found"),
         "the list of the paused": ("/ui/instances?paused=true", f"{TROUBLES} found"),
         "a search for a whole id": (f"{search}+C-{n}+", claim),
@@ -63,7 +68,7 @@ def _requests(instances):
 
 
 def pages(url, instances, samples):
-    """For each page the median milliseconds, and whether it said that its search left something out."""
+    """For each page the median milliseconds, and whether it said that it left something out."""
     from perdure.web import create_app
     from tests.web.serving import serving
 

@@ -272,3 +272,10 @@ def test_a_list_says_what_it_left_out(engines, clock, serve, monkeypatch):
     assert "58 found" in text(client.get("/ui/instances?state=open&where=cents__gte=2"))
     oldest = client.get("/ui/instances?order_by=-cents")
     assert "o-0 order 1 open Active 0 " in text(follow(client, oldest, "Next page"))
+
+    monkeypatch.setattr(overviews, "QUICK_PAGE_SECONDS", 0)
+    monkeypatch.setattr(overviews, "LEAST_ROWS", 100)
+    engine.send_many(perdure.Message(f"p-{n}", "HOLD", start="order", input={"cents": -1}) for n in range(60))
+    quick = client.get("/ui/instances?state=held&where=cents__gte=0")
+    assert "the list stopped early" in text(quick) and "0+ found" in text(quick)
+    assert "0 found" in text(follow(client, quick, "Look through them all"))

@@ -57,7 +57,11 @@ def _viewed(session: Session, selection: Selection, view: View, hit: Hit, row: R
 
 
 def select(
-    selection: Selection, after: str | None = None, limit: int = 100, view: View = views.described
+    selection: Selection,
+    after: str | None = None,
+    limit: int = 100,
+    view: View = views.described,
+    gives_up: Callable[[int], bool] = lambda rows: False,
 ) -> Callable[[Session], Iterator[Instance]]:
     """Give the query. It reads each instance only when that is asked for."""
     whole(limit, "limit")
@@ -68,7 +72,9 @@ def select(
         # One that moves between the reads is left out. Others take its room, since a short page means the end.
         while room := left:
             found = [
-                hit for each in searches for hit in search.page(session, each, position, selection.is_descending, room)
+                hit
+                for each in searches
+                for hit in search.page(session, each, position, selection.is_descending, room, gives_up)
             ]
             found = sorted(found, reverse=selection.is_descending)[:room]
             hits = {each.id: each for each in found}

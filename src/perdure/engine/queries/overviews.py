@@ -1,5 +1,6 @@
 """What the inspector shows of many instances at once. Each query has a bound, and says when it has met it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,15 +20,21 @@ from perdure.engine.store.counts import PlaceCount, Tally
 from perdure.engine.store.rows import Row
 
 QUICK_SEARCH = Effort(matches=1000, seconds=0.08)
+# A page that few pass may always read the least of these rows in a step, and up to the most while it has time.
+LEAST_ROWS, MOST_ROWS, QUICK_PAGE_SECONDS = 2000, 10_000, 0.08
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
-    """A page of instances, how many there are on all pages, and what the search found if there was one."""
+    """A page of instances, how many there are on all pages, and what the search found if there was one.
+
+    If it `is_cut_short`, some that belong on the page may be missing.
+    """
 
     instances: list[Instance]
     total: Tally
     matches: Matches | None
+    is_cut_short: bool
 
 
 def _with_fields(session: Session, catalog: Catalog, row: Row) -> Instance:
@@ -37,18 +44,27 @@ def _with_fields(session: Session, catalog: Catalog, row: Row) -> Instance:
 
 
 def browse(session: Session, selection: Selection, after: str | None, limit: int, is_thorough: bool) -> Listing:
-    """Unless it `is_thorough`, the search and the count stop early."""
+    """Unless it `is_thorough`, the search, the page and the count stop early."""
     matches = selection.match(session, None if is_thorough else QUICK_SEARCH)
-    found = list(listing.select(selection, after, limit, _with_fields)(session))
-    if after is None and len(found) < limit:
-        total = Tally(len(found))
+    deadline, is_cut_short = time.monotonic() + QUICK_PAGE_SECONDS, False
+
+    def gives_up(rows: int) -> bool:
+        nonlocal is_cut_short
+        is_too_much = not is_thorough and rows > (MOST_ROWS if time.monotonic() < deadline else LEAST_ROWS)
+        is_cut_short |= is_too_much
+        return is_too_much
+
+    found = list(listing.select(selection, after, limit, _with_fields, gives_up)(session))
+    if is_cut_short or (after is None and len(found) < limit):
+        total = Tally(len(found), is_cut_short)
     elif is_thorough:
         total = Tally(listing.count(session, selection))
     else:
         searches = selection.searches(session, is_ordered=False)
-        total = counts.summed(search.tally(session, each, counts.MAX_COUNT) for each in searches)
+        most = counts.MAX_COUNT if time.monotonic() < deadline else counts.MAX_COUNT // 4
+        total = counts.summed(search.tally(session, each, most) for each in searches)
     is_partial = matches is not None and (matches.are_too_many or matches.read_since is not None)
-    return Listing(found, Tally(max(total.count, len(found)), total.is_capped or is_partial), matches)
+    return Listing(found, Tally(max(total.count, len(found)), total.is_capped or is_partial), matches, is_cut_short)
 
 
 def indexed_values(instance: Instance) -> dict[str, Any]:

@@ -7,7 +7,7 @@ match. Both are tried in turn with a budget that grows, so a page costs a small 
 A statement reads one index, and asks everything else in subqueries by primary key, which no planner can get wrong.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -300,8 +300,15 @@ def _bounds(search: Search, name: str | None, after: Position | None, is_descend
     return max(lowers), min(uppers)
 
 
-def page(session: Session, search: Search, after: Position | None, is_descending: bool, limit: int) -> list[Hit]:
-    """The first hits that follow `after`."""
+def page(
+    session: Session,
+    search: Search,
+    after: Position | None,
+    is_descending: bool,
+    limit: int,
+    gives_up: Callable[[int], bool] = lambda rows: False,
+) -> list[Hit]:
+    """The first hits that follow `after`. If it `gives_up` before reading so many rows, only those found so far."""
     found, filters = _Page(session, search, is_descending, limit, []), _filters(search)
     lower, upper = _bounds(search, found.name, after, is_descending)
     # Each place has its own stretch in the index of `entered_at`, and is then no further filter.
@@ -311,11 +318,13 @@ def page(session: Session, search: Search, after: Position | None, is_descending
         places = [each.place for each in session.places()] if search.places is None else search.places
         tests = filters if search.places is None else filters[:-1]
     stretches, budget = dict.fromkeys(places, (lower, upper)), max(_FIRST_BUDGET, limit)
-    while stretches:
+    while stretches and not (tests and gives_up(budget)):
         if tests and (index := _narrowest(session, filters, budget)):
             found.sort(index, filters, lower, upper)
             break
         for place, (first, end) in list(stretches.items()):
+            if tests and gives_up(budget):
+                return found.hits
             edge = found.edge(place, first, end, budget) if tests else None
             near, far = (first, edge or end), (edge or first, end)
             if is_descending:

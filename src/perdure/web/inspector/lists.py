@@ -139,7 +139,7 @@ def show_instances(
         listing=listing,
         rows=[(each, _cells(each)) for each in found[:_PAGE]],
         columns=[name for name in shown if name in columns],
-        following=found[_PAGE - 1].cursor if len(found) > _PAGE else None,
+        following=found[_PAGE - 1].cursor if listing and len(found) > _PAGE and not listing.is_cut_short else None,
         after=after,
         chosen=chosen,
         search=chosen.search,

@@ -19,11 +19,17 @@ def status_of(pid):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
 
+def exit_code_of(child):
+    """Another thread's `start` may reap the child, and `join` can then return before the code has been stored."""
+    child.join()
+    until(lambda: child.exitcode is not None)
+    return child.exitcode
+
+
 def process():
     child = FORK.Process(target=os._exit, args=(7,))
     child.start()
-    child.join()
-    return child.exitcode
+    return exit_code_of(child)
 
 
 def pool():
@@ -36,8 +42,7 @@ def terminate_at_once():
     child = FORK.Process(target=time.sleep, args=(20,))
     child.start()
     child.terminate()
-    child.join()
-    return child.exitcode
+    return exit_code_of(child)
 
 
 def terminate_a_computation():
@@ -48,8 +53,7 @@ def terminate_a_computation():
     is_busy.wait()
     time.sleep(0.05)
     child.terminate()
-    child.join()
-    return child.exitcode
+    return exit_code_of(child)
 
 
 def child_returns():

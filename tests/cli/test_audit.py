@@ -12,3 +12,7 @@ def test_the_command_records_who_and_why_and_claims_only_what_it_did(perdure, mo
     assert perdure.json("history d")[2]["refusal"] == "'OPEN' is not taken in state 'open'"
     perdure("erase d --yes --reason asked")
     assert [(each["action"], each["reason"]) for each in perdure.json("audit")] == [("erase", "asked")]
+    perdure("start door.yaml --id e"), perdure("send e OPEN --after 1h --reason later")
+    perdure("schedule s @daily --to e --event OPEN --by bob")
+    told = [(each["action"], each["by"], each["reason"]) for each in perdure.json("audit e")]
+    assert told == [("schedule", "bob", None), ("send_later", "ada", "later")]

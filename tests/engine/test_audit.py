@@ -63,7 +63,7 @@ def test_every_action_records_who_and_why(engine, clock):
     assert '"d"' not in exported(engine)
     clock.advance("1m")
     assert engine.purge("1s", **WHO) == 1
-    assert (engine.audit("c"), engine.audit("d"), len(engine.audit("a"))) == ([], [], 2)
+    assert (engine.audit("c"), engine.audit("d"), len(engine.audit("a"))) == ([], [], 3)
     assert engine.audit()[0].details["count"] == 1
 
 
@@ -168,3 +168,13 @@ def test_skip_refuses_what_would_leave_an_instance_with_nothing_to_wait_for(engi
     engine.skip("m", {"ref": "R"})
     engine.work(until_idle=True)
     assert (engine.get("m").status, engine.get("m").context, engine.verify().problems) == ("done", {"ref": "R"}, {})
+
+
+def test_the_name_of_a_schedule_is_erased_with_its_addressee(engine):
+    engine.start("depot", "SECRET")
+    engine.send_later("SECRET", "PAY", after="1h", name="remind SECRET", **WHO)
+    engine.schedule("dun SECRET", "@daily", to="SECRET", event="PAY", **WHO)
+    engine.unschedule("remind SECRET", **WHO)
+    assert [each.action for each in engine.audit("SECRET")] == ["unschedule", "schedule", "send_later"]
+    engine.erase("SECRET", **WHO)
+    assert "SECRET" not in exported(engine)

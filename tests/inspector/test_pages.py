@@ -131,12 +131,12 @@ def test_both_requests_of_a_double_click_report_success_and_one_acts(engines, se
     engine.enqueue("edit", {"type": "NOTE", "bad": 1})
     engine.work(until_idle=True)
     client = serve(create_app(engine))
-    form = {"key": "k", "seen": 2, "to": 1, "at": 2, "context": '{"note": 2}', "reason": "twice"}
+    form = {"seen": 2, "to": 1, "at": 2, "context": '{"note": 2}', "reason": "twice"}
     paths = [f"instances/{verb}/confirm/{verb}" for verb in ("retry", "skip", "cancel", "rollback", "edit", "fork")]
     paths += ["instances/erase/confirm/erase", f"dead-letters/{engine.dead_letters()[0].id}/discard"]
     with ThreadPoolExecutor(2) as pool:
         for count, path in enumerate(paths, 1):
-            post = partial(client.post, data=form, headers=OWN)
+            post = partial(client.post, params={"key": "k"}, data=form, headers=OWN)
             answers = [*pool.map(post, [f"/ui/{path}"] * 2), post(f"/ui/{path}")]
             assert [each.status_code for each in answers] == [303] * 3, path
             assert answers[-1].headers["location"].endswith("done=repeat") and len(engine.audit()) == count

@@ -259,9 +259,11 @@ class Backend:
         """With all its options, unless it is malformed."""
         return self._runtime.read(dead_letters.message_of, id)
 
-    def act_on(self, found: Sequence[Instance], action: BulkAction, filters: Filters, who: Attribution) -> Report:
-        """Change those of the instances that still match the filters."""
-        return bulk.act_on(Selection(self._runtime, **filters), found, action, who)
+    def act_on(
+        self, found: Sequence[Instance], action: BulkAction, filters: Filters, who: Attribution, counted_at: int
+    ) -> Report:
+        """Change those of the instances that matched the filters at a time, and have not changed since."""
+        return bulk.act_on(Selection(self._runtime, **filters), found, action, who, counted_at)
 
     def count_done(self, action: str, action_id: str) -> int:
         """How many instances or dead letters a call of this name has changed under this `action_id`."""

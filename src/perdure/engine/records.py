@@ -225,7 +225,8 @@ class Traffic:
     Attributes:
         moves: From the most frequent. An operator's changes, and events that changed no state, are not among them.
         since: Every move after this time is counted, and none before it.
-        is_capped: Whether that is later than was asked for, since there was too much to read.
+        is_capped: Whether there was too much to read. Then `since` is later than was asked for, only some of the moves
+            at that very time are counted, and so each count is a lower bound.
     """
 
     moves: list[Move]

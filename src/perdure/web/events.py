@@ -9,7 +9,7 @@ from fastapi import Body, Depends, Header, Query, Request, Response
 from perdure.engine.engine import Engine
 from perdure.engine.records import Key, Message
 from perdure.web import models
-from perdure.web.audit import By, Reason, name_of
+from perdure.web.audit import By, Reason, sender_of
 from perdure.web.bodies import parse
 from perdure.web.paths import Segment
 from perdure.web.responses import Json
@@ -58,8 +58,8 @@ def _send(engine: Engine, to: str | Key, event: Any, options: _Options, hold: in
         input=None if options.input is None else parse(options.input, "input"),
         strict=options.strict,
         hold=hold,
-        # An event is an operator's only if it says so.
-        by=name_of(options.request, options.by) if options.by or options.reason else None,
+        # An event that may be held has no instance with which to record who is signed in.
+        by=sender_of(options.request, options.by, options.reason) if hold is None else options.by,
         reason=options.reason,
     )
     [receipt] = engine.send_many([message], queued=is_queued)

@@ -11,7 +11,7 @@ from perdure.engine.backend import Backend
 from perdure.engine.records import Instance, JournalEntry, Key
 from perdure.errors import ConflictError, UsageError
 from perdure.web import models
-from perdure.web.audit import By, Who, name_of
+from perdure.web.audit import ActionId, By, Who, name_of
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, page
 from perdure.web.routing import IdempotencyKey, Limit, Served, api_router, number_or_text
@@ -107,10 +107,12 @@ def roll_back_instance(engine: Served, id: Segment, body: models.Rollback, who: 
 
 
 @router.post("/instances/{id}/fork", status_code=201, response_model=models.Instance, responses=_TAKEN)
-def fork_instance(request: Request, engine: Served, id: Segment, body: models.Fork, who: Who) -> Response:
+def fork_instance(
+    request: Request, engine: Served, id: Segment, body: models.Fork, who: Who, key: IdempotencyKey = None
+) -> Response:
     """Start a new instance from a snapshot of this one. No past effect runs again."""
     with _as_conflict():
-        options = {**dict(body), "id": who["action_id"] if body.id is None else body.id}
+        options = {**dict(body), "id": key if body.id is None else body.id}
         return _started(request, engine.fork(id, **options, **who))
 
 
@@ -128,7 +130,7 @@ def erase_instance(
 
 @router.post("/instances/{id}/edit", response_model=models.Instance)
 def edit_context(
-    request: Request, engine: Served, id: Segment, body: models.Edit, by: By = None, key: IdempotencyKey = None
+    request: Request, engine: Served, id: Segment, body: models.Edit, by: By = None, action_id: ActionId = None
 ) -> Response:
     """Set and drop fields of the context."""
-    return Json(engine.edit(id, **dict(body), by=name_of(request, by), action_id=key))
+    return Json(engine.edit(id, **dict(body), by=name_of(request, by), action_id=action_id))

@@ -27,11 +27,13 @@ from perdure.engine.records import Missed, Overlap, Schedule
 @choice_option(
     "--overlap", Overlap, "Whether --start starts an instance while its last one is still active.", default="allow"
 )
-def schedule_command(name: str, cron: str, timezone: str, start: str | None, **options: Any) -> None:
+@attributed
+def schedule_command(who: Attribution, name: str, cron: str, timezone: str, start: str | None, **options: Any) -> None:
     """Start an instance or send an event whenever CRON, such as '0 9 * * mon', is due. It replaces one of that NAME."""
     wanted = {"to", "event"} if start is None else set()
     if {key for key in ("to", "event") if options[key] is not None} != wanted:
         raise click.UsageError("give either --start, or --to and --event")
+    options |= who
     if start is None:
         with existing_engine() as engine:
             schedule = engine.schedule(name, cron, timezone, **options)

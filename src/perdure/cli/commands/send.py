@@ -82,8 +82,8 @@ def send_command(
         raise click.UsageError("--strict is for an event that is sent now, and not with --queue, --after or --at")
     if (key, hold) != (None, None) and (key is None or is_later or file is not None):
         raise click.UsageError("--hold needs --key, and neither goes with --file, --after or --at")
-    if reason is not None and (is_later or hold is not None):
-        raise click.UsageError("--reason is recorded with an instance now, so not with --hold, --after or --at")
+    if reason is not None and hold is not None:
+        raise click.UsageError("--reason is recorded with an instance now, so not with --hold")
     by = None if hold is not None else by or login_name()
     if file is not None:
         if (event, data, event_id, sequence_id) != (None, None, None, None):
@@ -99,7 +99,10 @@ def send_command(
     with existing_engine() as engine:
         if is_later:
             engine.get(id)  # a mistyped id must not come to light only when the event is due
-            output.scheduled(engine.send_later(id, parsed, after=after, at=at, name=name, event_id=event_id))
+            later = engine.send_later(
+                id, parsed, after=after, at=at, name=name, event_id=event_id, by=by, reason=reason
+            )
+            output.scheduled(later)
             return
         message = Message(
             instance_named(id, key),

@@ -31,9 +31,9 @@ def recorded(act: Act, change: Change, expected_version: int | None = None) -> C
     return apply
 
 
-def record(runtime: Runtime, act: Act, **details: Any) -> None:
-    """For work that is not one instance's, once it is done."""
-    if act.is_recorded and (row := act.row(runtime.now(), **details)):
+def record(runtime: Runtime, act: Act, instance: str = "", **details: Any) -> None:
+    """For work that is not done in an instance's commit, once it is done."""
+    if act.is_recorded and (row := act.row(runtime.now(), instance, **details)):
         runtime.read(audit.add, row)
 
 

@@ -9,6 +9,7 @@ from perdure.engine.admin.auditing import Change
 from perdure.engine.arguments import Attribution
 from perdure.engine.instance import edits, incidents
 from perdure.engine.instance.audit import Act
+from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.queries.selection import Selection
 from perdure.engine.records import Instance, Report
 
@@ -22,5 +23,15 @@ _CHANGES: dict[BulkAction, Change] = {
 }
 
 
-def act_on(selection: Selection, found: Sequence[Instance], action: BulkAction, who: Attribution) -> Report:
-    return sweeps.apply_to(selection, found, auditing.recorded(Act.of(action, **who), _CHANGES[action]))
+def act_on(
+    selection: Selection, found: Sequence[Instance], action: BulkAction, who: Attribution, counted_at: int
+) -> Report:
+    """One that is unchanged since the count, and was old enough then, is one that was counted."""
+
+    def is_unchanged(instance: LoadedInstance) -> bool:
+        row = instance.row
+        # An earlier request of this commit may have made a version, and an incident makes none.
+        return instance.version == row.version and max(row.updated_at, row.incident_at or 0) <= counted_at
+
+    selection.aged_at = counted_at
+    return sweeps.apply_to(selection, found, auditing.recorded(Act.of(action, **who), _CHANGES[action]), is_unchanged)

@@ -22,8 +22,9 @@ from perdure.engine.arguments import Attribution, identifier, instance_key, page
 from perdure.engine.instance.audit import Act
 from perdure.engine.records import Missed, Overlap, Schedule
 from perdure.engine.runtime import Runtime
-from perdure.engine.store import timetable
+from perdure.engine.store import audit, timetable
 from perdure.engine.store.base import Session
+from perdure.engine.store.errors import DatabaseError
 from perdure.errors import DataError, UsageError
 
 MAX_NAME_LENGTH = MAX_ID_LENGTH - 55
@@ -112,9 +113,27 @@ def select(after: Any, limit: Any) -> Callable[[Session], Iterator[Schedule]]:
     return lambda session: starmap(_record_of, timetable.following(session, start, count))
 
 
-def _set(runtime: Runtime, name: str, rule: Rule, find_due: Callable[[Session, int], int]) -> Schedule:
+def _addressee(session: Session, name: str) -> str:
+    """The instance that a schedule sends to, or "". One that cannot be read must still be removable."""
+    try:
+        stored = timetable.find(session, name)
+        return (stored and Rule.parse(stored.body).to) or ""
+    except DatabaseError:
+        raise
+    except Exception:
+        return ""
+
+
+def _set(runtime: Runtime, name: str, rule: Rule, act: Act, find_due: Callable[[Session, int], int]) -> Schedule:
+    """The entry belongs to the addressee, so that a name which has its id is erased with it."""
+
     def put(session: Session) -> Schedule:
-        due = find_due(session, runtime.settings.now(session))
+        due = find_due(session, now := runtime.settings.now(session))
+        if row := act.row(now, rule.to or "", name=name):
+            stored = timetable.find(session, name) if rule.cron else None
+            if stored is None or stored.body != rule.text():
+                session.lock(())
+                audit.add(session, row)
         timetable.put(session, name, rule.start or "", due, rule.text())
         return _record_of(name, due, rule.text())
 
@@ -141,6 +160,8 @@ class ScheduleCalls:
         name: str | None = None,
         event_id: str | None = None,
         connection: Any = None,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> Schedule:
         """Have a worker queue an event after a delay or at a time.
 
@@ -152,6 +173,8 @@ class ScheduleCalls:
             name: A name for `unschedule`. One that is waiting under this name is replaced.
             event_id: As for `send`.
             connection: Your own connection to the same database, to join your transaction.
+            by: Who sets it, for `audit`.
+            reason: Why, for `audit`.
 
         Returns:
             The delayed event, with its name and due time.
@@ -166,8 +189,9 @@ class ScheduleCalls:
         key = str(uuid.uuid4()) if name is None else identifier(name, "a schedule's name")
         post = runtime.requests.post(True, instance_key(id), event, event_id)
         rule = Rule(to=post.instance, event=post.event, event_id=post.event_id, token=secrets.token_hex(8))
+        act = Act.of("send_later", by, reason)
         return _set(
-            runtime, key, rule, lambda session, now: instant(at) if after is None else now + milliseconds(after)
+            runtime, key, rule, act, lambda session, now: instant(at) if after is None else now + milliseconds(after)
         )
 
     def schedule(
@@ -183,6 +207,8 @@ class ScheduleCalls:
         missed: Missed = "once",
         overlap: Overlap = "allow",
         connection: Any = None,
+        by: str | None = None,
+        reason: str | None = None,
     ) -> Schedule:
         """Start a chart or send an event on a cron expression. Setting the same schedule again changes nothing.
 
@@ -198,6 +224,8 @@ class ScheduleCalls:
                 `all`.
             overlap: With `skip`, a firing starts nothing while the instance that the schedule last started is active.
             connection: Your own connection to the same database, to join your transaction.
+            by: Who sets it, for `audit`.
+            reason: Why, for `audit`.
 
         Returns:
             The schedule, with its next due time.
@@ -232,7 +260,7 @@ class ScheduleCalls:
                 due, rule.leased_until, rule.losses = stored.due, old.leased_until, old.losses
             return due
 
-        return _set(runtime, key, rule, find_due)
+        return _set(runtime, key, rule, Act.of("schedule", by, reason), find_due)
 
     def schedules(self, *, after: str | None = None, limit: int = 100, connection: Any = None) -> list[Schedule]:
         """List the schedules and delayed events, by name.
@@ -257,6 +285,7 @@ class ScheduleCalls:
         """
         act, key = Act.of("unschedule", **who), identifier(name, "a schedule's name")
         runtime = self._runtime.on(connection)
+        to = runtime.read(_addressee, key) if act.is_recorded else ""
         if was_there := runtime.read(timetable.remove, key):
-            auditing.record(runtime, act, name=key)
+            auditing.record(runtime, act, to, name=key)
         return was_there

@@ -77,11 +77,17 @@ def tally(report: Report, findings: dict[str, list[str]]) -> None:
     report.problems.update((id, reasons) for id, reasons in findings.items() if reasons)
 
 
-def apply_to(selection: Selection, found: Iterable[Instance], operation: Callable[[LoadedInstance], None]) -> Report:
+def apply_to(
+    selection: Selection,
+    found: Iterable[Instance],
+    operation: Callable[[LoadedInstance], None],
+    is_meant: Callable[[LoadedInstance], bool] = lambda instance: True,
+) -> Report:
     """An instance that has stopped matching the filters since it was listed is left alone, and not counted."""
 
     def apply(listed: Instance, instance: LoadedInstance) -> bool:
-        matches = instance.row.execution == listed.execution_id and selection.value_of(instance) is not None
+        is_same = instance.row.execution == listed.execution_id
+        matches = is_same and is_meant(instance) and selection.value_of(instance) is not None
         if matches:
             operation(instance)
         return matches

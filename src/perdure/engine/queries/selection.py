@@ -82,6 +82,8 @@ class Selection:
             for name in ("parent", "id_prefix", "version")
         )
         self.older_than = None if age is None else milliseconds(age)
+        # The time at which `value_of` takes an age, if that is not the present.
+        self.aged_at: int | None = None
         self.has_incident = bool(filters.get("incident"))
         self.is_paused = bool(filters.get("paused"))
         self.search = None if (text := filters.get("search")) is None else TextSearch(text)
@@ -209,6 +211,7 @@ class Selection:
         if not matches:
             return None
         entered_at = instance.entered().get(self.state, instance.entered_at) if self.state else instance.entered_at
-        if self.older_than is not None and entered_at > instance.now - self.older_than:
+        now = instance.now if self.aged_at is None else self.aged_at
+        if self.older_than is not None and entered_at > now - self.older_than:
             return None
         return (self.field and values.get(entries.of_field(self.field))) or sortable.of_moment(entered_at)

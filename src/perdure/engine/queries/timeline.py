@@ -1,7 +1,7 @@
 """An instance's story for an operator: its steps, each with its effects, their attempts, and the incidents after it.
 
 The journal has no effects, so they come from a replay. The notes say how they went, and one that has no note and is
-not pending has succeeded at once.
+not pending has succeeded at once. Release 0.1.0 kept no notes, so of its effects only the journal can tell.
 """
 
 from collections import defaultdict
@@ -32,6 +32,7 @@ _JournalRow = tuple[int, int, str, str, str, str]
 MAX_SEARCHED, _MAX_BYTES_SEARCHED = 5000, 8 << 20
 MAX_NOTES = 1000
 _CHUNK = 250
+_REMEDIES: dict[str, Ending] = {"perdure.skip": "skipped", "perdure.cancel": "discarded"}
 
 
 class Window(NamedTuple):
@@ -50,7 +51,7 @@ class Window(NamedTuple):
 
 @dataclass(slots=True)
 class EffectStory:
-    """It has an `ending` unless it is pending, or there are too many notes to tell."""
+    """It has an `ending` unless it is pending, or what is stored does not tell."""
 
     name: str
     kind: str = ""
@@ -60,6 +61,8 @@ class EffectStory:
     child: str | None = None
     # For an actor, the milliseconds from its step to the one that took its result.
     result_after: int | None = None
+    # Whether failed or slow attempts would have left notes.
+    is_noted: bool = True
 
 
 @dataclass(slots=True)
@@ -101,6 +104,7 @@ def read(session: Session, catalog: Catalog, instance: Instance, window: Window)
         raise
     except PerdureError:
         pass  # A journal that cannot be replayed is when an operator most needs to see its entries.
+    _add_remedies(session, instance, steps)
     _add_notes(session, instance.id, steps)
     _add_pending(instance, steps)
     return Timeline(list(steps.values()), first, reached - 1 if reached > first else None)
@@ -171,6 +175,29 @@ def _add_effects(
                 if isinstance(effect, StartActor):
                     actors[effect.token] = story, entry.at
                     story.child = child_id(id, effect.id, effect.token) if moment.machine.child(effect.src) else None
+
+
+def _add_remedies(session: Session, instance: Instance, steps: dict[int, StepStory]) -> None:
+    """Take back the success of effects that an operator gave up, or whose ending may have gone unrecorded."""
+    stories = [(version, id, story) for version, step in steps.items() for id, story in step.effects.items()]
+    if not stories:
+        return
+    since, last = stored_notes.kept_since(session), min(max(steps) + MAX_SEARCHED, instance.version)
+    for version, _, story in stories:
+        story.is_noted = steps[version].entry.at >= since
+        may_have_been_stopped = story.kind == "start_actor" and not story.child and story.result_after is None
+        if not story.is_noted and (may_have_been_stopped or last < instance.version):
+            story.ending = None
+    for at, text in stored_notes.operators_events(session, instance.id, stories[-1][0], last):
+        event = loads(text)
+        incident = event.get("incident", {})
+        if "effect" not in incident:
+            continue
+        for version, id, story in stories:
+            if id == incident["effect"]:
+                story.is_noted, story.ending = False, _REMEDIES.get(event["type"], story.ending)
+            elif event["type"] == "perdure.cancel" and incident["kind"] != "actor" and version < at:
+                story.ending = "discarded" if _order(id) > _order(incident["effect"]) else story.ending
 
 
 def _add_notes(session: Session, id: str, steps: dict[int, StepStory]) -> None:

@@ -1,4 +1,4 @@
-"""Counting the latest changes of state. A bound on what is read shortens the time covered, so counts stay exact."""
+"""Counting the latest changes of state. A bound on what is read may cut through a commit, whose moves have one time."""
 
 from collections import Counter
 

@@ -11,7 +11,7 @@ from perdure.engine.engine import Engine
 from perdure.engine.records import Instance, Timer
 from perdure.errors import ConflictError, KeyTakenError, PerdureError
 from perdure.errors import Refusal as EventRefusal
-from perdure.web.inspector.confirmations import Confirmation
+from perdure.web.inspector.confirmations import Confirmation, signer
 from perdure.web.inspector.event_fields import Field, fields_of, payload_of
 from perdure.web.inspector.formatting import changes, in_full
 from perdure.web.inspector.pages import Form, Name, page_router, redirect, url
@@ -64,9 +64,11 @@ class _Send(_Action):
         if not isinstance(payload, dict) or "type" in payload:
             raise Refusal(422, 'the payload must be a JSON object without "type", such as {"amount": 5}')
         event = callers_event({"type": self.form.get("type", "").strip(), **payload})
+        # A form of release 0.1.0 has no key in its address, and its event is stored even if it is ignored.
+        is_strict = "key" in self.request.query_params
         try:
             # A strict send that is refused leaves the key unused, so the form can be corrected and sent again.
-            outcome = self.send(event, who, strict=True)
+            outcome = self.send(event, who, strict=is_strict)
         except EventRefusal as refusal:
             if refusal.kind != "waiting":
                 raise Refusal(409, f"the event was refused: {refusal}") from refusal
@@ -78,7 +80,8 @@ class _Send(_Action):
         return redirect(self.home("repeat" if outcome == "duplicate" else outcome))
 
     def send(self, event: dict[str, Any], who: Attribution, strict: bool) -> str:
-        return self.engine.send(self.id, event, self.key, strict=strict, by=who["by"], reason=who["reason"]).outcome
+        event_id = self.form.get("key") or self.key
+        return self.engine.send(self.id, event, event_id, strict=strict, by=who["by"], reason=who["reason"]).outcome
 
 
 class _OnIncident(_Action):
@@ -225,3 +228,16 @@ _ACTIONS: dict[Verb, type[_Action]] = {
 @router.api_route("/ui/instances/{id}/confirm/{verb}", methods=["GET", "POST"])
 def confirm(request: Request, engine: Served, id: Name, verb: Verb, form: Form) -> Response:
     return _ACTIONS[verb](request, engine, form, id, verb).respond()
+
+
+@router.post("/ui/instances/{id}/{verb}")
+def act_at_once(
+    request: Request,
+    engine: Served,
+    id: Name,
+    verb: Literal["retry", "pause", "resume"],
+    back: Literal["incidents"] | None = None,
+) -> Response:
+    """The pages of release 0.1.0 post these without a confirmation."""
+    action = _ACTIONS[verb](request, engine, {"back": back or ""}, id, verb)
+    return action.perform(Attribution(by=signer(request), action_id=action.key))

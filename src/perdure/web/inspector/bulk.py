@@ -16,9 +16,10 @@ from fastapi import Request, Response
 from perdure.engine.arguments import Attribution, Filters
 from perdure.engine.backend import BulkAction, DatabaseError, Tally
 from perdure.engine.engine import Engine
-from perdure.engine.records import DeadLetter, Instance
+from perdure.engine.records import DeadLetter, Instance, Report
 from perdure.errors import DeadLetterNotFoundError, PerdureError
 from perdure.web.inspector.confirmations import Confirmation
+from perdure.web.inspector.dead_letters import has_ended
 from perdure.web.inspector.filters import ListFilter
 from perdure.web.inspector.formatting import clipped
 from perdure.web.inspector.incidents import incidents_cause, letters_cause
@@ -45,54 +46,57 @@ class _Bulk(Confirmation, Generic[Item]):
         """The next candidates, and the cursor of the last."""
 
     @abstractmethod
-    def is_meant(self, item: Item, counted_at: int) -> bool:
-        """What has come to match since the count was shown is left alone."""
+    def matches(self, item: Item) -> bool:
+        """Whether a candidate is of the group, and has need of the action."""
 
     @abstractmethod
-    def change(self, items: list[Item], who: Attribution) -> dict[str, list[str]]:
-        """Returns the problems, by id."""
+    def change(self, items: list[Item], who: Attribution, counted_at: int) -> Report:
+        """What has changed or come to match since the count is left alone, and is not in the report."""
 
-    def pages(self, after: str | None, counted_at: int) -> Iterator[tuple[list[Item], str | None]]:
+    def pages(self, after: str | None) -> Iterator[tuple[list[Item], str | None]]:
         """Each has the cursor from which to go on, but for the last."""
         while True:
             found, after = self.page(after)
             is_last = len(found) < PAGE
-            yield [each for each in found if self.is_meant(each, counted_at)], None if is_last else after
+            yield [each for each in found if self.matches(each)], None if is_last else after
             if is_last:
                 return
 
-    def count(self, now: int) -> tuple[Tally, list[Item]]:
+    def count(self) -> tuple[Tally, list[Item]]:
         """How many there are, and some of them."""
-        pages = list(islice(self.pages(None, now), _PAGES_COUNTED))
+        pages = list(islice(self.pages(None), _PAGES_COUNTED))
         items = [item for found, _ in pages for item in found]
         return Tally(len(items), pages[-1][1] is not None), items[:_EXAMPLES]
 
     def is_done(self) -> bool:
-        """The form is sent many times, and each instance or letter knows whether it has had its turn."""
-        return False
+        """A form that has its count is sent many times, and each instance or letter knows if it has had its turn."""
+        return "counted_at" not in self.form and super().is_done()
 
     def values(self) -> dict[str, Any]:
-        tally, examples = self.count(now := self.backend.now())
+        now = self.backend.now()
+        tally, examples = self.count()
         return {"noun": self.noun, "verb": self.verb, "tally": tally, "examples": examples, "counted_at": now}
 
     def perform(self, who: Attribution) -> Response:
-        total, failed = self.number("total"), self.number("failed") if "failed" in self.form else 0
-        problems, ends_at, after = (
-            self.form.get("problems", "").splitlines(),
-            time.monotonic() + SECONDS_A_REQUEST,
-            None,
-        )
-        for items, after in self.pages(self.form.get("after") or None, self.number("counted_at")):  # noqa: B007
-            found = self.change(items, who)
-            failed += len(found)
-            problems += (" ".join(clipped(f"{id}: {reasons[0]}", 600).split()) for id, reasons in found.items())
+        total, counted_at = self.number("total"), self.number("counted_at")
+        after, problems = self.form.get("after") or None, self.form.get("problems", "").splitlines()
+        # What an earlier sending of the same form has done is not to the credit of this one.
+        earlier = self.number("earlier") if after else self.backend.count_done(self.call, self.key)
+        failed, passed_over = (self.number("failed"), self.number("passed_over")) if after else (0, 0)
+        pages, ends_at = self.pages(after), time.monotonic() + SECONDS_A_REQUEST
+        for items, after in pages:  # noqa: B007
+            report = self.change(items, who, counted_at)
+            failed += len(report.problems)
+            passed_over += len(items) - report.passed - len(report.problems)
+            problems += (" ".join(clipped(f"{id}: {why[0]}", 600).split()) for id, why in report.problems.items())
             if time.monotonic() >= ends_at:
                 break
-        done = self.backend.count_done(self.call, self.key)
         progress: dict[str, Any] = {
             "total": total,
-            "done": done,
+            "done": self.backend.count_done(self.call, self.key) - earlier,
+            "earlier": earlier,
             "failed": failed,
+            "passed_over": passed_over,
             "problems": problems[:_PROBLEMS_SHOWN],
         }
         return self.show("progress", noun=self.noun, verb=self.verb, after=after, **progress)
@@ -105,9 +109,9 @@ class _Instances(_Bulk[Instance]):
         super().__init__(request, engine, form)
         self.call = self.verb = self.action = action
         self.chosen, self.cause = ListFilter.of_query(request.query_params), form.get("cause")
-        if action == "cancel" and not self.chosen.query:
-            raise Refusal(422, "choose a filter first, since this would cancel every instance")
         self.filters: Filters = self.chosen.arguments()
+        if action == "cancel" and not any(self.filters.values()):
+            raise Refusal(422, "choose a filter first, since this would cancel every instance")
         if action == "retry":
             self.filters["incident"] = True
         elif action == "resume":
@@ -124,24 +128,22 @@ class _Instances(_Bulk[Instance]):
         found = self.backend.outlines(after, PAGE, **self.filters)
         return found, found[-1].cursor if found else None
 
-    def is_meant(self, item: Instance, counted_at: int) -> bool:
-        since = max(item.entered_at, item.incident.at if item.incident and self.filters.get("incident") else 0)
-        is_needless = self.action == "pause" and item.paused
-        return since <= counted_at and not is_needless and self.cause in (None, incidents_cause(item))
+    def matches(self, item: Instance) -> bool:
+        return not (self.action == "pause" and item.paused) and self.cause in (None, incidents_cause(item))
 
-    def count(self, now: int) -> tuple[Tally, list[Instance]]:
+    def count(self) -> tuple[Tally, list[Instance]]:
         if self.cause:
-            return super().count(now)
+            return super().count()
         count = self.engine.count(**self.filters)
         if self.action == "pause":
             count -= self.engine.count(**self.filters | {"paused": True})
-        return Tally(count), next(self.pages(None, now))[0][:_EXAMPLES]
+        return Tally(count), next(self.pages(None))[0][:_EXAMPLES]
 
     def values(self) -> dict[str, Any]:
         return super().values() | {"terms": {} if self.cause else self.chosen.query}
 
-    def change(self, items: list[Instance], who: Attribution) -> dict[str, list[str]]:
-        return self.backend.act_on(items, self.action, self.filters, who).problems
+    def change(self, items: list[Instance], who: Attribution, counted_at: int) -> Report:
+        return self.backend.act_on(items, self.action, self.filters, who, counted_at)
 
 
 class _Letters(_Bulk[DeadLetter]):
@@ -158,21 +160,25 @@ class _Letters(_Bulk[DeadLetter]):
         found = self.engine.dead_letters(after=after, limit=PAGE)
         return found, found[-1].id if found else None
 
-    def is_meant(self, item: DeadLetter, counted_at: int) -> bool:
-        return item.at <= counted_at and letters_cause(item) == self.cause
+    def matches(self, item: DeadLetter) -> bool:
+        return letters_cause(item) == self.cause
 
-    def change(self, items: list[DeadLetter], who: Attribution) -> dict[str, list[str]]:
-        problems = {}
-        for letter in items:
+    def change(self, items: list[DeadLetter], who: Attribution, counted_at: int) -> Report:
+        report = Report()
+        for letter in (each for each in items if each.at <= counted_at):
             try:
-                getattr(self.engine, self.call)(letter.id, **who)
+                if self.verb == "retry" and has_ended(self.engine, letter.instance_id):
+                    report.problems[letter.id] = ["its instance has ended, and would ignore the event"]
+                else:
+                    getattr(self.engine, self.call)(letter.id, **who)
+                    report.passed += 1
             except DeadLetterNotFoundError:
                 continue
             except DatabaseError:
                 raise
             except PerdureError as error:
-                problems[letter.id] = [str(error)]
-        return problems
+                report.problems[letter.id] = [str(error)]
+        return report
 
 
 @router.api_route("/ui/bulk/instances/{action}", methods=["GET", "POST"])

@@ -1,6 +1,7 @@
 """The list of charts, and a chart with its versions, the instances in each of its states, and their latest moves."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from fastapi import Request, Response
@@ -62,6 +63,16 @@ def _on(by_place: list[PlaceCount], hash: str) -> list[PlaceCount]:
     return [each for each in by_place if each.place.definition == hash]
 
 
+def _hash_of(backend: Backend, id: str, name: str) -> str:
+    """`name` is a hash, its short form, or a declared version, which means the latest definition that declares it."""
+    dates = backend.definition_dates(id)
+    current = [backend.charts[id]] if id in backend.charts else []
+    hashes = [*(each.hash for each in current), *sorted(dates, key=dates.__getitem__, reverse=True)]
+    machines = chain(current, map(backend.machine, hashes[len(current) :]))
+    by_hash = (hash for hash in hashes if name in (hash, hash[:8]))
+    return next(chain(by_hash, (each.hash for each in machines if each.version == name)), name)
+
+
 def _versions(
     backend: Backend, id: str, chosen: str, by_place: list[PlaceCount], incidents: Mapping[int, Tally]
 ) -> tuple[list[_Version], int]:
@@ -107,9 +118,10 @@ def _urgency(row: _StateRow) -> tuple[bool, bool, int, int]:
 
 @router.get("/ui/charts/{id}")
 def show_chart(request: Request, engine: Served, id: Name, version: str = "") -> Response:
-    """Without a `version`, which is a hash, the instances of all are counted on the current one's diagram."""
+    """Without a `version`, the instances of all are counted on the current one's diagram."""
     backend = Backend(engine)
     now, everyone, incidents = backend.now(), backend.count_by_place(id), backend.incidents_by_place()
+    version = version and _hash_of(backend, id, version)
     versions, left_out = _versions(backend, id, version, everyone, incidents)
     machines, current = {each.machine.hash: each.machine for each in versions}, backend.charts.get(id)
     machine = machines.get(version or (current.hash if current else next(iter(machines), "")))
@@ -125,7 +137,7 @@ def show_chart(request: Request, engine: Served, id: Name, version: str = "") ->
         machine,
         badges={row.state.id: _badge(row, now) for row in filled},
         links={row.state.id: url(request, "instances", **row.filters) for row in drawn},
-        moves=traffic.moves,
+        traffic=traffic,
         focus=max(filled, key=_urgency).state.id if filled else "",
     )
     return page(

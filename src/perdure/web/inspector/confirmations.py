@@ -24,6 +24,10 @@ from perdure.web.visitors import visitor_of
 _NAME_COOKIE, _NAME_SECONDS = "perdure_name", 365 * 86400
 
 
+def signer(request: Request, typed: str = "") -> str:
+    return visitor_of(request).name or typed or "the inspector"
+
+
 class Confirmation(ABC):
     # The name of the engine's call, and the template under `confirm/`.
     call: str
@@ -31,7 +35,7 @@ class Confirmation(ABC):
 
     def __init__(self, request: Request, engine: Engine, form: dict[str, str]) -> None:
         self.request, self.engine, self.backend, self.form = request, engine, Backend(engine), form
-        self.key = form.get("key") or f"inspector-{secrets.token_hex(12)}"
+        self.key = request.query_params.get("key") or f"inspector-{secrets.token_hex(12)}"
         if not re.fullmatch(r"[a-z0-9-]{1,64}", self.key):
             raise Refusal(422, "this form's key is malformed; open the form again")
 
@@ -78,7 +82,7 @@ class Confirmation(ABC):
         if self.is_done():
             return redirect(self.home("repeat"))
         typed = self.form.get("by", "").strip()
-        by = visitor_of(self.request).name or typed or "the inspector"
+        by = signer(self.request, typed)
         try:
             response = self.perform(Attribution(by=by, reason=self.form.get("reason"), action_id=self.key))
         except DatabaseError:

@@ -9,7 +9,8 @@ from perdure.chart.data import brief
 from perdure.engine.arguments import Attribution
 from perdure.engine.backend import Backend
 from perdure.engine.engine import Engine
-from perdure.engine.records import DeadLetter, Message
+from perdure.engine.records import DeadLetter, Key, Message
+from perdure.errors import InstanceNotFoundError
 from perdure.web.inspector.confirmations import Confirmation
 from perdure.web.inspector.formatting import in_full
 from perdure.web.inspector.pages import Form, Name, page, page_router, redirect, url
@@ -29,6 +30,14 @@ def _letter(engine: Engine, id: str) -> DeadLetter:
     return found[0]
 
 
+def has_ended(engine: Engine, to: str | Key | None) -> bool:
+    """Whether an event would be ignored for coming too late. A key leads only to a live instance."""
+    try:
+        return isinstance(to, str) and engine.get(to).status != "active"
+    except InstanceNotFoundError:
+        return False
+
+
 class _Resolve(Confirmation):
     template = "dead_letter"
 
@@ -43,7 +52,8 @@ class _Resolve(Confirmation):
     def values(self) -> dict[str, Any]:
         letter = _letter(self.engine, self.id)
         event = (letter.body or "") if letter.event is None else in_full(letter.event)
-        return {"letter": letter, "verb": self.verb, "event": self.form.get("event", event)}
+        is_late = self.verb != "discard" and has_ended(self.engine, letter.instance_id)
+        return {"letter": letter, "verb": self.verb, "event": self.form.get("event", event), "is_late": is_late}
 
     def corrected(self) -> Message:
         """It keeps the letter's other options, such as its place in a sequence."""
@@ -57,8 +67,10 @@ class _Resolve(Confirmation):
         if self.verb == "discard":
             self.engine.skip_dead_letter(self.id, **who)
             return redirect(self.home("discard"))
-        self.engine.retry_dead_letter(self.id, self.corrected() if self.verb == "correct" else None, **who)
-        return redirect(self.home("requeue"))
+        corrected = self.corrected() if self.verb == "correct" else None
+        is_late = has_ended(self.engine, (corrected or _letter(self.engine, self.id)).instance_id)
+        self.engine.retry_dead_letter(self.id, corrected, **who)
+        return redirect(self.home("too-late" if is_late else "requeue"))
 
 
 @router.get("/ui/dead-letters/{id}")

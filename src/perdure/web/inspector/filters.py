@@ -39,6 +39,7 @@ class ListFilter:
             name = f"{field}__{operator}" if (operator := query.get("operator")) else field
             terms[name] = f"{name}={value}"
         given["search"] = without_stray_spaces(given["search"])
+        given["older_than"] = given["older_than"].strip()
         return cls(**given, where=tuple(terms.values()))
 
     @property

@@ -53,6 +53,7 @@ _NOTICES = {
     "fork": "This is the new instance.",
     "erase": "The instance was erased.",
     "requeue": "The dead letter was handed to its instance again.",
+    "too-late": "The dead letter is gone, but its instance has ended, so the event is ignored.",
     "discard": "The dead letter was discarded.",
 }
 _SECTIONS = {

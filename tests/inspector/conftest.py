@@ -15,10 +15,14 @@ expect.set_options(timeout=20_000)
 
 # Playwright keeps an event loop running in this thread, which must end before other modules' tests start theirs.
 @pytest.fixture(scope="module")
-def browser():
+def profile():
+    """One for all of a module's tests, since each new one costs Chromium a window."""
     path = program("chromium", "run .ci/servers, or install Debian's chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-background-networking"])
+        arguments = ["--disable-background-networking", "--disable-gpu", "--disable-software-rasterizer"]
+        context = playwright.chromium.launch(executable_path=path, args=arguments).new_context()
+        context.new_page()  # It keeps the window open.
+        yield context
 
 
 @pytest.fixture
@@ -51,11 +55,11 @@ def behind_gateway(serve):
 
 
 @pytest.fixture
-def page(browser, serve):
+def page(profile, serve):
     """Fails the test if a script raises, a dialog opens, or the content security policy has to step in."""
     faults = []
-    with browser.new_context() as context:
-        page = context.new_page()
+    profile.clear_cookies()
+    with profile.new_page() as page:
         page.on("pageerror", lambda error: faults.append(error))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))

@@ -70,6 +70,7 @@ def test_long_lists_and_timelines_have_pages(engine, serve):
         assert f"note {step - 2} → {step - 1}" in text(shown) and f'id="step-{step}"' in shown.text
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_parents_and_children_link_to_each_other(engines, serve):
     parent = perdure.load({"id": "p", "initial": "a", "states": {"a": {"invoke": {"src": "c"}}}}, actors={"c": SHOP})
     engine = engines(parent)
@@ -182,11 +183,13 @@ def test_a_search_of_a_long_journal_says_how_far_it_got(engine, serve, monkeypat
     assert "Go to the instance" in text(client.get("/ui/instances/a/jump?to=soon"), 422)
 
 
-@pytest.mark.parametrize("headers", [{}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}])
-def test_a_form_must_be_of_our_origin(engine, serve, headers):
+def test_a_form_must_be_of_our_origin(engine, serve):
     engine.start("shop", "a")
-    text(serve(create_app(engine)).post("/ui/instances/a/confirm/pause", headers=headers), 403)
-    text(serve(create_app(engine, token="t")).post("/ui/login", data={"token": "t"}, headers=headers), 403)
+    unlocked, locked = serve(create_app(engine)), serve(create_app(engine, token="t"))
+    for headers in {}, {"Origin": "null"}, {"Origin": "http://127.0.0.1:1"}:
+        for path in "confirm/pause", "pause":
+            text(unlocked.post(f"/ui/instances/a/{path}", headers=headers), 403)
+        text(locked.post("/ui/login", data={"token": "t"}, headers=headers), 403)
     assert not engine.get("a").paused
 
 
@@ -217,6 +220,7 @@ def test_read_only_offers_and_takes_no_change(engine, serve):
         assert re.findall(r'method="post" action="(.*?)"', shown.text) == ["/ui/logout"]
     for path in (
         "instances/a/confirm/retry",
+        "instances/a/retry",
         "bulk/instances/retry",
         "instances/a/confirm/cancel",
         f"dead-letters/{letter}/discard",

@@ -161,10 +161,11 @@ async def _form(request: Request) -> dict[str, str]:
     """The parameters of the address, and the fields that were posted to it."""
     if request.method == "GET":
         return dict(request.query_params)
-    if not request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
+    body = await read_body(request)
+    if body and not request.headers.get("content-type", "").startswith("application/x-www-form-urlencoded"):
         raise Refusal(415, "this address takes a form")
     try:
-        text = (await read_body(request)).decode()
+        text = body.decode()
         return {**request.query_params, **dict(parse_qsl(text, True, errors="strict", max_num_fields=_MAX_FIELDS))}
     except ValueError:
         raise Refusal(400, "the form is not UTF-8, or has too many fields") from None

@@ -20,6 +20,7 @@ def profile():
     path = program("chromium", "run .ci/servers, or install Debian's chromium")
     with sync_playwright() as playwright:
         arguments = ["--disable-background-networking", "--disable-gpu", "--disable-software-rasterizer"]
+        arguments += ["--disable-smooth-scrolling"]  # A test would read a position that is still changing.
         context = playwright.chromium.launch(executable_path=path, args=arguments).new_context()
         context.new_page()  # It keeps the window open.
         yield context

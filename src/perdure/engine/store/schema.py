@@ -45,7 +45,7 @@ MIGRATIONS = [
         """CREATE TABLE {p}waits (
             instance {key} NOT NULL, flow {key} NOT NULL, lane {key} NOT NULL, due BIGINT NOT NULL,
             PRIMARY KEY (instance, flow)) {clustered}""",
-        "CREATE INDEX perdure_waits_by_flow ON {p}waits (flow, due)",
+        "CREATE INDEX perdure_waits_by_flow ON {p}waits (flow, due) {with_instance}",
         "CREATE INDEX perdure_waits_by_lane ON {p}waits (lane, due)",
         """CREATE TABLE {p}rates (
             name {key} NOT NULL, at BIGINT NOT NULL, ends BIGINT NOT NULL, lease {key},
@@ -55,7 +55,7 @@ MIGRATIONS = [
         # An entry begins with its name. With no other index on names, no planner can take the wrong one.
         """CREATE TABLE {p}entries (
             instance {key} NOT NULL, name {key} NOT NULL, entry {key} NOT NULL,
-            PRIMARY KEY (instance, name)) {clustered}""",
+            PRIMARY KEY (instance, name) {with_entry}) {clustered}""",
         "CREATE INDEX perdure_entries_in_order ON {p}entries (entry, instance)",
         """CREATE TABLE {p}keys (
             instance {key} NOT NULL, digest {key} NOT NULL UNIQUE, at BIGINT NOT NULL, check_at BIGINT,

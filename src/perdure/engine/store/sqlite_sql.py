@@ -18,6 +18,8 @@ _WORDS = {
     # LIKE ignores the case by itself, in half the time that `lower` would take.
     "caseless_id": "id",
     "clustered": "WITHOUT ROWID",
+    "with_entry": "",
+    "with_instance": "",
     "unless_locked": "",
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
     "find_migrations": "SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'",

@@ -165,12 +165,11 @@ def _skip_transition(instance: LoadedInstance, incident: OpenIncident) -> None:
         ledger.released = position if position < len(ledger.deferred) else None
     elif incident.origin == "timer" and (timer := next_timer(instance.snapshot)):
         del ledger.timers[timer[1]["type"]]
-        _refuse_if_stuck(instance, step, "retry it once its cause is mended")
     else:
         event = instance.agenda.inbox[0].event
         id = ledger.actor_id(_actor_of(event), event["token"])
         step.stop(ledger.actors[id].get("fan", id))
-        _refuse_if_stuck(instance, step, "skip it with an output that the chart can take, or retry it")
+        _refuse_if_stuck(instance, step)
         incident.event = instance.agenda.inbox.popleft().event
         del instance.agenda.actors[event["token"]]
     ledger.seal()
@@ -178,11 +177,11 @@ def _skip_transition(instance: LoadedInstance, incident: OpenIncident) -> None:
     edits.queue_effects(instance, step)
 
 
-def _refuse_if_stuck(instance: LoadedInstance, step: Step, fix: str) -> None:
+def _refuse_if_stuck(instance: LoadedInstance, step: Step) -> None:
     if _is_stuck(instance.snapshot, step):
         raise UsageError(
             f"without this transition instance {instance.id!r} would have nothing to wait for, and stay active for "
-            f"ever; {fix}, or cancel the instance"
+            "ever; skip it with an output that the chart can take, retry it, or cancel the instance"
         )
 
 

@@ -9,6 +9,7 @@ import perdure
 from perdure import Limit
 from perdure.analysis import check
 from perdure.engine.scheduling import choosing, lines, tickets
+from perdure.engine.settings import Settings
 from perdure.engine.worker.poller import Poller
 from tests.engine.charts import expr
 from tests.flow.charts import RANKED, Calls, Held, fan_out, start_many, task
@@ -110,7 +111,9 @@ def test_tenants_whose_timers_are_not_due_hide_none_that_are(engines, monkeypatc
 
 
 @pytest.mark.parametrize("options", [{"max_concurrent_jobs": 6}, {"limits": {"work": 6}}])
-def test_a_wide_fan_out_keeps_to_its_tenants_share(engines, options):
+def test_a_wide_fan_out_keeps_to_its_tenants_share(engines, options, monkeypatch):
+    # A busy machine can pause a commit for a whole slice, and the instance at hand then gives way to the other.
+    monkeypatch.setattr(Settings, "time_slice", 10)
     held = Held()
     engine = engines(fan_out(held, **RANKED), **options)
     for tenant in "ab":

@@ -15,7 +15,7 @@ def parse(arguments):
     parser = argparse.ArgumentParser(
         "python -m benchmarks",
         description=__doc__,
-        epilog="groups:\n" + "\n".join(f"  {name:9}{group.__doc__}" for name, group in GROUPS.items()),
+        epilog="groups:\n" + "\n".join(f"  {name:11}{group.__doc__}" for name, group in GROUPS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("groups", nargs="*", metavar="GROUP", help="by default, all")

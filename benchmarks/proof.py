@@ -1,10 +1,9 @@
 """How fast a proof explores, and what it holds meanwhile."""
 
-import resource
 import time
 
 import perdure
-from benchmarks.measure import check
+from benchmarks.measure import check, peak_megabytes
 from perdure.analysis import prove
 
 
@@ -22,12 +21,9 @@ def explore(size):
     states = {"live": {"type": "parallel", "states": regions}, "closed": {"type": "final"}}
     states["live"]["on"] = {"CLOSE": {"target": "closed", "context": {"a": 0, "b": 0}}}
     machine = perdure.load({"initial": "live", "context": {"a": 0, "b": 0}, "states": states})
-    before, began = _peak(), time.perf_counter()
+    before, began = peak_megabytes(), time.perf_counter()
     proof = prove(machine, always=[lambda world: world.snapshot.context["a"] < size])
     seconds = time.perf_counter() - began
     check((proof.verdict, proof.states), ("holds", 400 * size + 1), "the proof")
-    return {"seconds": seconds, "each": seconds / proof.states * 1e6, "bytes": (_peak() - before) / proof.states}
-
-
-def _peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    each = (peak_megabytes() - before) * 2**20 / proof.states if before else "needs Linux"
+    return {"seconds": seconds, "each": seconds / proof.states * 1e6, "bytes": each}

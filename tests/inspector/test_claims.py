@@ -9,6 +9,7 @@ import pytest
 import perdure
 from perdure.engine.queries import traffic
 from perdure.web import create_app
+from perdure.web.inspector import bulk
 from perdure.web.inspector.incidents import letters_cause
 from tests.inspector.depot import Depot, send
 from tests.inspector.shop import CHART, SHOP, charge
@@ -30,12 +31,15 @@ def client(engine, serve):
     return client
 
 
+def hidden(page):
+    return dict(re.findall(r'type="hidden" name="(.*?)" value="(.*?)"', page.text))
+
+
 def test_a_bulk_action_touches_only_what_it_counted_and_only_once(engine, client, clock):
     def form(path):
         shown = client.get(f"/ui/bulk/instances/{path}")
-        fields = dict(re.findall(r'type="hidden" name="(.*?)" value="(.*?)"', shown.text))
         clock.advance("1m")
-        return shown.url, lambda: text(client.post(shown.url, data=fields))
+        return shown.url, lambda: text(client.post(shown.url, data=hidden(shown)))
 
     engine.start("depot", "old"), engine.start("depot", "edited"), clock.advance("1m"), engine.start("depot", "young")
     _, submit = form("cancel?older_than=30s")
@@ -53,9 +57,43 @@ def test_a_bulk_action_touches_only_what_it_counted_and_only_once(engine, client
     assert "Retried 2 of 2" in submit()
     engine.work(until_idle=True)
     assert re.search("Already done .* retried 2 instances then", submit()) and len(engine.audit("a")) == 1
-    assert "Already done" in text(client.get(address))
+    after_login = client.post(address.copy_add_param("review", 1), data={"total": 2, "counted_at": 1})
+    for again in client.get(address), after_login:
+        assert re.search("Already sent .* has changed 2 instances. If its page was left before", text(again))
     for blank in "older_than", "search":
         assert "Choose a filter" in text(client.get("/ui/bulk/instances/cancel", params={blank: " "}), 422)
+
+
+def test_a_bulk_cancel_takes_a_parent_to_which_it_has_given_an_incident(engine, client, clock, monkeypatch):
+    monkeypatch.setattr(bulk, "PAGE", 3), monkeypatch.setattr(bulk, "SECONDS_A_REQUEST", 0)
+    engine.start("depot", "p"), engine.send("p", "SPLIT"), clock.advance("1m"), engine.work(until_idle=True)
+    shown = client.get("/ui/bulk/instances/cancel?status=active")
+    address, _ = shown.url, clock.advance("1m")
+    shown = client.post(address, data=hidden(shown))
+    engine.work(until_idle=True)
+    assert engine.get("p").incident.error["type"] == "InstanceCancelledError"
+    assert "Cancelled 4 of 4" in text(client.post(address, data=hidden(shown)))
+
+
+def test_what_the_other_click_did_is_not_said_to_be_left_alone(engine, client, clock, monkeypatch):
+    def change_twice(self, *arguments):
+        change(self, *arguments)
+        return change(self, *arguments)
+
+    change = bulk._Instances.change
+    monkeypatch.setattr(bulk._Instances, "change", change_twice)
+    send(engine, "MAIL", "a", "b")
+    shown, _ = client.get("/ui/bulk/instances/retry"), clock.advance("1m")
+    result = text(client.post(shown.url, data=hidden(shown)))
+    assert "Retried 2 of 2" in result and "alone" not in result
+
+
+def test_skipping_a_timer_warns_that_it_may_be_the_only_way_out(engine, client, clock, tmp_path):
+    states = {"a": {"after": {"1s": {"guard": "broken", "target": "b"}}}, "b": {"type": "final"}}
+    timed = perdure.load({"id": "timed", "initial": "a", "states": states}, guards={"broken": lambda: 1 / 0})
+    with perdure.Engine(f"sqlite:///{tmp_path}/claims.db", [timed], clock=clock) as other:
+        other.start("timed", "t"), clock.advance("1s"), other.work(until_idle=True)
+    assert "stays active for ever" in text(client.get("/ui/instances/t/confirm/skip"))
 
 
 def test_the_forms_of_the_first_release_work(engine, client):
@@ -87,8 +125,8 @@ def test_a_dead_letter_of_an_ended_instance_is_not_said_to_be_handed_over(engine
     address = f"/ui/dead-letters/{engine.dead_letters()[0].id}/retry"
     assert "would ignore the event" in text(client.get(address))
     cause = letters_cause(engine.dead_letters()[0])
-    bulk = client.post(f"/ui/bulk/dead-letters/retry?cause={cause}", data={"total": 1, "counted_at": 10**15})
-    assert re.search("Retried 0 of 1 .* has ended", text(bulk))
+    result = client.post(f"/ui/bulk/dead-letters/retry?cause={cause}", data={"total": 1, "counted_at": 10**15})
+    assert re.search("Retried 0 of 1 .* has ended", text(result))
     assert "so the event is ignored" in text(client.post(address))
 
 

@@ -7,7 +7,7 @@ from fastapi import Body, Query, Request, Response
 from perdure.engine.backend import Backend
 from perdure.engine.records import Schedule
 from perdure.web import models
-from perdure.web.audit import By, Reason, Who, name_of, sender_of
+from perdure.web.audit import By, Reason, name_of, sender_of
 from perdure.web.paths import Segment
 from perdure.web.responses import Json, Refusal, page
 from perdure.web.routing import Cursor, IdempotencyKey, Limit, Served, api_router, number_or_text
@@ -48,7 +48,7 @@ def put_schedule(
 
 
 @router.delete("/schedules/{name}", status_code=204)
-def delete_schedule(engine: Served, name: Segment, who: Who) -> Response:
-    if not engine.unschedule(name, **who):
+def delete_schedule(request: Request, engine: Served, name: Segment, by: By = None, reason: Reason = None) -> Response:
+    if not engine.unschedule(name, by=name_of(request, by), reason=reason):
         raise Refusal(404, f"there is no schedule {name!r}")
     return Response(status_code=204)

@@ -30,8 +30,10 @@ def act_on(
 
     def is_unchanged(instance: LoadedInstance) -> bool:
         row = instance.row
-        # An earlier request of this commit may have made a version, and an incident makes none.
-        return instance.version == row.version and max(row.updated_at, row.incident_at or 0) <= counted_at
+        # An incident makes no version, and counts only if the filter asks for one: cancelling a child can cause it.
+        incident_at = row.incident_at if selection.has_incident else None
+        # An earlier request of this commit may have made a version.
+        return instance.version == row.version and max(row.updated_at, incident_at or 0) <= counted_at
 
     selection.aged_at = counted_at
     return sweeps.apply_to(selection, found, auditing.recorded(Act.of(action, **who), _CHANGES[action]), is_unchanged)

@@ -21,7 +21,7 @@ from perdure.errors import DeadLetterNotFoundError, PerdureError
 from perdure.web.inspector.confirmations import Confirmation
 from perdure.web.inspector.dead_letters import has_ended
 from perdure.web.inspector.filters import ListFilter
-from perdure.web.inspector.formatting import clipped
+from perdure.web.inspector.formatting import clipped, counted
 from perdure.web.inspector.incidents import incidents_cause, letters_cause
 from perdure.web.inspector.pages import Form, page_router, url
 from perdure.web.responses import Refusal
@@ -70,7 +70,10 @@ class _Bulk(Confirmation, Generic[Item]):
 
     def is_done(self) -> bool:
         """A form that has its count is sent many times, and each instance or letter knows if it has had its turn."""
-        return "counted_at" not in self.form and super().is_done()
+        return ("counted_at" not in self.form or "review" in self.form) and super().is_done()
+
+    def done_so_far(self) -> str:
+        return counted(self.backend.count_done(self.call, self.key), self.noun)
 
     def values(self) -> dict[str, Any]:
         now = self.backend.now()
@@ -81,22 +84,25 @@ class _Bulk(Confirmation, Generic[Item]):
         total, counted_at = self.number("total"), self.number("counted_at")
         after, problems = self.form.get("after") or None, self.form.get("problems", "").splitlines()
         # What an earlier sending of the same form has done is not to the credit of this one.
-        earlier = self.number("earlier") if after else self.backend.count_done(self.call, self.key)
+        before = self.backend.count_done(self.call, self.key)
+        earlier, own = self.number("earlier") if after else before, 0
         failed, passed_over = (self.number("failed"), self.number("passed_over")) if after else (0, 0)
         pages, ends_at = self.pages(after), time.monotonic() + SECONDS_A_REQUEST
         for items, after in pages:  # noqa: B007
             report = self.change(items, who, counted_at)
-            failed += len(report.problems)
+            own, failed = own + report.passed, failed + len(report.problems)
             passed_over += len(items) - report.passed - len(report.problems)
             problems += (" ".join(clipped(f"{id}: {why[0]}", 600).split()) for id, why in report.problems.items())
             if time.monotonic() >= ends_at:
                 break
+        done = self.backend.count_done(self.call, self.key)
         progress: dict[str, Any] = {
             "total": total,
-            "done": self.backend.count_done(self.call, self.key) - earlier,
+            "done": done - earlier,
             "earlier": earlier,
             "failed": failed,
-            "passed_over": passed_over,
+            # What the other click of a double click has done meanwhile was not left alone.
+            "passed_over": max(passed_over - (done - before - own), 0),
             "problems": problems[:_PROBLEMS_SHOWN],
         }
         return self.show("progress", noun=self.noun, verb=self.verb, after=after, **progress)

@@ -53,6 +53,10 @@ class Confirmation(ABC):
     def is_done(self) -> bool:
         return self.backend.count_done(self.call, self.key) > 0
 
+    def done_so_far(self) -> str | None:
+        """How many it has changed, if the form is of a kind that can be cut short."""
+        return None
+
     def number(self, name: str) -> int:
         text = self.form.get(name, "")
         if not re.fullmatch(r"[0-9]{1,17}", text):
@@ -72,7 +76,7 @@ class Confirmation(ABC):
         if "key" not in self.form:
             return redirect(self._address(self.key))
         if self.is_done():
-            return page(request, "confirm/done", home=self.home(), again=self._address(None))
+            return page(request, "confirm/done", home=self.home(), again=self._address(None), part=self.done_so_far())
         return self.show(self.template, **self.values())
 
     def _address(self, key: str | None) -> str:

@@ -74,4 +74,7 @@ class Recycler:
 
     def _delete_rows(self, connection):
         cursor = connection.execute("; ".join(f"DELETE FROM {table}" for table in self.tables))
-        return sum(each.rowcount for each in cursor.results())
+        count = cursor.rowcount
+        while cursor.nextset():
+            count += cursor.rowcount
+        return count

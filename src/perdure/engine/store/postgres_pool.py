@@ -26,7 +26,7 @@ _DEFAULTS = {"keepalives_idle": 15, "keepalives_interval": 5, "tcp_user_timeout"
 _CONNECT_TIMEOUT, _CONNECT_TIMEOUT_OF_SEVERAL = 5, 2
 _FIRST_INQUIRY, _INQUIRY_TIMEOUT = 1.0, 3.0
 # A cancellation has a thread of its own, so it can afford to wait for a busy server or pooler.
-_CANCEL_TIMEOUT = 10.0
+_CANCEL_TIMEOUT, _CANCEL_INTERVAL, _CANCEL_REPEATS = 10.0, 0.05, 20
 _LONGEST_IDLE, _LONGEST_IDLE_IF_READ_ONLY = 600.0, 2.0
 _REFUSAL = re.compile(
     "authentication|no password|does not exist|pg_hba|permission denied|no such database|invalid \\w+ value"
@@ -231,6 +231,13 @@ def discard(connection: Connection | None) -> None:
     def cancel_and_close(connection: Connection) -> None:
         with contextlib.suppress(psycopg.Error):
             connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
+            # A pooler drops the cancel of a statement that is in its queue, and may then still pass the statement on.
+            for _ in range(0 if connection.is_direct else _CANCEL_REPEATS):
+                time.sleep(_CANCEL_INTERVAL)
+                connection.pgconn.consume_input()
+                if not connection.pgconn.is_busy():
+                    break
+                connection.cancel_safe(timeout=_CANCEL_TIMEOUT)
         connection.close()
 
     if connection is not None and not (connection.is_silent and start_thread("cancel", cancel_and_close, connection)):

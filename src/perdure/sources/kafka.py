@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any
 
 from perdure.errors import UsageError, extra
@@ -60,9 +61,11 @@ class _Progress:
 
 
 def _headers(message: Any) -> dict[str, Any]:
+    """If a name is not UTF-8, the client sets an error and still returns a list, whose use would crash the process."""
     try:
-        return dict(message.headers() or ())
-    except (SystemError, UnicodeError):  # The client gives no header if the name of one is not UTF-8.
+        # Python stops checking for such an error at a plain call that it has made often, but never in `methodcaller`.
+        return dict(methodcaller("headers")(message) or ())
+    except (SystemError, UnicodeError):
         return {}
 
 

@@ -204,6 +204,13 @@ class Settling:
         a_settled_child_outlasts_its_charge(open_host, ending)
 
 
+class NoSteps:
+    """For a host that stores no steps. The test's class opens it with `self.host`."""
+
+    def test_steps_are_refused_and_progress_is_harmless(self):
+        steps_are_refused_and_progress_is_harmless(self.host)
+
+
 def steps_are_refused_and_progress_is_harmless(open_host):
     def work(effect):
         effect.progress("a token")
@@ -215,6 +222,13 @@ def steps_are_refused_and_progress_is_harmless(open_host):
     with open_host([perdure.load(chart, actors={"work": work})]) as host:
         host.start("subject", "a")
         assert host.result("a") == "UnsupportedOperationError"
+
+
+class Identity:
+    """For any host. The test's class opens it with `self.host`."""
+
+    def test_functions_and_expressions_have_the_id(self):
+        functions_and_expressions_have_the_id(self.host)
 
 
 def functions_and_expressions_have_the_id(open_host):
@@ -235,6 +249,13 @@ def functions_and_expressions_have_the_id(open_host):
         output = host.result("a")
         id = noted[0][1]  # A test's ids have a prefix on a shared server.
         assert id.endswith("a") and (output, noted[0][0]) == ({"job_id": id, "again": id}, id)
+
+
+class Relatives:
+    """For a host that has children. The test's class opens it with `self.host`."""
+
+    def test_relatives_watch_forward_and_route(self):
+        relatives_watch_forward_and_route(self.host)
 
 
 def relatives_watch_forward_and_route(open_host):

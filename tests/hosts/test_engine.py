@@ -44,16 +44,10 @@ def open_host(engines):
     return open_host
 
 
-class TestEngine(HostContract):
+class TestEngine(HostContract, scenarios.Identity, scenarios.Relatives):
     @pytest.fixture(autouse=True)
     def _host(self, open_host):
         self.host = open_host
-
-    def test_functions_and_expressions_have_the_id(self):
-        scenarios.functions_and_expressions_have_the_id(self.host)
-
-    def test_relatives_watch_forward_and_route(self):
-        scenarios.relatives_watch_forward_and_route(self.host)
 
 
 @pytest.mark.parametrize("story", scenarios.ORDERS)

@@ -11,18 +11,12 @@ from tests.hosts import scenarios
 from tests.hosts.inngest.host import hosting
 
 
-class TestInngest(HostContract):
+class TestInngest(HostContract, scenarios.Identity, scenarios.NoSteps):
     gaps = ("timers", "children", "stopping_actors")
 
     @pytest.fixture(autouse=True)
     def _host(self, server):
         self.host = partial(hosting, server)
-
-    def test_functions_and_expressions_have_the_id(self):
-        scenarios.functions_and_expressions_have_the_id(self.host)
-
-    def test_steps_are_refused_and_progress_is_harmless(self):
-        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 
 
 def traces(kind):

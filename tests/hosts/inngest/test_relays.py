@@ -51,19 +51,10 @@ def wait_for_rest(host, id):
     until(lambda: not host.runs("relay", status="running") and any(run.wait for run in host.runs("run", id)))
 
 
-class TestRelayHost(HostContract, scenarios.Settling):
+class TestRelayHost(HostContract, scenarios.Settling, scenarios.Identity, scenarios.Relatives, scenarios.NoSteps):
     @pytest.fixture(autouse=True)
     def _host(self, open_host):
         self.host = open_host
-
-    def test_functions_and_expressions_have_the_id(self):
-        scenarios.functions_and_expressions_have_the_id(self.host)
-
-    def test_relatives_watch_forward_and_route(self):
-        scenarios.relatives_watch_forward_and_route(self.host)
-
-    def test_steps_are_refused_and_progress_is_harmless(self):
-        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 
 
 @pytest.mark.parametrize("ending", list(typed.RESULTS)[:1])

@@ -20,16 +20,7 @@ def chart(id="subject", /, **states):
     return {"id": id, "initial": next(iter(states)), "states": {**states, "end": end}}
 
 
-class RivetCases(HostContract):
-    def test_functions_and_expressions_have_the_id(self):
-        scenarios.functions_and_expressions_have_the_id(self.host)
-
-    def test_relatives_watch_forward_and_route(self):
-        scenarios.relatives_watch_forward_and_route(self.host)
-
-    def test_steps_are_refused_and_progress_is_harmless(self):
-        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
-
+class RivetCases(HostContract, scenarios.Identity, scenarios.Relatives, scenarios.NoSteps):
     @pytest.mark.parametrize("story", scenarios.ORDERS)
     def test_the_order_goes_as_on_the_simulator(self, story, tmp_path):
         scenarios.order_agrees_with_the_simulator(self.host, story, tmp_path)

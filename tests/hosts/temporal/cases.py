@@ -22,19 +22,10 @@ def machine(states, id="subject", **functions):
     return perdure.load(chart, **functions)
 
 
-class Cases(HostContract):
+class Cases(HostContract, scenarios.Identity, scenarios.Relatives, scenarios.NoSteps):
     @pytest.fixture(autouse=True)
     def _host(self, open_host):
         self.host = open_host
-
-    def test_functions_and_expressions_have_the_id(self):
-        scenarios.functions_and_expressions_have_the_id(self.host)
-
-    def test_relatives_watch_forward_and_route(self):
-        scenarios.relatives_watch_forward_and_route(self.host)
-
-    def test_steps_are_refused_and_progress_is_harmless(self):
-        scenarios.steps_are_refused_and_progress_is_harmless(self.host)
 
     @pytest.mark.parametrize("story", scenarios.ORDERS)
     def test_the_order_goes_as_on_the_simulator(self, story, tmp_path):

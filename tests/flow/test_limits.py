@@ -276,7 +276,7 @@ def test_a_booked_start_that_was_not_used_is_given_back(engines, clock, monkeypa
     def spoil(write, session, changes):
         if any(table == "permits" for change in changes for table, _ in change.added):
             if mishap == "lost race":
-                return write(session, [replace(it, row=it.row._replace(revision=0)) for it in changes])
+                return write(session, [replace(it, base=0) for it in changes])
             write(session, changes)
             raise UnknownOutcomeError("the reply was lost")
 

@@ -17,6 +17,7 @@ from perdure.engine.commit import batch, committer, group, request_queue, watchd
 from perdure.engine.instance import journal, leases, paged_queue, pages, snapshots, tasks, transitions
 from perdure.engine.scheduling import planning
 from perdure.engine.scheduling.permits import Permits
+from perdure.engine.store import postgres
 from perdure.engine.store.errors import UnavailableError, UnknownOutcomeError
 from perdure.engine.store.schema import TABLES
 from perdure.engine.store.sqlite import SqliteSession
@@ -47,6 +48,8 @@ def virtual_threads_and_time(clock, random):
             stack.enter_context(patch.object(module, "time", time))
         stack.enter_context(patch.multiple(group, threading=threads, start_thread=lambda *arguments: True))
         stack.enter_context(patch.object(watchdog, "start_thread", lambda *arguments: True))
+        # The clock is virtual, and whether a row is read must not depend on how fast this machine is.
+        stack.enter_context(patch.object(postgres.PostgresSession, "estimate_now", lambda session: clock.now()))
         stack.enter_context(patch.object(request_queue, "random", chance))
         yield
 
@@ -147,17 +150,19 @@ class PendingWrite(NamedTuple):
 class _FaultyStore:
     def __init__(self, store, faults):
         self.store, self.faults = store, faults
+        # By id: the life that this process wrote last, and how often that had been written by then.
+        self.remembered = {}
 
     def __getattr__(self, name):
         return getattr(self.store, name)
 
     def session(self, timeout=None):
-        return _FaultySession(self.store.session(), self.faults)
+        return _FaultySession(self.store.session(), self.faults, self.remembered)
 
 
 class _FaultySession:
-    def __init__(self, session, faults):
-        self.session, self.faults, self.began = session, faults, faults.clock.now()
+    def __init__(self, session, faults, remembered):
+        self.session, self.faults, self.began, self.remembered = session, faults, faults.clock.now(), remembered
         # By id: the life that it read, and how often that had been written by then.
         self.read, self.writes_at_read = {}, {}
         # By id: the life that it wrote, and the moment of that.
@@ -216,6 +221,9 @@ class _FaultySession:
         return self._note_read(self.session.unlocked(*arguments))
 
     def write(self, changes):
+        for id in [each.row.id for each in changes if not each.is_new and each.row.id not in self.read]:
+            self.read[id], self.writes_at_read[id] = self.remembered[id]
+            self.faults.record.note("write without a read", id)
         self.disturb("write", changes)
         self.faults.before_write()
         lost, record = self.session.write(changes), self.faults.record
@@ -226,6 +234,7 @@ class _FaultySession:
                 continue
             record.committed(id, self.began, self.read.get(id))
             self.written[id] = (record.current[id], len(record.trace))
+            self.remembered[id] = (record.current[id], record.current[id].writes)
             for key in (values for table, values in change.added if table == "seen"):
                 record.stored(*key)
         self.faults.after_write()
@@ -258,7 +267,7 @@ def remove_version_check(monkeypatch):
     def write(session, changes, real=SqliteSession.write):
         stored = {row.id: row.revision for row in session.load_all([each.row.id for each in changes])}
         for change in changes:
-            change.row = change.row._replace(revision=stored.get(change.row.id, 0) + 1)
+            change.base = stored.get(change.row.id, 0)
             change.is_new = change.row.id not in stored
             _overwrite(change, TABLES)
         return real(session, changes)
@@ -301,10 +310,12 @@ def remove_priorities(monkeypatch):
 
 
 def remove_first_revision_of_starts(monkeypatch):
+    monkeypatch.setattr(batch, "revision_step", lambda: 1)
     monkeypatch.setattr(batch, "first_revision", lambda: 1)
 
 
 def remove_first_revision_of_imports(monkeypatch):
+    monkeypatch.setattr(batch, "revision_step", lambda: 1)
     monkeypatch.setattr(transfer, "first_revision", lambda: 1)
 
 

@@ -23,6 +23,7 @@ HARDSHIPS = {
     *("stop", "transition incident", "dead letter", "LeaseLostError", "TimeoutError"),
     *("purged", "id reused", "imported", "earlier point imported", "write met a reused id", "write met an import"),
     *("freeze at write", "freeze at import", "freeze at start", "freeze at message", "attempt outlived its instance"),
+    "write without a read",
 }
 
 # On one worker, the tests share the runs of `intact`.

@@ -87,7 +87,7 @@ def _rewritten(session: Session, row: Row, snapshot: Snapshot) -> Change:
             pages.remove(group, number)
     frame = snapshots.write_frame(pages, snapshot, None, 0)
     context = contexts.write(pages, snapshot.context, dumps(snapshot.context))
-    change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1))
+    change = Change(row._replace(frame=frame, context=context, revision=row.revision + 1), row.revision)
     change.added += entries.added(row.id, entries.field_values(snapshot))
     if missing := _missing_keys(session, row.id, snapshot):
         correlation.new_keys(session, row.id, None, snapshot)  # It raises if another instance has one.

@@ -6,21 +6,22 @@ import threading
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from perdure.core.configuration import Configuration
 from perdure.core.snapshot import Ledger, Snapshot, copied
 from perdure.durable.rules import Due
-from perdure.engine.commit import held
-from perdure.engine.commit.recent import Recent
+from perdure.engine.commit import held, reading
+from perdure.engine.commit.reading import Reading
+from perdure.engine.commit.recent import Known, Recent, is_worth_keeping
 from perdure.engine.commit.requests import Finish, NewInstance, ObsoleteError, Request, Visit
-from perdure.engine.instance import ordering, transition_leases, transitions, views, window
+from perdure.engine.instance import leases, ordering, transition_leases, transitions, views, window
+from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.journal import Detail
 from perdure.engine.instance.loaded import LoadedInstance, contained
 from perdure.engine.instance.pages import Budget, OvertakenError, Pages
-from perdure.engine.instance.rows import change_of
+from perdure.engine.instance.rows import at_rest, change_of
 from perdure.engine.instance.snapshots import Stored, not_found
 from perdure.engine.instance.tasks import StoredTask
 from perdure.engine.records import Instance
@@ -31,7 +32,7 @@ from perdure.engine.settings import Settings
 from perdure.engine.store import flows, keys
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
-from perdure.engine.store.rows import Change, Precondition, Row, first_revision, size_of
+from perdure.engine.store.rows import Change, Precondition, Row, first_revision, revision_step, size_of
 from perdure.errors import KeyTakenError, PerdureError, StoreError, TransitionError
 from perdure.processes import exit_if_forked
 
@@ -75,7 +76,11 @@ class Commit:
     visits: list[Visit] = field(default_factory=list)
     unreadable: dict[str, Exception] = field(default_factory=dict)
     is_writing: bool = False
+    _reading: Reading = field(init=False)
     _budget: Budget = field(init=False)
+    _step: int = field(init=False)
+    # What the process is to remember once the commit has succeeded.
+    _known: dict[str, Known] = field(default_factory=dict)
     _seen: set[tuple[str, str]] = field(default_factory=set)
     _unmet: Collection[Precondition] = ()
     _requests: Sequence[Request] = ()
@@ -98,9 +103,9 @@ class Commit:
 
         With `own`, no other instance takes a transition.
         """
-        session, self._own, self._requests = self.session, own, requests
+        session, self._own, self._requests, self._step = self.session, own, requests, revision_step()
         by_instance: dict[str, list[Request]] = {}
-        event_ids, preconditions = set(), set()
+        event_ids, preconditions, must_read = set(), set(), set(lock)
         for request in requests:
             request.error = None
             by_instance.setdefault(request.instance, []).append(request)
@@ -108,6 +113,8 @@ class Commit:
                 event_ids.add((request.instance, request.event_id))
             if request.precondition is not None:
                 preconditions.add(request.precondition)
+            if not request.may_assume or request.conflicts:
+                must_read.add(request.instance)
         if lock:
             session.lock(lock)
         rows: dict[str, Row] = {}
@@ -117,8 +124,8 @@ class Commit:
             rows = choosing.choose_rows(session, self.poll, self.capacity, self.catalog, self.settings, not is_behind)
         self.polled = rows
         asked = [id for id in by_instance if id not in rows] if rows else by_instance
-        now, loaded, left_out = session.load(asked)
-        self.now = self.settings.clock.now() if self.settings.clock else now
+        self._reading = reading.read(session, self.recent, self.settings, asked, rows, must_read)
+        self.now, left_out = self._reading.now, self._reading.left_out
         if self.capacity:
             self.capacity.slots = self.capacity.count_slots()  # as late as possible, since jobs end while we read
         # These are read after the rows, so that the check of a row's revision covers them.
@@ -134,8 +141,8 @@ class Commit:
             self._own = self.recent.whose_turn(asked, rows)
         # Polled instances have waited longest, so they come first for the slots. Neither group uses the other's budget.
         if rows:
-            self._handle_group(rows, rows, by_instance)
-        self._handle_group(asked, {row.id: row for row in loaded}, by_instance)
+            self._handle_group(rows, by_instance)
+        self._handle_group(asked, by_instance)
         with self._lock:
             kept, self._current = self._current, None
         if self._is_narrowed:
@@ -155,16 +162,18 @@ class Commit:
                 self.capacity.slots = 0
             return self._current
 
-    def _handle_group(self, ids: Collection[str], rows: dict[str, Row], requests: dict[str, list[Request]]) -> None:
+    def _handle_group(self, ids: Collection[str], requests: dict[str, list[Request]]) -> None:
         budget = self._budget = Budget(time.monotonic() + self.settings.time_slice)
-        slow = self.recent.slow
+        slow, rows = self.recent.slow, self._reading.rows
         for id in ids:
+            asked = requests.get(id, ())
+            if len(asked) == 1 and isinstance(asked[0], Finish) and self._put_to_rest(asked[0]):
+                continue
             with self._lock:
                 if self._is_narrowed:
                     return
                 self._current, self._current_since = id, (now := time.monotonic())
-            asked, is_late = requests.get(id, ()), now > budget.ends_at and budget.is_used
-            is_late = is_late or (self._own is not None and id not in self._own)
+            is_late = (now > budget.ends_at and budget.is_used) or (self._own is not None and id not in self._own)
             if budget.bytes_left <= 0 or (is_late and not any(each.is_bookkeeping for each in asked)):
                 self.postponed.update(asked)
             else:
@@ -174,7 +183,16 @@ class Commit:
                     slow[id] = None
                 elif slow and not is_late:
                     slow.pop(id, None)
-        self.recent.trim()
+
+    def _put_to_rest(self, end: Finish) -> bool:
+        """Record the end of an instance's last effect without loading or encoding the instance, if that will do."""
+        known = self._reading.known.get(end.instance)
+        if known is None or not (known.is_quiet(self.now) and leases.leaves_nothing(known.agenda, *end.report)):
+            return False
+        change = self.changes[end.instance] = at_rest(known.row, known.due, self._step)
+        known.agenda.queue.front.clear()
+        known.row, self._known[end.instance] = change.row, known
+        return True
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:
         """When the commit `is_late`, only the worker's bookkeeping is done, which calls no user's function."""
@@ -193,7 +211,8 @@ class Commit:
         instance = None
         if row is not None:
             definition = self.catalog.get(self.session, row.definition)
-            instance = self._load(row, definition, *self.recent.take(row))
+            known = self._reading.known.get(id)
+            instance = self._load(row, definition, known and known.stored, known and known.agenda)
             instance.seen = self._seen
             if definition.machine.chart.correlation_keys and self._deliver_awaited(instance) and not is_late:
                 _apply_held_events(instance, requests)
@@ -252,9 +271,11 @@ class Commit:
         earlier = self._requests[: self._requests.index(request)]
         return request.waits_for_key <= _MAX_WAITS_FOR_KEY and any(each.instance == owner for each in earlier)
 
-    def _load(self, row: Row, definition: Definition, *parsed: Any) -> LoadedInstance:
+    def _load(
+        self, row: Row, definition: Definition, stored: Stored | None, agenda: StoredAgenda | None = None
+    ) -> LoadedInstance:
         pages = Pages(self.session, row, self._budget, self.recent.values)
-        instance = LoadedInstance(pages, definition, self.settings, self.now, *parsed)
+        instance = LoadedInstance(pages, definition, self.settings, self.now, stored, agenda)
         instance.deliver, instance.has_worker = held.deliver, self.capacity is not None
         return instance
 
@@ -320,11 +341,14 @@ class Commit:
             agenda.waits = (agenda.waits or {}) | self.capacity.waits[instance.id]
         if instance.held_rates:
             self._held_rates += instance.held_rates
-        change = change_of(instance, planning.plan(instance, due.at if due else None, claims))
+        due_at = due.at if due else None
+        change = change_of(instance, planning.plan(instance, due_at, claims), self._step)
         if change is not None:
             self.changes[instance.id] = change
             self._budget.bytes_left -= (size := size_of(change.row))
-            self.recent.keep(instance, change.row, size)
+            if is_worth_keeping(change.row, size):
+                stored = Stored(instance.snapshot, len(change.row.context), len(change.row.frame))
+                self._known[instance.id] = Known(change.row, stored, agenda, due_at, size)
             self.claims += claims
             if lease:
                 losses = agenda.transition_lease.losses if agenda.transition_lease else 0
@@ -362,11 +386,14 @@ class Commit:
             later = row._replace(revision=row.revision + 1, wake_at=self.now + _SET_ASIDE, lane=None, ready_at=None)
             read = self.capacity.waits.get(id, ()) if self.capacity and self.capacity.waits else ()
             waits = [("waits", (id, flow, "", self.now + _SET_ASIDE)) for flow in read]
-            self.changes[id] = Change(later, list(waits), is_light=True)
+            self.changes[id] = Change(later, row.revision, list(waits), is_light=True)
 
     def _write(self, requests: Sequence[Request]) -> None:
         if self.pid is not None:
             exit_if_forked(self.pid)
+        assumed = self._reading.assumed
+        if unwritten := assumed and {each.instance for each in requests} & assumed.keys() - self.changes.keys():
+            self._lose(self._reading.disproved(self.session, unwritten))
         if self.settings.bounds:
             self._reserve(requests)
         if self.changes:
@@ -376,6 +403,10 @@ class Commit:
                 self._lose(lost)
         elif self.capacity:
             self.session.commit()
+        if assumed:
+            misses = len(self.lost.intersection(assumed))
+            self.recent.learn(len(assumed) - misses, misses)
+        self.recent.keep(self._known)
         for request in requests:
             is_answered = request.wants_instance and request.error is None and request not in self.postponed
             if is_answered and (instance := self.instances.get(request.instance)):
@@ -414,4 +445,8 @@ class Commit:
         self.claims = [claim for claim in self.claims if claim.instance not in ids]
         self.visits = [visit for visit in self.visits if visit.instance not in ids]
         self.instances = {id: instance for id, instance in self.instances.items() if id not in ids}
-        self.changes = {id: change for id, change in self.changes.items() if id not in ids}
+        for id in ids:
+            self.changes.pop(id, None)
+            self._known.pop(id, None)
+        for id in ids & self._reading.assumed.keys():
+            self.unreadable.pop(id, None)

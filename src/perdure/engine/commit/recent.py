@@ -1,43 +1,88 @@
 """What a process remembers from its last commits. Forgetting any of it costs only time."""
 
+import threading
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from perdure.engine.instance.agenda import StoredAgenda
-from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.pages import REFERS, ValueCache
 from perdure.engine.instance.snapshots import Stored
 from perdure.engine.store.rows import Row
 
-_MAX_INSTANCES = 300
-_MAX_ROW_SIZE = 16_000
+# In characters of JSON. An instance counts for its texts and `_OVERHEAD`, so there are at most 4,000.
+_MAX_SIZE, _MAX_ROW_SIZE, _OVERHEAD = 4_000_000, 16_000, 1000
+_MAX_SLOW = 300
 # How many commits the other instances get for each that the slow ones get.
 _TURNS_OF_OTHERS = 7
+# A write from a row that has changed is wasted, and costs about as much as this many reads that were saved.
+_COST_OF_MISS = 8
+_MAX_TRUST = 32
+# In milliseconds. Something that is due this soon has to be put in order with an event by the database's own time.
+_SOON = 250
+
+
+@dataclass(slots=True)
+class Known:
+    """An instance as a commit of this process left it, with the parts of its row parsed."""
+
+    row: Row
+    stored: Stored
+    agenda: StoredAgenda
+    # The time of its next transition, and the size of its row's texts.
+    due: int | None
+    size: int
+
+    def is_quiet(self, now: int) -> bool:
+        """Whether no other worker has a reason to write it."""
+        row = self.row
+        return row.lane is None and row.ready_at is None and (row.wake_at is None or row.wake_at > now + _SOON)
+
+
+def is_worth_keeping(row: Row, size: int) -> bool:
+    """A row that refers to pages has its large parts in the `ValueCache`."""
+    refers_to_pages = row.context[:1] == REFERS or "\n" + REFERS in row.frame or (row.agenda or "")[:1] == REFERS
+    return size < _MAX_ROW_SIZE and not refers_to_pages
 
 
 class Recent:
     def __init__(self) -> None:
-        self.rows: OrderedDict[str, tuple[Row, Stored, StoredAgenda | None]] = OrderedDict()
+        # A commit that a guard holds up goes on beside the next.
+        self.lock = threading.Lock()
+        self.known: OrderedDict[str, Known] = OrderedDict()
+        self.size = 0
+        # It is positive while the quiet rows that this process has written mostly stay as they are.
+        self.trust = 0
         self.values = ValueCache()
         # The instances whose last transitions were slow. They take turns with the others, so delays do not add up.
         self.slow: OrderedDict[str, None] = OrderedDict()
         self.turns_of_others = 0
 
-    def keep(self, instance: LoadedInstance, row: Row, size: int) -> None:
-        """Keep the parts of a row parsed. If the row is never committed, no later row will be equal to it."""
-        refers_to_pages = REFERS in (row.context[:1], (row.agenda or "")[:1]) or "\n" + REFERS in row.frame
-        if size < _MAX_ROW_SIZE and not refers_to_pages:
-            self.rows[row.id] = (row, Stored(instance.snapshot, len(row.context), len(row.frame)), instance.agenda)
+    def take(self, ids: Iterable[str]) -> dict[str, Known]:
+        """A commit changes the parsed parts, so they are its own until it gives them back."""
+        found, pop = {}, self.known.pop
+        with self.lock:
+            for id in ids:
+                if known := pop(id, None):
+                    found[id] = known
+                    self.size -= known.size + _OVERHEAD
+        return found
 
-    def take(self, row: Row) -> tuple[Stored | None, StoredAgenda | None]:
-        """The parsed parts of the row, if it is as this process left it."""
-        known = self.rows.pop(row.id, None)
-        return known[1:] if known and known[0] == row else (None, None)
+    def keep(self, committed: dict[str, Known]) -> None:
+        with self.lock:
+            size = self.size if self.known else 0
+            for id, known in committed.items():
+                if self.known.setdefault(id, known) is known:
+                    size += known.size + _OVERHEAD
+            while size > _MAX_SIZE and self.known:
+                size -= self.known.popitem(last=False)[1].size + _OVERHEAD
+            self.size = size
+            while len(self.slow) > _MAX_SLOW:
+                self.slow.popitem(last=False)
 
-    def trim(self) -> None:
-        for entries in (self.rows, self.slow):
-            while len(entries) > _MAX_INSTANCES:
-                entries.popitem(last=False)
+    def learn(self, hits: int, misses: int) -> None:
+        """Count the quiet rows that were found as this process had left them, and those that were not."""
+        self.trust = max(min(self.trust + hits - _COST_OF_MISS * misses, _MAX_TRUST), -_MAX_TRUST)
 
     def whose_turn(self, asked: Collection[str], polled: Collection[str]) -> set[str] | None:
         """The instances that may take transitions in the next commit, if some of them are slow and some are not."""

@@ -74,6 +74,8 @@ class Request:
     # Whether it has stored an event from outside for a worker to apply.
     has_queued = False
     waits_for_locks = True
+    # Whether it may be tried on the instance as this process remembers it. It is for those that nearly always write.
+    may_assume = False
     # The request before it for the same instance in the same call, which it must not overtake.
     follows: "Request | None" = None
     precondition: Precondition | None = None
@@ -166,6 +168,7 @@ class SendEvent(Request):
     wait, it first applies the events that are stored, even in a process that is no worker.
     """
 
+    may_assume = True
     queued = False
     strict = False
     # A chart's own message is checked against a model when it is applied, so that a misfit is a dead letter.
@@ -335,7 +338,7 @@ class SendCommand(Request):
 class Finish(Request):
     """The end of an attempt."""
 
-    is_bookkeeping = True
+    is_bookkeeping = may_assume = True
 
     def __init__(
         self, id: str, lease: str, task_id: str, token: int | None, outcome: AttemptOutcome, duration: int = 0

@@ -123,7 +123,13 @@ class StoredAgenda(Agenda[StoredTask]):
     @property
     def is_empty(self) -> bool:
         """Whether nothing has to be stored, as for most instances that only wait."""
-        if self.queue.front or self.has_effects or self.inbox or self.actors.loaded or self.actors.parked:
+        return not self.queue.front and self.has_only_front
+
+    @property
+    def has_only_front(self) -> bool:
+        """Whether it would be empty without the tasks in the front of its queue."""
+        queue, actors = self.queue, self.actors
+        if self.settling or queue.first < queue.end or queue.tail or self.inbox or actors.loaded or actors.parked:
             return False
         has_notes = self.incidents or self.is_paused or self.sequences or self.timestamps or self.transition_lease
         has_links = self.parent or self.inherited_rank or self.scopes.head or self.waits or self.windows

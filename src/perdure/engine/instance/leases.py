@@ -2,10 +2,11 @@
 
 import logging
 
-from perdure.core.effects import Action, StartActor
+from perdure.core.effects import Action, StartActor, StopActor
 from perdure.durable import rules
 from perdure.durable.attempts import AttemptOutcome, Fault
 from perdure.engine.instance import notes
+from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.faults import own_fault
 from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.tasks import Lease, StoredTask
@@ -67,7 +68,7 @@ def finish(
     _release(instance, task, lease)
     if outcome.retry_after and lease.has_permit:
         _hold_rates(instance, task, outcome.retry_after.pause(instance.now))
-    if outcome.kind != "succeeded" or task.attempts > 1 or duration >= notes.SLOW or task.steps or task.reported:
+    if _is_notable(task, outcome, duration):
         _note(instance, task, outcome, duration)
     verdict = rules.attempt_ended(instance, task, outcome, instance.now)
     if outcome.kind == "succeeded" and lease.span > 1:
@@ -81,6 +82,24 @@ def finish(
             instance.measures.append(("retry", 1))
         arguments = (task.attempts, task.name, instance.id, error["type"], error["message"])
         instance.log(logging.WARNING, message, *arguments, fault=outcome.fault)
+
+
+def leaves_nothing(
+    agenda: StoredAgenda, name: str, task_id: str, token: int | None, outcome: AttemptOutcome, duration: int
+) -> bool:
+    """Whether all that `finish` would do is to take the last task out of the agenda."""
+    front = agenda.queue.front
+    if token is not None or len(front) != 1:
+        return False
+    task, lease = front[0], front[0].lease
+    if lease is None or lease.name != name or task.id != task_id or lease.has_permit:
+        return False
+    return not (task.effect.__class__ is StopActor or _is_notable(task, outcome, duration)) and agenda.has_only_front
+
+
+def _is_notable(task: StoredTask, outcome: AttemptOutcome, duration: int) -> bool:
+    is_plain = outcome.kind == "succeeded" and task.attempts <= 1 and duration < notes.SLOW
+    return not is_plain or task.steps > 0 or task.reported is not None
 
 
 def _note(instance: LoadedInstance, task: StoredTask, outcome: AttemptOutcome, duration: int) -> None:

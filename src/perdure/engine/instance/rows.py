@@ -69,17 +69,23 @@ def add_key(instance: LoadedInstance, digest: str, check_at: int | None = None) 
     race_of(instance).keys.append(digest)
 
 
-def change_of(instance: LoadedInstance, plan: Plan) -> Change | None:
-    """What to write, if anything."""
+def at_rest(row: Row, due: int | None, step: int) -> Change:
+    """What to write once an instance's agenda is empty. `due` is the time of its next timer."""
+    rested = _new(Row, (*row[:FIRST_PLAN], row.revision + step, due, None, None, None, None, None))
+    return Change(rested, row.revision, [], [], True)
+
+
+def change_of(instance: LoadedInstance, plan: Plan, step: int) -> Change | None:
+    """What to write, if anything. `step` is added to the revision."""
     row, snapshot, pages = instance.row, instance.snapshot, instance.pages
     agenda = codec.encode(instance.agenda, pages, snapshot.context, instance.context_size)
     is_same = agenda == row.agenda and plan.wake_at == row.wake_at and plan.lane == row.lane
     if is_same and not (instance.added or instance.removed or instance.race or pages.written or pages.removed):
         return None
     incident = instance.agenda.incident if agenda else None
-    pending = (row.revision + 1, *plan, incident.at if incident else None, agenda)
+    pending = (row.revision + step, *plan, incident.at if incident else None, agenda)
     if instance.version == row.version:
-        change = Change(_new(Row, row[:FIRST_PLAN] + pending), instance.added, instance.removed, is_light=True)
+        change = Change(_new(Row, row[:FIRST_PLAN] + pending), row.revision, instance.added, instance.removed, True)
     else:
         status, state, text = snapshot.ledger.status, snapshot.configuration.text, instance.context_text
         if text is None and len(row.context) > contexts.MAX_IN_ROW:
@@ -95,7 +101,8 @@ def change_of(instance: LoadedInstance, plan: Plan) -> Change | None:
             _write_pause(instance)
         where = (instance.hash, status, state, place, instance.entered_at)
         written = _new(Row, (*row[:FIRST_MUTABLE], *where, instance.version, instance.time, frame, context, *pending))
-        change = Change(written, instance.added, instance.removed, False, row.version == 0, instance.precondition)
+        is_new = row.version == 0
+        change = Change(written, row.revision, instance.added, instance.removed, False, is_new, instance.precondition)
     if pages.written or pages.removed:
         pages.add_to(change)
     change.race = instance.race

@@ -45,7 +45,7 @@ def _add_page(session: Session, catalog: Catalog, place: int, after: Position | 
                 session, row, views.configuration_of(session, catalog, row.definition, row.frame)
             )
             timed = row._replace(place=-place, revision=row.revision + 1)
-            changes.append(Change(timed, list(entries.added(row.id, entries.time_values(times)))))
+            changes.append(Change(timed, row.revision, list(entries.added(row.id, entries.time_values(times)))))
         if (size := size + size_of(row)) >= PAGE_BYTES:
             last = row.id
             break

@@ -99,6 +99,10 @@ class Session(AbstractContextManager["Session", None]):
     def load(self, ids: Collection[str]) -> Loaded:
         """Those of the instances that exist, as far as they fit in one page."""
 
+    def estimate_now(self) -> int | None:
+        """The database's time, if that is known without asking. Should it prove wrong, `write` leaves all out."""
+        return None
+
     @abstractmethod
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]: ...
 

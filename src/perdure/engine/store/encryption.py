@@ -112,7 +112,8 @@ class Cipher:
     def encrypt_change(self, change: Change) -> Change:
         row = Row._make(self.encrypt("instances", change.row))
         added = [(table, self.encrypt(table, values)) for table, values in change.added]
-        return Change(row, added, change.removed, change.is_light, change.is_new, change.precondition, change.race)
+        flags = change.is_light, change.is_new
+        return Change(row, change.base, added, change.removed, *flags, change.precondition, change.race)
 
     def decrypt_instance(self, row: Row) -> Row:
         """One that cannot be read is given as it is, and fails where it is used, so that it holds up no others."""

@@ -17,6 +17,7 @@ from perdure.engine.store import postgres_sql
 from perdure.engine.store.base import Session, Store, Wake
 from perdure.engine.store.errors import CallerConflictError, DatabaseError, UnavailableError, UnknownOutcomeError
 from perdure.engine.store.lent import Lent, lent
+from perdure.engine.store.postgres_clock import ServerClock
 from perdure.engine.store.postgres_identity import DatabaseCheck
 from perdure.engine.store.postgres_listener import Listener
 from perdure.engine.store.postgres_pool import READ_ONLY, Connection, PostgresPool, fault_of
@@ -46,13 +47,16 @@ class _Reads(Session):
     store: "PostgresStore"
     extra_migrations = postgres_sql.EXTRA_MIGRATIONS
     now = 0
+    is_time_estimated = False
 
     def load(self, ids: Collection[str]) -> Loaded:
+        asked_at = time.monotonic()
         if len(ids) == 1:
             found = self.query(postgres_sql.LOAD_ONE, tuple(ids))
         else:
             found = self.query(postgres_sql.LOAD, (dumps(list(ids)),))
         self.now = found[0][0]
+        self.store.clock.note(self.now, asked_at)
         rows = [tuple.__new__(Row, each[1:]) for each in found if each[1] is not None]
         if left_out := [row.id for row in rows if row.frame is None]:
             rows = [row for row in rows if row.frame is not None]
@@ -99,9 +103,9 @@ class _Reads(Session):
             if change.is_new:
                 rows.setdefault("new", []).append(row + (change.precondition or ()))
             elif change.is_light and (len(changes) > _FEW or len(row.context) > _SHORT):
-                rows.setdefault("light", []).append((row.id, *row[FIRST_PLAN:]))
+                rows.setdefault("light", []).append((change.base, row.id, *row[FIRST_PLAN:]))
             else:
-                rows.setdefault("full", []).append((row.id, *row[FIRST_MUTABLE:]))
+                rows.setdefault("full", []).append((change.base, row.id, *row[FIRST_MUTABLE:]))
             if row.lane is not None:
                 soonest = 0
             elif row.ready_at is not None:
@@ -115,15 +119,17 @@ class _Reads(Session):
         # In a fixed order, so that there are few statements to prepare.
         rows, added, removed = (dict(sorted(each.items())) for each in (rows, added, removed))
         notifies = soonest < _NOTIFY_WITHIN
-        parameters: list[Any] = [*map(dumps, rows.values()), len(changes)]
+        parameters: list[Any] = [self.store.clock.now()] if self.is_time_estimated else []
+        parameters += (*map(dumps, rows.values()), len(changes))
         parameters += map(dumps, (*added.values(), *removed.values()))
         held = [(change.row.id, id) for change in changes if change.race for id in change.race.held]
         parameters += [dumps(held)] if held else []
         parameters += ticket or ()
         if notifies:
             parameters += [self.store.schema, f"{max(soonest, 0)} {changes[0].row.id if len(changes) == 1 else ''}"]
-        sql = postgres_sql.write(tuple(rows), tuple(added), tuple(removed), bool(held), ticket is not None, notifies)
-        return sql, parameters
+        tables, is_own = (tuple(rows), tuple(added), tuple(removed)), ticket is not None
+        shape = postgres_sql.Shape(self.is_time_estimated, *tables, bool(held), is_own, notifies)
+        return postgres_sql.write(shape), parameters
 
 
 class PostgresSession(_Reads):
@@ -175,6 +181,12 @@ class PostgresSession(_Reads):
     def is_after_close(self) -> bool:
         """Whether the engine was closed since this session began. Only a later call may connect again."""
         return self.generation < self.pool.closed_at
+
+    def estimate_now(self) -> int | None:
+        if not self.store.clock.is_fresh:
+            return None
+        self.is_time_estimated, self.now = True, self.store.clock.now()
+        return self.now
 
     def in_transaction(self) -> bool:
         return self.is_begun
@@ -359,6 +371,7 @@ class PostgresStore(Store):
         self.words = postgres_sql.words(schema)
         self.spellings: dict[str, str] = {}
         self.is_checked = False
+        self.clock = ServerClock()
         self.database_check = DatabaseCheck(url)
         self.pools = PerProcess(partial(PostgresPool, url))
         self.tickets = PerProcess(list[tuple[str, int]])

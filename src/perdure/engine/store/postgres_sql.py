@@ -1,7 +1,9 @@
 """The statements that are PostgreSQL's own. Lists travel as JSON text, which is the quickest to make in Python."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
+from perdure.engine.store.postgres_clock import TOLERANCE
 from perdure.engine.store.rows import COLUMNS, FIRST_MUTABLE, FIRST_PLAN, PAGE_BYTES, ROW_TEXTS, Precondition, Row
 from perdure.engine.store.schema import NEWER_TABLES, NUMBERS, ON_CONFLICT, TABLES, context_sql, mark_paused_sql
 
@@ -125,12 +127,12 @@ FORGET_WRITERS = """DELETE FROM {p}writers WHERE name IN (
 # A key is no longer unique, or a held event is gone, which the statement turns into a division by zero.
 LOST_RACE = ("23505", "22012")
 
-_FIRST_COLUMN = {"full": FIRST_MUTABLE, "light": FIRST_PLAN}
+_UPDATED = {"full": Row._fields[FIRST_MUTABLE:], "light": Row._fields[FIRST_PLAN:]}
 
 
 def _rows(columns: tuple[str, ...]) -> str:
     fields = [
-        f"(item->>{index})::bigint AS {name}" if name in NUMBERS else f"item->>{index} AS {name}"
+        f"(item->>{index})::bigint AS {name}" if name in (*NUMBERS, "base") else f"item->>{index} AS {name}"
         for index, name in enumerate(columns)
     ]
     return f"SELECT {', '.join(fields)} FROM jsonb_array_elements(?::text::jsonb) item"
@@ -144,31 +146,48 @@ def _same(column: str, other: str) -> str:
     return f"old.{column} = ANY(ARRAY[{other}.{column}])"
 
 
-@lru_cache(maxsize=256)
-def write(
-    rows: tuple[str, ...], added: tuple[str, ...], removed: tuple[str, ...], races: bool, is_own: bool, notifies: bool
-) -> str:
-    """One statement for a whole batch. It gives the ids that were left out.
+class Shape(NamedTuple):
+    """What one write has. Its parameters come in the order of these fields."""
 
-    Its parameters are the rows of each kind, their number, those of each table in `added` and `removed`, the held
-    events if it `races`, the writer and serial if `is_own`, and the channel and payload if it `notifies`.
+    # Whether nothing is to be updated unless the server's clock is at the time that is given.
+    checks_clock: bool
+    # The kinds of rows. A parameter with their number follows those with the rows.
+    rows: tuple[str, ...]
+    # The tables that it adds to and takes from.
+    added: tuple[str, ...]
+    removed: tuple[str, ...]
+    # Whether it delivers held events.
+    races: bool
+    # Whether the connection is ours. It then takes the writer's name and serial.
+    is_own: bool
+    # It then takes the channel and the payload.
+    notifies: bool
+
+
+@lru_cache(maxsize=256)
+def write(shape: Shape) -> str:
+    """One statement for a whole batch. It gives the ids that were left out.
 
     A race that is lost fails the whole statement, with one of `LOST_RACE`.
     """
-    parts = []
+    checks_clock, rows, added, removed, races, is_own, notifies = shape
+    parts, on_time = [], ""
+    if checks_clock:
+        parts.append(f"clock AS (SELECT abs({{now}} - ?) <= {TOLERANCE} AS is_right)")
+        on_time = "AND (SELECT is_right FROM clock)"
     # There is no SKIP LOCKED for an id or a key that an open transaction has inserted.
     impatient = "AND (SELECT set_config('lock_timeout', '10ms', true)) <> ''" if is_own else ""
     for kind in rows:
-        columns = Row._fields + Precondition._fields if kind == "new" else ("id", *Row._fields[_FIRST_COLUMN[kind] :])
+        columns = Row._fields + Precondition._fields if kind == "new" else ("base", "id", *_UPDATED[kind])
         parts.append(f"{kind}_rows AS MATERIALIZED ({_rows(columns)})")
         if kind == "new":
             parts.append(f"""new_done AS (INSERT INTO {{p}}instances SELECT {COLUMNS} FROM new_rows
                 WHERE (kind IS NULL OR {_HOLDS_AND_STAYS}) {impatient}
                 ORDER BY id ON CONFLICT (id) DO NOTHING RETURNING id)""")
         else:
-            assignments = ", ".join(f"{name} = new.{name}" for name in columns[1:])
+            assignments = ", ".join(f"{name} = new.{name}" for name in _UPDATED[kind])
             parts.append(f"""{kind}_done AS (UPDATE {{p}}instances old SET {assignments} FROM {kind}_rows new, LATERAL (
-                SELECT FROM {{p}}instances WHERE id = new.id AND revision = new.revision - 1
+                SELECT FROM {{p}}instances WHERE id = new.id AND revision = new.base {on_time}
                 FOR NO KEY UPDATE SKIP LOCKED) locked WHERE {_same("id", "new")} RETURNING old.id)""")
     asked, done = (
         " UNION ALL ".join(f'SELECT id COLLATE "C" FROM {kind}_{part}' for kind in rows) for part in ("rows", "done")
@@ -195,4 +214,6 @@ def write(
         parts.append("""ticket AS (INSERT INTO {p}writers AS old SELECT ?, ?, lost, {now} FROM outcome
             ON CONFLICT (name) DO UPDATE SET lost = excluded.lost, at = excluded.at,
             serial = CASE WHEN old.serial < excluded.serial THEN excluded.serial END)""")
-    return f"WITH {', '.join(parts)} SELECT {', '.join(results)}{', pg_notify(?, ?)' if notifies else ''} FROM outcome"
+    if notifies:
+        results.append("pg_notify(?, ?)")
+    return f"WITH {', '.join(parts)} SELECT {', '.join(results)} FROM outcome"

@@ -25,7 +25,7 @@ class Row(NamedTuple):
     updated_at: int
     frame: str
     context: str
-    # Grows by one with every write, also those that make no version. See `first_revision`.
+    # Grows with every write, also those that make no version. See `first_revision` and `revision_step`.
     revision: int
     # When a worker next has to look at the instance, which takes none of its slots.
     wake_at: int | None
@@ -49,6 +49,15 @@ ROW_TEXTS = ("frame", "context", "agenda")
 def first_revision() -> int:
     """Each life of an id counts from a point of its own, so a write that was meant for an earlier life matches none."""
     return secrets.randbits(60)
+
+
+def revision_step() -> int:
+    """What a commit adds to the revisions that it writes.
+
+    A database that is restored, or fails over, goes back to earlier revisions. With steps of one it would come to the
+    same numbers again, and a process that remembers a row would take another row for it.
+    """
+    return 1 + secrets.randbits(28)
 
 
 def size_of(row: Row) -> int:
@@ -92,9 +101,10 @@ class Race:
 
 @dataclass(slots=True)
 class Change:
-    """All or nothing, and only if the stored row is one revision behind `row` or, if it `is_new`, there is none."""
+    """All or nothing, and only if the stored row has the revision `base` or, if it `is_new`, there is none."""
 
     row: Row
+    base: int
     added: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     removed: list[tuple[str, tuple[Any, ...]]] = field(default_factory=list)
     # Whether the columns before `revision` are as they were, so that they need not be written.

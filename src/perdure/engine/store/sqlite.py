@@ -115,6 +115,10 @@ class SqliteSession(Session):
             now or self.run(sqlite_sql.NOW)[0][0], self.instances(rows) if self.store.cipher.keys else rows, []
         )
 
+    def estimate_now(self) -> int | None:
+        """SQLite's clock is this machine's, so there is nothing to check."""
+        return time.time_ns() // 1_000_000
+
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
         return {each for each in preconditions if not self.run(sqlite_sql.HOLDS[each.kind], (each.key, each.mark))}
 
@@ -184,7 +188,7 @@ class SqliteSession(Session):
                 first = FIRST_PLAN if change.is_light else FIRST_MUTABLE
                 nulls = (wake is None, lane is None, ready is None, until is None, incident is None, agenda is None)
                 sql, pick = sqlite_sql.update(first, *nulls)
-                written = execute(sql, pick(row)).rowcount
+                written = execute(sql, (*pick(row), change.base)).rowcount
             if not written:
                 lost.add(row.id)
                 continue

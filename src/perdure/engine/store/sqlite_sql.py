@@ -65,12 +65,12 @@ def spelled(sql: str) -> str:
 
 @cache
 def update(first: int, *is_null: bool) -> tuple[str, Callable[[Row], tuple[Any, ...]]]:
-    """A statement and what picks its parameters. Binding `None` is slow, so the statement has the NULLs."""
+    """A statement, and what picks all its parameters but the last. Binding `None` is slow, so it has the NULLs."""
     nulls = {name for name, null in zip(Row._fields[FIRST_PLAN + 1 :], is_null, strict=True) if null}
     names = [name for name in Row._fields[first:] if name not in nulls]
     assignments = [f"{name} = ?" for name in names] + [f"{name} = NULL" for name in nulls]
-    pick = itemgetter(*map(Row._fields.index, (*names, "id", "revision")))
-    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE id = ? AND revision = ? - 1", pick
+    pick = itemgetter(*map(Row._fields.index, (*names, "id")))
+    return f"UPDATE perdure_instances SET {', '.join(assignments)} WHERE id = ? AND revision = ?", pick
 
 
 @cache

@@ -1,0 +1,65 @@
+"""The rows that a commit starts from. Those that this process wrote last are assumed to be unchanged, and not read.
+
+That is as safe as a row that was read a moment ago, since a write holds only if the row still has its revision. An
+answer that writes nothing has no such check, so its row is read afterwards.
+"""
+
+from collections.abc import Collection, Container
+from dataclasses import dataclass
+
+from perdure.engine.commit.recent import Known, Recent
+from perdure.engine.settings import Settings
+from perdure.engine.store.base import Session
+from perdure.engine.store.rows import Row
+
+
+@dataclass(slots=True)
+class Reading:
+    now: int
+    rows: dict[str, Row]
+    # The parsed parts of those rows that are as this process left them.
+    known: dict[str, Known]
+    # The instances that were not read, each with the revision that it is taken to have.
+    assumed: dict[str, int]
+    # Those for which the page had no room.
+    left_out: Collection[str] = ()
+
+    def disproved(self, session: Session, ids: Collection[str]) -> set[str]:
+        """Those of the assumed instances that are not as they were taken to be."""
+        current = {row.id: row.revision for row in session.load(ids).rows}
+        return {id for id in ids if current.get(id) != self.assumed[id]}
+
+
+def read(
+    session: Session,
+    recent: Recent,
+    settings: Settings,
+    asked: Collection[str],
+    polled: dict[str, Row],
+    must_read: Container[str],
+) -> Reading:
+    """The rows that are `asked` for, beside those that a poll has read already."""
+    known = recent.take((*asked, *polled) if polled else asked)
+    now = session.estimate_now() if known and recent.trust > 0 else None
+    reading, unread = Reading(0, {}, {}, {}), []
+    if now is not None and settings.clock:
+        now = settings.clock.now()
+    for id in asked:
+        if now is not None and (it := known.get(id)) and id not in must_read and it.is_quiet(now):
+            reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row.revision
+        else:
+            unread.append(id)
+    if now is None or unread or polled:
+        now, loaded, reading.left_out = session.load(unread)
+        now = settings.clock.now() if settings.clock else now
+        hits = misses = 0
+        for row in (*loaded, *polled.values()):
+            reading.rows[row.id] = row
+            if it := known.get(row.id):
+                if is_same := it.row == row:
+                    reading.known[row.id] = it
+                if it.is_quiet(now):
+                    hits, misses = hits + is_same, misses + (not is_same)
+        recent.learn(hits, misses)
+    reading.now = now
+    return reading

@@ -8,9 +8,11 @@ whose types say how their data is read back.
 import json
 import math
 from collections.abc import Iterator, Mapping
+from gc import is_tracked
 from typing import Any, get_origin
 
-from perdure.chart.records import SCALARS, dump, is_model, model_data, readable, to_data, types_in
+from perdure.chart.records import SCALARS, is_model, readable, types_in
+from perdure.chart.writing import dump, model_data, to_data
 from perdure.errors import DataError, path_text
 
 MAX_DEPTH = 100
@@ -190,10 +192,22 @@ def is_slight(value: Any) -> bool:
     return True
 
 
+def is_slight_scalar(value: Any) -> bool:
+    """Whether this is short text, a small number, a boolean or `None`, which needs no further check either."""
+    kind = value.__class__
+    if kind is str:
+        return len(value) <= 200 and bool(value.isascii())
+    return value is None or kind is bool or ((kind is int or kind is float) and -SMALL < value < SMALL)
+
+
 def copy(value: Any) -> Any:
     """Copy data that is already checked."""
     kind = value.__class__
     if kind is dict:
+        # The garbage collector has to track a dict that holds a list or a dict. Asking it spares a look at each
+        # member of one that does not, which is most of the time of a copy.
+        if not is_tracked(value):
+            return value.copy()
         value = value.copy()
         for key in value:
             if value[key].__class__ in _CONTAINERS:

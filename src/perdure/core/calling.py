@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, TypeGuard, get_origin, get_type_hints
 
 from perdure.chart.data import copy, output_data
@@ -71,19 +71,24 @@ def _is_failure(error: BaseException) -> TypeGuard[Failure]:
     return isinstance(error, Failure) and all(hasattr(error, name) for name in ("type", "message", "data", "retry"))
 
 
-def argument(name: str, value: Any, annotation: Any) -> Any:
-    """What a parameter is given for a value of the chart's. `annotation` is `None` unless JSON has to be read as it."""
+def converter(name: str, annotation: Any) -> Callable[[Any], Any]:
+    """What turns a value of the chart's into an argument. `annotation` is `None` unless JSON has to be read as it."""
     if name == "now":
-        if value is None:
-            raise DataError("a function asks for 'now', but the host gave no time")
-        return to_datetime(value) if _wants_datetime(annotation) else value
+        return partial(_time, _wants_datetime(annotation))
     if name in ("deps", "effect"):
-        return value
+        return lambda value: value
     if name == "instance_id":
-        return known_id(value)
-    if name == "event" and value.__class__ is dict:
-        value = without_address(value)
-    return copy(value) if annotation is None else from_data(annotation, value, name)
+        return known_id
+    read = copy if annotation is None else lambda value: from_data(annotation, value, name)
+    if name == "event":
+        return lambda value: read(without_address(value) if value.__class__ is dict else value)
+    return read
+
+
+def _time(as_datetime: bool, now: int | None) -> Any:
+    if now is None:
+        raise DataError("a function asks for 'now', but the host gave no time")
+    return to_datetime(now) if as_datetime else now
 
 
 def _wants_datetime(annotation: Any) -> bool:
@@ -140,6 +145,13 @@ def _signature_of(function: Any) -> tuple[inspect.Signature, bool]:
     return inner.replace(parameters=sorted([*inner.parameters.values(), *added], key=lambda each: each.kind)), True
 
 
+def _first_parameter(function: Any) -> str | None:
+    """The name of what a function or method itself takes first by position. Its signature may be that of another."""
+    function, position = (function.__func__, 1) if isinstance(function, MethodType) else (function, 0)
+    code = function.__code__ if isinstance(function, FunctionType) else None
+    return code.co_varnames[position] if code and code.co_argcount > position else None
+
+
 class Callee:
     """A user's function. It gets copies, so that nothing it does can change a snapshot."""
 
@@ -164,7 +176,10 @@ class Callee:
         written = {each.name: each.annotation for each in parameters} | {"return": self.signature.return_annotation}
         self._resolve({name: it for name, it in written.items() if it is not inspect.Parameter.empty}, names or {})
         self.models = {name: it for name, it in self.annotations.items() if name != "return" and _is_read_as_model(it)}
-        self.takes_only_context = self.filled == ("context",) and not self.models
+        self.converters = tuple((name, converter(name, self.models.get(name))) for name in self.filled)
+        # The function, if all that it needs is a copy of the context as its one argument by position.
+        is_simple = self.filled == ("context",) and not self.models and _first_parameter(function) == "context"
+        self.of_context = function if is_simple else None
 
     def _is_filled(self, parameter: inspect.Parameter) -> bool:
         """Functions are older than `instance_id`, so one that may have it from elsewhere is not given it."""
@@ -212,14 +227,14 @@ class Callee:
     def call_with(self, *args: Any, name: str) -> Any:
         """Call it with exactly these arguments. The last is data called `name`, for which it may declare a model."""
         model = self.models.get(self.positional[len(args) - 1]) if len(args) <= len(self.positional) else None
-        return self.function(*args[:-1], argument(name, args[-1], model))
+        return self.function(*args[:-1], converter(name, model)(args[-1]))
 
     def call(self, args: Sequence[Any], params: Any, scope: Any) -> Any:
         """`scope` has an attribute for each name in `FILLED`."""
         if params.__class__ is not dict:
             args, params = [*args, params], {}
-        if not (args or params or self.filled):
-            return self.function()
+        if not (args or params):
+            return self.call_in(scope)
         models, taken = self.models, self.positional[: len(args)] if args else ()
         keywords = copy(params) if params else {}
         values = [copy(value) for value in args] if args else []
@@ -228,7 +243,14 @@ class Callee:
                 values[taken.index(name)] = from_data(model, values[taken.index(name)], name)
             elif name in keywords and name not in ("deps", "effect"):
                 keywords[name] = from_data(model, keywords[name], name)
-        for name in self.filled:
+        for name, convert in self.converters:
             if name not in keywords and name not in taken:
-                keywords[name] = argument(name, getattr(scope, name), models.get(name))
+                keywords[name] = convert(getattr(scope, name))
         return self.function(*values, **keywords)
+
+    def call_in(self, scope: Any) -> Any:
+        """As `call`, where the chart gives no arguments of its own."""
+        keywords = {}
+        for name, convert in self.converters:
+            keywords[name] = convert(getattr(scope, name))
+        return self.function(**keywords)

@@ -9,7 +9,7 @@ from typing import Any
 
 from perdure.chart.data import is_same
 from perdure.chart.problems import choices, is_within
-from perdure.chart.records import field_keys, from_data
+from perdure.chart.records import computed_keys, field_keys, from_data
 from perdure.core.models import normalised, refuse_unread
 from perdure.errors import DataError, path_text
 
@@ -69,7 +69,7 @@ def typed_edit(model: Any, new: Context, old: Context, edited: Collection[str], 
         unknown = sorted(among - {*keys.values()})
         fix = (unknown and choices(unknown[0], keys.values())) or "write a nested field as its alias"
         refuse_unread(model, context, "context", fix, among)
-        computed = context.keys() & getattr(model, "model_computed_fields", {}).keys()
+        computed = context.keys() & computed_keys(model)
         context |= {key: value for key, value in normalised(model, context, "context").items() if key in computed}
     return context
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from perdure.chart import data
 from perdure.chart.data import Event
-from perdure.chart.records import as_event
+from perdure.chart.writing import as_event
 from perdure.core.operations import name_of
 from perdure.core.snapshot import BETWEEN_RELATIVES, STOP, XSTATE_6_STOP
 from perdure.errors import DataError

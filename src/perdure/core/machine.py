@@ -177,10 +177,16 @@ class Machine(Embeddable):
         """
         step = Step()
         try:
-            step.configuration, step.context, step.ledger = snapshot.configuration, snapshot.context, snapshot.ledger
+            step.configuration = snapshot.configuration
+            step.context = snapshot.context
+            step.ledger = ledger = snapshot.ledger
         except AttributeError:
             raise UsageError(f"expected a Snapshot, not {data.kind_name(snapshot)}") from None
-        step.effects, step.deps, step.now = [], deps, None if now is None else instant(now)
+        step.effects = []
+        # These are read often, and Python reads an instance's own attribute in half the time of its class's default.
+        step.answers = step.raised = None
+        step.deps = deps
+        step.now = None if now is None else instant(now)
         if instance_id is not None:
             step.instance_id = instance_id
         given: Any = event
@@ -192,8 +198,10 @@ class Machine(Embeddable):
             step.event = self.accept(event_data(event))
             self._advance(step)
         after = _blank(Snapshot)
-        after.configuration, after.context, after.ledger = step.configuration, step.context, step.ledger
-        if step.ledger.released != snapshot.ledger.released:
+        after.configuration = step.configuration
+        after.context = step.context
+        after.ledger = step.ledger
+        if step.ledger is not ledger and step.ledger.released != ledger.released:
             self._note_release(after)
         return after, step.effects
 

@@ -8,7 +8,8 @@ from typing import Any, Literal
 from perdure.chart import expressions
 from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, check, kind_name
 from perdure.chart.durations import instant
-from perdure.chart.records import AnyEvent, Record, as_event, as_text, is_model
+from perdure.chart.records import AnyEvent, Record, as_text, is_model
+from perdure.chart.writing import as_event
 from perdure.core.arguments import checks_arguments
 from perdure.core.calling import Callee
 from perdure.core.context import typed_context, validate_context

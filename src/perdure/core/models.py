@@ -5,7 +5,8 @@ from itertools import chain, islice
 from typing import Any
 
 from perdure.chart.data import check, copy
-from perdure.chart.records import dump, from_data, members_of
+from perdure.chart.records import from_data
+from perdure.chart.writing import dump, members_of
 from perdure.errors import DataError, path_text
 
 _MAX_SUSPECTS = 50

@@ -265,7 +265,8 @@ class Operations(TermCompiler):
                 context[key] = value if value.__class__ is int and -SMALL < value < SMALL else step.check(value, name)
                 step.context = context
 
-            return assign_field
+            call = self.context_calls.get(evaluate_field)
+            return call.as_assignment(key, name, assign_field) if call else assign_field
         evaluate = self.term(values, _patch)
         is_checked = isinstance(values, model.Function)
 

@@ -97,17 +97,19 @@ class Program:
         """The fast path of `advance` for an outside event. It inlines `decide` and `take`, since calls cost most."""
         configuration, ledger, context = step.configuration, step.ledger, step.context
         node: Any = configuration.decisions.get(type)
-        is_fast = ledger.plain and ledger.status == "active" and configuration.owner is self.fast_path_owner
-        if node is None or not is_fast:
+        if node is None or not (
+            ledger.plain and ledger.status == "active" and configuration.owner is self.fast_path_owner
+        ):
             return self.advance(step)
         try:
             while node.__class__ is Question:
+                ask = node.ask
                 try:
-                    answer = node.ask(step)
+                    answer = ask(step)
                 except Exception as error:
-                    raise self.fault(step, node.ask, error) from error
+                    raise self.fault(step, ask, error) from error
                 if answer is not True and answer is not False and node.is_guard:
-                    answer = step.truth(node.ask, answer)
+                    answer = step.truth(ask, answer)
                 node = node.branches.get(answer) or self._explore(step, type, node, answer)
             if node.defers:
                 step.defer()

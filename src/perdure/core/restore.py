@@ -3,7 +3,7 @@
 from itertools import pairwise
 from typing import Any, get_args
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Meter, brief, kind_name
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, Meter, brief, is_slight, is_slight_scalar, kind_name
 from perdure.chart.model import Chart, Recipient
 from perdure.core.configuration import is_complete
 from perdure.core.operations import TIMER
@@ -58,6 +58,10 @@ def restore(program: Program, saved: Any) -> Snapshot:
 
 def _copied(value: Any, name: str, depth: int = 4) -> Any:
     """A user's value may be nested to the limit, and here lies a few levels deeper still."""
+    if is_slight_scalar(value):
+        return value
+    if is_slight(value):
+        return value.copy()
     if depth and isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {key: _copied(member, f"{name}.{key}", depth - 1) for key, member in value.items()}
     if depth and isinstance(value, list):

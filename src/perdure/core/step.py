@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, Meter, is_slight
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, Event, Meter, is_slight, is_slight_scalar
 from perdure.chart.expressions import Scope
 from perdure.chart.model import Guard, Logic
 from perdure.core.configuration import Configuration
@@ -54,6 +54,7 @@ class Step(Scope):
     offered: Event | None = None
     raised: deque[Event] | None = None
     # What users' functions answered: collected in `answers`, or taken from `replay` in place of calling them.
+    # A step with `replay` has `answers` too.
     answers: list[Any] | None = None
     replay: Callable[[str], Any] | None = None
     # By compiled guard, the answers that said more than `False`.
@@ -100,6 +101,8 @@ class Step(Scope):
         """Check and copy a value. The step has one size limit in all, so that a loop cannot fill the memory."""
         if is_slight(value):
             return value.copy()
+        if is_slight_scalar(value):
+            return value
         if self.meter is None:
             self.meter = Meter(MAX_SNAPSHOT_SIZE * 4)
         return self.meter.check(value, name)

@@ -6,17 +6,20 @@ from types import CoroutineType
 from typing import Any
 
 from perdure.chart import expressions, model
-from perdure.chart.data import copy, kind_name
+from perdure.chart.data import kind_name
 from perdure.chart.durations import instant, is_written_time, milliseconds
 from perdure.chart.model import Call, Chart, Constant, Delay, Fields, Guard, Term
 from perdure.chart.problems import Place, Problems
-from perdure.chart.records import as_event
+from perdure.chart.writing import as_event
 from perdure.core.bindings import Absent, Bindings
 from perdure.core.calling import Callee
+from perdure.core.shortcuts import ContextCall
 from perdure.core.step import Objection, Step
 from perdure.errors import DataError, Refusal, TransitionError
 
 Evaluate = Callable[[Step], Any]
+# What checks a function's answer, and puts it in the form that is recorded.
+Normalise = Callable[[Any, Step], Any]
 
 
 def timing(value: Any) -> int | dict[str, Any]:
@@ -80,13 +83,6 @@ def _any_of(tests: list[Evaluate]) -> Evaluate:
     return any_holds
 
 
-def _synchronous(answer: Any, call: Call) -> Any:
-    if answer.__class__ is CoroutineType:
-        answer.close()
-        raise DataError(f"{call.name!r} is async, but guards, assignments and delays are synchronous")
-    return answer
-
-
 class TermCompiler:
     def __init__(self, chart: Chart, bindings: Bindings, problems: Problems) -> None:
         self.chart = chart
@@ -101,6 +97,8 @@ class TermCompiler:
         self.has_deciding_functions = False
         self.bare_names: set[str] = set()
         self.meanings: dict[int, Evaluate] = {}
+        # The compiled values that are the answer of a function of the context alone.
+        self.context_calls: dict[Evaluate, ContextCall] = {}
 
     def find(self, kind: str, name: str, place: Place, has_fallback: bool = False) -> Any:
         if has_fallback and self.bindings.shadowed is not None and (kind, name) not in self.bindings.shadowed:
@@ -147,11 +145,23 @@ class TermCompiler:
             self.meanings[id(fallback)] = compile(fallback)
         return self.meanings[id(fallback)]
 
-    def recorded_call(self, function: Any, call: Call, normalise: Callable[[Any, Step], Any]) -> Evaluate:
-        """A call of a user's function within a transition. Its answer is recorded, so a replay need not call it."""
+    def recorded_call(self, function: Any, call: Call, normalise: Normalise | None = None) -> Evaluate:
+        """A call of a user's function within a transition. Its answer is recorded, so a replay need not call it.
+
+        Without `normalise` the answer is data, which is checked and copied.
+        """
         callee = self.callee(function, call, synchronous=True)
-        args = [self.term(argument) for argument in call.args]
-        params = self.optional(call.params)
+        arguments, is_guard = self._arguments(call), normalise is _truth
+
+        def recorded(answer: Any, step: Step) -> Any:
+            if answer.__class__ is CoroutineType:
+                answer.close()
+                raise DataError(f"{call.name!r} is async, but guards, assignments and delays are synchronous")
+            if not (is_guard and (answer is True or answer is False)):
+                answer = normalise(answer, step) if normalise else step.check(answer, call.name)
+            if step.answers is not None:
+                step.answers.append(answer)
+            return answer
 
         def ask(step: Step) -> Any:
             if step.replay is not None:
@@ -161,53 +171,41 @@ class TermCompiler:
                     raise TransitionError(f"the journal has no answer for {call.name!r}") from None
             if callee is None:
                 raise DataError(f"no function is bound to {call.name!r}")
-            values, keywords = [each(step) for each in args] if args else (), params(step) if params else {}
+            given = None if arguments is None else arguments(step)
             try:
-                answer = callee.call(values, keywords, step)
+                answer = callee.call_in(step) if given is None else callee.call(*given, step)
             except Refusal as refusal:
-                if normalise is not _truth:
+                if not is_guard:
                     raise
                 return _refused(step, call, refusal)
-            answer = normalise(_synchronous(answer, call), step)
-            if step.answers is not None:
-                step.answers.append(answer)
-            return answer
+            return recorded(answer, step)
 
-        if callee is None or not callee.takes_only_context or args or params:
+        if callee is None or callee.of_context is None or arguments:
             return ask
+        shortcut = ContextCall(callee.of_context, ask, recorded)
+        if is_guard:
+            return shortcut.as_guard(call)
+        evaluate = shortcut.as_value()
+        self.context_calls[evaluate] = shortcut
+        return evaluate
 
-        def ask_of_context(step: Step) -> Any:
-            """The fast path for the commonest function, which takes only `context`."""
-            if step.replay is not None:
-                return ask(step)
-            try:
-                answer = function(context=copy(step.context))
-            except Refusal as refusal:
-                if normalise is not _truth:
-                    raise
-                return _refused(step, call, refusal)
-            if answer is not True and answer is not False:
-                answer = normalise(answer if answer.__class__ is dict else _synchronous(answer, call), step)
-            elif normalise is not _truth:
-                answer = normalise(answer, step)
-            if step.answers is not None:
-                step.answers.append(answer)
-            return answer
-
-        return ask_of_context
+    def _arguments(self, call: Call) -> Callable[[Step], tuple[list[Any], Any]] | None:
+        """What gives the arguments that the chart has for a call, if it has any."""
+        args, params = [self.term(argument) for argument in call.args], self.optional(call.params)
+        if not (args or params):
+            return None
+        return lambda step: ([each(step) for each in args], params(step) if params else {})
 
     def optional(self, term: Term | None) -> Evaluate | None:
         return None if term is None else self.term(term)
 
-    def term(self, term: Term, normalise: Callable[[Any, Step], Any] | None = None) -> Evaluate:
+    def term(self, term: Term, normalise: Normalise | None = None) -> Evaluate:
         match term:
             case Constant(value):
                 return lambda step: value
             case model.Function(name, place):
                 function = self.find("functions", name, place)
-                return self.recorded_call(
-                    function, Call(name, place), normalise or (lambda v, step: step.check(v, name))
-                )
+                return self.recorded_call(function, Call(name, place), normalise)
             case Fields(fields):
                 pairs = [(key, self.term(member)) for key, member in fields]
                 return lambda step: {key: member(step) for key, member in pairs}

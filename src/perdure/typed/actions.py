@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Self, Unpack, overload
 
 from perdure.chart.durations import Duration
-from perdure.chart.records import AnyEvent, as_event, is_model
+from perdure.chart.records import AnyEvent, is_model
+from perdure.chart.writing import as_event
 from perdure.core.machine import Machine
 from perdure.typed.calling import Output, Role
 from perdure.typed.document import Node, Part, refusing_bad_data

@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable, Collection, Iterator, KeysView,
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict, get_args
 
-from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, is_same, output_data
-from perdure.chart.records import allows_extra, as_event, from_data, is_model, readable, to_data, types_in
-from perdure.core.calling import FILLED, Callee, ContextError, argument, as_failure, note_classes
+from perdure.chart.data import MAX_SNAPSHOT_SIZE, copy, output_data
+from perdure.chart.records import from_data, is_model, readable, types_in
+from perdure.chart.writing import as_event
+from perdure.core.calling import FILLED, Callee, as_failure, converter, note_classes
 from perdure.core.effect_info import EffectInfo
 from perdure.errors import DataError, Failure
+from perdure.typed.contexts import ContextModel
 
 # What a function is for. An `item` is an actor of a fan-out, and an `entry` is a state's entry or exit action.
 Role = Literal["guard", "update", "value", "event", "delay", "deadline", "action", "entry", "actor", "item"]
@@ -55,11 +57,15 @@ class TypedCallee(Callee):
         self.role, self.types, self.names = role, types, names
         self.validates_context = role == "update"
         self.sources = self._sources()
-        self.filled, self.bare, self.takes_only_context = tuple(self.sources.values()), None, False
+        self.filled, self.bare, self.of_context = tuple(self.sources.values()), None, None
         # Leading parameters are passed by position, since a decorator's wrapper may have other names for them.
         gaps = (index for index, name in enumerate(self.positional) if name not in self.sources)
         self.count = next(gaps, len(self.positional))
         self.keywords = list(self.sources)[self.count :]
+        self.context = ContextModel(types.context)
+        self.getters = [self._getter(source, self.annotations.get(name)) for name, source in self.sources.items()]
+        is_by_position = self.filled in (("context",), ("context", "event")) and not self.keywords
+        self.is_usual = is_by_position and role in ("guard", "update")
 
     def _sources(self) -> dict[str, str]:
         """For each parameter that is filled in, which of `FILLED` it gets."""
@@ -93,18 +99,30 @@ class TypedCallee(Callee):
         return self.unfilled(self.count, self.keywords)
 
     def call(self, args: Sequence[Any], params: Any, scope: Any) -> Any:
-        values = [self._argument(source, self.annotations.get(name), scope) for name, source in self.sources.items()]
+        return self.call_in(scope)
+
+    def call_in(self, scope: Any) -> Any:
+        function, role = self.function, self.role
+        if self.is_usual:
+            # Most calls are of this kind, and building their arguments in general would take a third longer.
+            context = self.context.of(scope)
+            result = function(context) if self.count == 1 else function(context, self.getters[1](scope))
+            if role == "guard":
+                return result
+            return self.context.changes(context if result is None else result, scope.context)
+        values = [get(scope) for get in self.getters]
         try:
-            result = self.function(*values[: self.count], **dict(zip(self.keywords, values[self.count :], strict=True)))
+            result = function(*values[: self.count], **dict(zip(self.keywords, values[self.count :], strict=True)))
         except Exception as error:
-            if self.role in ("actor", "item"):
+            if role in ("actor", "item"):
                 note_classes(error)
             raise
-        match self.role:
+        match role:
             case "actor" | "item" if inspect.isawaitable(result):
                 return _noting_classes(result)
             case "update":
-                return self._changes(values[self.filled.index("context")] if result is None else result, scope.context)
+                draft = values[self.filled.index("context")] if result is None else result
+                return self.context.changes(draft, scope.context)
             case "value":
                 result = list(result) if isinstance(result, _SEQUENCES) else result
                 return output_data(result, "the function's result", self.annotations.get("return"), MAX_SNAPSHOT_SIZE)
@@ -114,31 +132,18 @@ class TypedCallee(Callee):
                 return {"at": result}
         return result
 
-    def _changes(self, draft: Any, stored: dict[str, Any]) -> dict[str, Any]:
-        model = self.types.context
-        if not isinstance(draft, model):
-            raise DataError(f"an update changes the context or returns a new {model.__name__}, not {draft!r:.60}")
-        data = to_data(draft, model, "context", stored)
-        if allows_extra(model) and (removed := stored.keys() - data.keys()):
-            raise DataError(f"an update cannot remove the field {min(removed)!r}; set it to None")
-        return {key: value for key, value in data.items() if key not in stored or not is_same(stored[key], value)}
-
-    def _context(self, stored: Mapping[str, Any]) -> Any:
-        try:
-            return from_data(self.types.context, stored, "context")
-        except DataError as error:
-            raise ContextError(str(error), error.fields) from None
-
-    def _argument(self, source: str, annotation: Any, scope: Any) -> Any:
+    def _getter(self, source: str, annotation: Any) -> Callable[[Any], Any]:
+        """What makes one argument from a scope."""
         if source == "context":
-            return self._context(scope.context)
+            return self.context.of
         if source == "event":
-            return self._subject(scope.event, annotation)
+            return lambda scope: self._subject(scope.event, annotation)
         if source == "input" and self.role not in ("actor", "item"):
-            return from_data(self.types.input, scope.input, "input")
+            return lambda scope: from_data(self.types.input, scope.input, "input")
         if source == "input":
-            return _read(annotation, scope.input, "item")
-        return argument(source, getattr(scope, source), annotation)
+            return lambda scope: _read(annotation, scope.input, "item")
+        convert = converter(source, annotation)
+        return lambda scope: convert(getattr(scope, source))
 
     def _subject(self, event: dict[str, Any], annotation: Any) -> Any:
         """What a function is told of an event: its model, an actor's output, or an actor's failure."""

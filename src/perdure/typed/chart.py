@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from perdure.chart.data import check, kind_name
 from perdure.chart.load import read_chart
-from perdure.chart.records import field_keys, fields_by_name, from_data, is_model
+from perdure.chart.records import field_keys, from_data, is_model
+from perdure.chart.writing import fields_by_name
 from perdure.core.machine import TYPED, Machine
 from perdure.core.models import refuse_unread
 from perdure.errors import UsageError

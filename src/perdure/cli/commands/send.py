@@ -4,7 +4,7 @@ from typing import Any, BinaryIO
 import click
 
 from perdure.chart.durations import instant, precise_instant
-from perdure.chart.records import as_event
+from perdure.chart.writing import as_event
 from perdure.cli import output
 from perdure.cli.inputs import json_values, located, message_of, name_of, parse_event, read_text
 from perdure.cli.options import (

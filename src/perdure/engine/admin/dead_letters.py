@@ -8,7 +8,8 @@ from typing import Any
 
 from perdure.chart.data import MAX_EVENT_SIZE, check
 from perdure.chart.durations import milliseconds, precise_instant
-from perdure.chart.records import as_event, as_text
+from perdure.chart.records import as_text
+from perdure.chart.writing import as_event
 from perdure.durable.agenda import Arrival
 from perdure.durable.ids import digest
 from perdure.engine.arguments import chart_id, correlation_key, identifier, instance_key, page_bounds

@@ -50,6 +50,8 @@ def in_state(
         UsageError: A filter is malformed. It is raised when the queryset is evaluated.
 
     Example:
+        ```python
         Claim.objects.filter(in_state("claim", "review"), team="north")
+        ```
     """
     return Q(_InState(id, chart.id if isinstance(chart, Machine) else chart, state, status))

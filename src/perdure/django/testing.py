@@ -21,7 +21,9 @@ def run_until_idle() -> None:
     """Run the effects, timers, schedules and stored events that are due, and all that they lead to.
 
     It all happens on the calling thread, so functions see a `TestCase`'s transaction, and are rolled back with it.
-    They run one at a time, and no time limit interrupts one.
+    They run one at a time, and neither a time limit nor leaving a state interrupts one. Each async function has a new
+    event loop. In a `TestCase`, a function whose statement fails has its earlier writes undone too. Without
+    `virtual_clock`, it sleeps in real time until a rate limit lets the next call through.
 
     Raises:
         StoreError: The database cannot be used.
@@ -37,9 +39,11 @@ def virtual_clock(now: int | str | datetime | None = None) -> Iterator[VirtualCl
         now: The time at the start, as for `VirtualClock`. By default the real time.
 
     Example:
+        ```python
         clock = self.enterContext(virtual_clock())
         clock.advance("30 days")
         run_until_idle()
+        ```
     """
     clock = VirtualClock(datetime.now(UTC) if now is None else now)
     with engines.on_clock(clock):

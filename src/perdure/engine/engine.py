@@ -53,12 +53,13 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
         gap_timeout: How long a missing `sequence_id` is waited for before it is an incident.
         reorder_window: How long an event with a `timestamp` waits for earlier ones, so that they apply in order.
         store_timeout: How long a call waits for a locked, silent or unreachable database.
-        poll_interval: The longest time between a worker's looks for work. The default depends on the database.
+        poll_interval: The longest time between a worker's looks for work. The default is 100 ms on SQLite, and a
+            second on PostgreSQL, where commits also notify the workers.
         schema: The schema that has the tables, on PostgreSQL.
         migrate: Whether to create and upgrade the tables. If not, a database that needs that is refused.
-        clock: A clock for tests, in place of the database's.
+        clock: A `VirtualClock` for tests, in place of the database's. The time limits of attempts stay in real time.
         around_attempt: Makes a context manager that each attempt runs inside.
-        on_emit: Called, at least once, with each event that a chart emits.
+        on_emit: Called by a worker with each event that a chart emits, in order and with retries, like an action.
         redact: Given a copy of a context, it returns what log records may carry.
         telemetry: Whether to record metrics and spans. It needs the extra `telemetry`.
         adapters: By chart id, a migration whose `events` are applied to what comes in.
@@ -72,10 +73,12 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
         ChartError: A machine has a name with no function.
 
     Example:
+        ```python
         with Engine("sqlite:///orders.db", [order]) as engine:
             engine.start("order", id="o-1", input={"cents": 500})
             engine.send("o-1", "PAY", event_id="click-1")
             engine.work(until_idle=True)
+        ```
     """
 
     @checks_arguments
@@ -184,6 +187,10 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
     ) -> Receipt:
         """Apply an event, or store it if it cannot apply yet.
 
+        A strict send first applies any due timers and stored events, and those stay applied even if it is refused. It
+        counts as accepted if a state defers the event, or passes it on to a detached sub-machine. If it is a
+        `duplicate`, the first event was stored, but may have been ignored if it was a plain send or was deferred.
+
         Args:
             id: The instance's id, or a `Key` that it has.
             event: A model, a type such as `"PAY"`, or a mapping with a `type` and a payload.
@@ -214,7 +221,8 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
         Raises:
             Refusal: It is `strict`, and would have been `ignored`, `waiting` or `stale`.
             InstanceNotFoundError: There is no such instance.
-            DataError: The event is not JSON data, or does not fit its model.
+            DataError: The event is not JSON data, or does not fit its model. Or the send is `strict`, and the event's
+                type starts with `xstate.`.
             TransitionError: A guard, assignment or delay raised, so nothing was changed.
             KeyTakenError: The event would give it a correlation key that another live instance has.
             ConflictError: The instance is not at `expected_version`. Or the send is `strict`, and this engine lacks
@@ -245,8 +253,10 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
             ConflictError: This engine lacks the guards or models of the instance's version.
 
         Example:
+            ```python
             if not (verdict := engine.can("o-1", "APPROVE")):
                 print(verdict.reason)
+            ```
         """
         request = self._runtime.requests.post(False, id, event, strict=True, is_sent=False)
         return self._runtime.read_on(connection, lambda session: verdicts.judge(session, self._runtime, request))
@@ -273,7 +283,10 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
     def send_many(
         self, messages: Iterable[Message | tuple[str | Key, AnyEvent]], *, queued: bool = False, connection: Any = None
     ) -> list[Receipt]:
-        """Send many events, in few commits. Those for one instance keep their order.
+        """Send many events, in few commits. Those for one instance keep their order, whether sent by id or by key.
+
+        A commit has up to 1,000 events, and fewer if they are large or slow, or if this process is also a worker. If
+        two instances want the same correlation key in one call, either may get it.
 
         Args:
             messages: Each is a `Message`, or a pair of an instance's id and an event.
@@ -335,8 +348,10 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
             InstanceNotFoundError: There is no such instance, or it was deleted meanwhile.
 
         Example:
+            ```python
             for item in engine.stream("chat-1", kinds=["progress"]):
                 print(item.data, end="")
+            ```
         """
         follower = Follower(self._runtime, id, after, kinds, timeout)
 
@@ -354,7 +369,9 @@ class Engine(QueryCalls, AdminCalls, DataCalls, RecordCalls, ScheduleCalls):
         """Run effects, timers and queued events until `stop` is called.
 
         Args:
-            until_idle: Return as soon as nothing is due or running.
+            until_idle: Return as soon as nothing is due or running. It waits for a dead worker's leases and for work
+                that a limit holds back, but not for a later timer or retry, the end of a `reorder_window`, or a rate
+                under a `VirtualClock`.
 
         Raises:
             UsageError: This engine is working already.

@@ -27,6 +27,16 @@ _TAG_LENGTH, _PART_LENGTH = 4, 20
 class Limit:
     """A bound on the attempts of one action or actor, among all workers. Work that waits for it holds no slot.
 
+    `concurrency` counts leases. A dead worker's share is free again when its lease expires, or one lease later if no
+    live worker has its chart. A start that it had booked still counts against the rate, since it may have been made.
+
+    Of several rates with the same `per`, the slowest decides. While workers have different rates, as during a deploy,
+    the fastest applies, and if their `per` is written differently they count separately. A process that only sends
+    needs no limits, but giving it them saves a write for work that has a `per`.
+
+    The values of `per` are compared as text. One that raises is logged, and counts as `null`. An `edit` does not change
+    the value for an effect that is already waiting.
+
     Attributes:
         concurrency: How many may run at a time.
         rate: How many may start in a period, such as `"5/s"`, `"100/min"` or `"10/30s"`. They are spread evenly.

@@ -37,7 +37,9 @@ class Key:
         value: Its value. A number, a UUID or an enum stands for its text.
 
     Example:
+        ```python
         engine.send(perdure.Key("claim", "ref", "R-1"), "PAID", hold="1h")
+        ```
     """
 
     chart: _Chart
@@ -50,7 +52,7 @@ class Key:
 
 @dataclass(frozen=True, slots=True)
 class Message:
-    """An event for an instance, with the options of `Engine.send`."""
+    """An event for an instance, as `Engine.send_many` takes it. Its fields are the arguments of `Engine.send`."""
 
     instance_id: str | Key
     event: AnyEvent
@@ -145,9 +147,13 @@ class Timer:
 
 @dataclass(frozen=True, slots=True)
 class PendingEffect:
-    """An effect that has not finished. `due` is when it is retried, and `error` is why.
+    """An effect that has not finished.
 
     Attributes:
+        name: That of its action or actor.
+        status: `waiting`, `running`, `retrying`, `ended` or `held`.
+        due: When it is next tried, if it is to be retried.
+        error: Why it is to be retried.
         waits_for: Only from `get`, for one that is waiting: its `turn` after an earlier effect, its `retry`, a `limit`,
             a `worker` with a free slot, or an `operator`.
         limits: The limits that hold it up.
@@ -312,6 +318,13 @@ class JournalEntry:
     """One version of an instance: the event that made it, and the state it led to.
 
     Attributes:
+        version: The instance's version afterwards.
+        at: When it happened, in epoch milliseconds.
+        event: The event, with all its data.
+        outcome: `applied`, `ignored` or `deferred`; `late` for the result of a stopped actor; or `operator`.
+        state: The instance's state afterwards.
+        event_id: The id that the sender gave the event.
+        emitted: The events that the transition emitted.
         refusal: Why the event was `ignored`.
         by: Only from `history`: the operator whose action made this version.
         reason: Only from `history`: why they acted.
@@ -379,9 +392,18 @@ class StreamItem:
 
 @dataclass(frozen=True, slots=True)
 class DeadLetter:
-    """An event that could not be applied. One from a broker has its `body`, and if that is malformed no more.
+    """An event that could not be applied.
 
-    One that was sent to a `key` has that in place of an `instance_id`.
+    Attributes:
+        id: What `Engine.retry_dead_letter` and `Engine.skip_dead_letter` take.
+        instance_id: The instance that it was for, unless it was sent to a key or is malformed.
+        event: The event, unless it is malformed.
+        event_id: The id that the sender gave the event.
+        error: Why it was not applied, with a `type` and a `message`.
+        traceback: That of the error.
+        at: When it became a dead letter, in epoch milliseconds.
+        body: The message as it came, if it is from a broker.
+        key: The correlation key that it was sent to, if any.
     """
 
     id: str
@@ -397,7 +419,15 @@ class DeadLetter:
 
 @dataclass(frozen=True, slots=True)
 class Schedule:
-    """It starts the chart `start` or sends `event` to the instance `to`, next at `due`. Without `cron`, only then."""
+    """A recurring schedule, or an event that `Engine.send_later` has delayed.
+
+    Attributes:
+        name: What `Engine.unschedule` takes.
+        due: When it next fires, in epoch milliseconds.
+        cron: Its cron expression. Without one, it fires only once.
+        start: The chart that it starts, with `input`.
+        to: In place of `start`, the id of the instance that is sent `event`.
+    """
 
     name: str
     due: int
@@ -413,10 +443,16 @@ class Schedule:
 
 @dataclass(slots=True)
 class Report:
-    """What a check, migration, verification or rebuild found. The keys are the ids of instances."""
+    """What a call on many instances found or did, such as a migration or a verification.
+
+    Attributes:
+        passed: The number of instances that had no problem.
+        problems: By instance id, what is wrong with each of the others.
+        divergences: By instance id, where its journal first goes another way on the new chart.
+        repaired: The ids of the instances that `Engine.rebuild` changed.
+    """
 
     passed: int = 0
     problems: dict[str, list[str]] = field(default_factory=dict)
-    # Where a journal first goes another way on the new chart.
     divergences: dict[str, str] = field(default_factory=dict)
     repaired: list[str] = field(default_factory=list)

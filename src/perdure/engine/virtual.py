@@ -22,9 +22,11 @@ class VirtualEngine(Engine):
         **options: The other options of `Engine`.
 
     Example:
+        ```python
         with VirtualEngine(machines=[order]) as engine:
             engine.start("order", "o-1")
             engine.advance("30 days")
+        ```
     """
 
     @checks_arguments

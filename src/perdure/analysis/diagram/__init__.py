@@ -35,6 +35,14 @@ Format = Literal["svg", "mermaid", "dot", "xstate"]
 def draw(machine: Machine, format: Format = "svg", *, snapshot: Snapshot | None = None) -> str:
     """Draw a chart.
 
+    XState's JSON has no place for some things, so in that format:
+
+    - A table's positional arguments become `params`: `notify(reader, 3)` gets `reader` and `arg2`.
+    - A table's detached child is spawned by name. Its states are left out, and events are not passed on to it.
+    - A `timeout` with `onTimeout` becomes an `after`, so an invoke's limit runs for as long as its state is active.
+    - A typed chart's functions and models are only names. A lambda's is its place, such as `when:waiting:Pay:paid`.
+    - `meta`, and the descriptions of transitions, are left out.
+
     Args:
         machine: The machine whose chart is drawn.
         format: `svg`, `mermaid`, `dot`, or `xstate` for XState 5's JSON.

@@ -247,12 +247,17 @@ class AdminCalls:
     ) -> Instance:
         """Start a new instance from a snapshot of another. No past effect runs again, and its keys are its own.
 
+        It keeps the definition, the deferred events and the timers' deadlines. It drops actions that were waiting and
+        delayed events for other instances, and has no parent, incident, schedules, queued events, event ids or sequence
+        numbers. Its first journal entry names the source.
+
         Args:
             source: The id of the instance to copy, which is left as it is.
             at: The version to copy. The default is the latest.
             id: The new instance's id. The default is a random one.
             fields: New values for fields of the context, such as the one that a correlation key comes from.
-            restart_actors: Start again the actors that were running at that version.
+            restart_actors: Start again the actors that were running at that version, with no steps, and with the input
+                and context that they first had. One from before a typed chart's migration cannot be restarted.
             connection: Your own connection to the same database, to join your transaction.
             **who: `by`, `reason` and `action_id`, for `audit`.
 

@@ -20,6 +20,13 @@ class RecordCalls:
     ) -> list[AuditEntry]:
         """List what operators have done, from the newest. A call is listed if it had `by`, `reason` or `action_id`.
 
+        Most calls leave an entry for each instance or dead letter that they change. `migrate`, `rebuild`, `purge` and
+        `trim` leave one for the whole call, once it is done. That of a schedule has its name, and belongs to the
+        instance that its event is for. `erase` replaces an instance's entries by one with only a digest of the id.
+
+        Entries are exported and encrypted like other data, and are deleted with their instance. Those that have no
+        instance are deleted by a `purge` of all charts.
+
         Args:
             instance_id: Only what was done to this instance, including its erasure.
             after: The id of the last entry of the page before.

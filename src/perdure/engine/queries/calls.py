@@ -85,7 +85,9 @@ class QueryCalls:
             DataError: A value in `where` is unfit for its field.
 
         Example:
+            ```python
             engine.list(chart="claim", state="open", where={"team": "a", "cents__gte": 90}, order_by="-cents")
+            ```
         """
         selection = Selection(
             self._runtime.on(connection, writes=False),
@@ -122,6 +124,8 @@ class QueryCalls:
         self, chart: str | Machine, *, version: str | None = None, within: Duration = "1h", connection: Any = None
     ) -> Traffic:
         """Count the changes of state that a chart's instances have made lately, from their journals.
+
+        It reads those of the last 500 instances to move, up to 10,000 entries and 2,000 moves.
 
         Args:
             chart: A chart, or its id.

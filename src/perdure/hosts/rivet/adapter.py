@@ -30,6 +30,18 @@ class Adapter:
     ) -> dict[str, Any]:
         """Take in a message, then make one transition or carry out one effect. Save the answer before the next turn.
 
+        The caller's loop acts on these keys of the answer:
+
+        - `state`: pass it to the next turn.
+        - `queues`, `due`: wait for a message in those queues, and at `due` put the text `{}` in `results`. With no
+          queues, take the next turn at `due`, or at once.
+        - `jobs`: after saving, call `run` for each new one and put its `text` in `results`. Cancel those that are no
+          longer listed.
+        - `post`: before saving, deliver its `message` to the `queue` of the actor `key`, which takes each message `id`
+          once. If there is no such actor, or `creates` meets another's, repeat the turn with `missing=True`.
+        - `emit`: publish it.
+        - `ended`: refuse further events.
+
         Args:
             state: The `state` of the last answer, or `None` for a new instance.
             message: A queued message's `text` and the time `at` which it was accepted, or `None`.
@@ -37,8 +49,7 @@ class Adapter:
             missing: Repeats a turn whose `post` had no receiver, or was to start an instance whose id is in use.
 
         Returns:
-            The new `state`; the `queues` to wait on and the time `due` at which to stop waiting; the `jobs` that should
-            be running; whether the instance has `ended`; and perhaps a message to `post` or an event to `emit`.
+            A dict, whose keys are listed above.
 
         Raises:
             UsageError: The first message is not a start, or the instance's chart or workflow is missing or changed.

@@ -19,45 +19,49 @@ plugins:
             show_root_heading: true
             show_source: false
 nav:
-  - index.md
-  - tutorial.md
-  - Writing charts:
+  - Start:
+      - index.md
+      - tutorial.md
+      - concepts.md
+      - guarantees.md
+      - limits.md
+      - comparison.md
+  - "Guides: writing charts":
       - python.md
       - charts.md
+      - data.md
       - xstate.md
       - recipes.md
-      - long-work.md
-  - Before it ships:
+  - "Guides: finding faults":
       - testing.md
       - checking.md
       - proofs.md
       - diagrams.md
-  - In an application:
+  - "Guides: in an application":
       - engine.md
+      - events.md
       - finding.md
       - flow.md
+      - long-work.md
       - django.md
-      - http.md
       - brokers.md
-      - private-data.md
-  - Running it:
+  - Operating:
       - production.md
-      - postgres.md
+      - databases.md
       - service.md
       - inspector.md
+      - repair.md
       - versions.md
-      - command.md
-  - Other hosts:
+      - private-data.md
+  - Hosts:
       - hosts.md
       - temporal.md
       - inngest.md
       - rivet.md
+      - own-host.md
   - Reference:
-      - api.md
       - reference.md
-      - limits.md
-  - Background:
-      - guarantees.md
+      - command.md
+      - http.md
       - benchmarks.md
-      - comparison.md
       - architecture.md

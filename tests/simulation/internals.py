@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from perdure.engine import runtime
 from perdure.engine.admin import transfer
-from perdure.engine.commit import batch, committer, group, request_queue, watchdog
+from perdure.engine.commit import batch, committer, group, request_queue, starting, watchdog
 from perdure.engine.instance import journal, leases, paged_queue, pages, snapshots, tasks, transitions
 from perdure.engine.scheduling import planning
 from perdure.engine.scheduling.permits import Permits
@@ -311,7 +311,7 @@ def remove_priorities(monkeypatch):
 
 def remove_first_revision_of_starts(monkeypatch):
     monkeypatch.setattr(batch, "revision_step", lambda: 1)
-    monkeypatch.setattr(batch, "first_revision", lambda: 1)
+    monkeypatch.setattr(starting, "first_revision", lambda: 1)
 
 
 def remove_first_revision_of_imports(monkeypatch):

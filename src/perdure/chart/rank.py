@@ -37,13 +37,17 @@ def rank_of(chart: Chart, context: dict[str, Any], inherited: Rank, warn: Callab
     scope = Scope()
     scope.context, scope.event = context, {}
 
-    def value_of(name: str, expression: Expression | None, convert: Callable[[Any], Any], otherwise: Any) -> Any:
-        try:
-            value = expression.evaluate(scope) if expression else None
-            return otherwise if value is None else convert(value)
-        except Exception as error:
-            warn(f"{name}: {error}")
-            return otherwise
+    tenant = _value_of("tenant", chart.tenant, scope, key_text, warn) if chart.tenant else None
+    priority = _value_of("priority", chart.priority, scope, checked_priority, warn) if chart.priority else None
+    return Rank(inherited.tenant if tenant is None else tenant, inherited.priority if priority is None else priority)
 
-    tenant = value_of("tenant", chart.tenant, key_text, inherited.tenant)
-    return Rank(tenant, value_of("priority", chart.priority, checked_priority, inherited.priority))
+
+def _value_of(
+    name: str, expression: Expression, scope: Scope, convert: Callable[[Any], Any], warn: Callable[[str], object]
+) -> Any:
+    try:
+        value = expression.evaluate(scope)
+        return None if value is None else convert(value)
+    except Exception as error:
+        warn(f"{name}: {error}")
+        return None

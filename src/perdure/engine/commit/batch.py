@@ -5,21 +5,19 @@ import math
 import threading
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from perdure.core.configuration import Configuration
-from perdure.core.snapshot import Ledger, Snapshot, copied
-from perdure.durable.rules import Due
-from perdure.engine.commit import held, reading
+from perdure.core.snapshot import copied
+from perdure.engine.commit import held, reading, starting
+from perdure.engine.commit.due import take_due
 from perdure.engine.commit.reading import Reading
 from perdure.engine.commit.recent import Known, Recent, is_worth_keeping
-from perdure.engine.commit.requests import Finish, NewInstance, ObsoleteError, Request, Visit
-from perdure.engine.instance import leases, ordering, transition_leases, transitions, views, window
+from perdure.engine.commit.requests import Finish, ObsoleteError, Request, Visit
+from perdure.engine.instance import leases, ordering, transitions, views, window
 from perdure.engine.instance.agenda import StoredAgenda
 from perdure.engine.instance.catalog import Catalog, Definition
 from perdure.engine.instance.faults import fault_of
-from perdure.engine.instance.journal import Detail
-from perdure.engine.instance.loaded import LoadedInstance, contained
+from perdure.engine.instance.loaded import LoadedInstance
 from perdure.engine.instance.pages import Budget, OvertakenError, Pages
 from perdure.engine.instance.rows import at_rest, change_of
 from perdure.engine.instance.snapshots import Stored, not_found
@@ -32,18 +30,13 @@ from perdure.engine.settings import Settings
 from perdure.engine.store import flows, keys
 from perdure.engine.store.base import Session
 from perdure.engine.store.errors import DatabaseError, LockedError
-from perdure.engine.store.rows import Change, Precondition, Row, first_revision, revision_step, size_of
+from perdure.engine.store.rows import Change, Precondition, Row, revision_step, size_of
 from perdure.errors import KeyTakenError, PerdureError, StoreError, TransitionError
 from perdure.processes import exit_if_forked
 
 # In milliseconds: how long a worker leaves an instance alone that it cannot read.
 _SET_ASIDE = 60_000
 _MAX_WAITS_FOR_KEY = 5
-_BLANK_ROW = Row._make([None] * len(Row._fields))._replace(version=0, frame="", context="")
-
-
-def _blank(configuration: Configuration) -> Stored:
-    return Stored(Snapshot(configuration, {}, Ledger()), 0, 0)
 
 
 def _apply_held_events(instance: LoadedInstance, requests: Sequence[Request]) -> None:
@@ -86,7 +79,8 @@ class Commit:
     _requests: Sequence[Request] = ()
     # By instance, its keys that a race has left with held events. It is read for the first chart that has keys.
     _awaited: dict[str, dict[str, int]] | None = None
-    # The actors of the instances that callers are to be given.
+    # The instances that callers are to be given, and their actors.
+    _wanted: set[str] = field(default_factory=set)
     _actors: dict[str, list[StoredTask]] = field(default_factory=dict)
     _own: set[str] | None = None
     # That of a polled instance which has more transitions due. Those of a lower priority wait for it.
@@ -115,6 +109,8 @@ class Commit:
                 preconditions.add(request.precondition)
             if not request.may_assume or request.conflicts:
                 must_read.add(request.instance)
+            if request.wants_instance:
+                self._wanted.add(request.instance)
         if lock:
             session.lock(lock)
         rows: dict[str, Row] = {}
@@ -212,7 +208,7 @@ class Commit:
         if row is not None:
             definition = self.catalog.get(self.session, row.definition)
             known = self._reading.known.get(id)
-            instance = self._load(row, definition, known and known.stored, known and known.agenda)
+            instance = self._load(row, definition, known.stored, known.agenda) if known else self._load(row, definition)
             instance.seen = self._seen
             if definition.machine.chart.correlation_keys and self._deliver_awaited(instance) and not is_late:
                 _apply_held_events(instance, requests)
@@ -239,7 +235,9 @@ class Commit:
                 raise ObsoleteError("another worker has taken this work over")
             if instance is None and request.creation is None:
                 raise not_found(id)
-            subject = instance or self._create(id, request.creation, request.trace)
+            subject = instance or starting.start(
+                request, self.session, self.catalog, self.settings, self.now, self._load
+            )
             subject.sender = request.context
             if subject.new_keys and subject.take_held_events():
                 _apply_held_events(subject, [request])
@@ -272,39 +270,11 @@ class Commit:
         return request.waits_for_key <= _MAX_WAITS_FOR_KEY and any(each.instance == owner for each in earlier)
 
     def _load(
-        self, row: Row, definition: Definition, stored: Stored | None, agenda: StoredAgenda | None = None
+        self, row: Row, definition: Definition, stored: Stored | None = None, agenda: StoredAgenda | None = None
     ) -> LoadedInstance:
         pages = Pages(self.session, row, self._budget, self.recent.values)
         instance = LoadedInstance(pages, definition, self.settings, self.now, stored, agenda)
         instance.deliver, instance.has_worker = held.deliver, self.capacity is not None
-        return instance
-
-    def _create(self, id: str, creation: NewInstance | None, trace: str | None) -> LoadedInstance:
-        assert creation
-        machine, now = creation.machine, self.now
-        row = _BLANK_ROW._replace(
-            id=id,
-            chart=machine.id,
-            execution=creation.execution,
-            parent=creation.parent.id if creation.parent else None,
-            created_at=now,
-            definition=machine.hash,
-            entered_at=now,
-            updated_at=now,
-            revision=first_revision(),
-        )
-        if creation.fork:
-            past, begin = creation.fork
-            definition = self.catalog.get(self.session, past.definition)
-            begin(instance := self._load(row, definition, _blank(past.snapshot.configuration)))
-            return instance
-        input = creation.input if creation.is_checked else machine.accept_input(creation.input)
-        step = contained(self.settings, self.session, machine.begin, input, now, self.settings.deps, None, row.id)
-        self.catalog.store(self.session, machine)
-        instance = self._load(row, Definition(machine), _blank(step.configuration))
-        instance.trace, instance.agenda.parent = trace, creation.parent and replace(creation.parent)
-        instance.agenda.inherited_rank = creation.rank
-        instance.record(step, {"type": "xstate.init", "input": input}, Detail(definition=machine.hash))
         return instance
 
     def _conclude(self, instance: LoadedInstance, requests: Sequence[Request], is_late: bool) -> None:
@@ -315,7 +285,8 @@ class Commit:
         if capacity and due and due.at <= self.now and not is_late:
             allowance = capacity.allowances.get(instance.id) if capacity.allowances else None
             if allowance is None or allowance.priority >= self._busy_priority:
-                lease = self._catch_up(instance, due, requests, capacity, allowance and allowance.steps)
+                is_untried = self.poll is not None and instance.hash in self.poll.untried and instance.id in self.polled
+                lease = take_due(instance, due, requests, capacity, allowance and allowance.steps, is_untried)
                 due = transitions.next_due(instance)
                 if allowance and due and due.at <= self.now and (lease or not agenda.transition_lease):
                     self._busy_priority = allowance.priority
@@ -329,10 +300,7 @@ class Commit:
             agenda.transition_lease = None
         if capacity and (agenda.actors.loaded or agenda.has_effects or agenda.actors.parked):
             claims = claiming.claim_tasks(instance, capacity)
-        is_wanted = False
-        for request in requests:
-            is_wanted = is_wanted or request.wants_instance
-        if is_wanted:
+        if is_wanted := instance.id in self._wanted:
             self._actors[instance.id] = list(agenda.actors.values())  # before any is parked
         if is_wanted or instance.notices or agenda.actors.loaded or self.settings.telemetry:
             self.instances[instance.id] = instance
@@ -353,28 +321,6 @@ class Commit:
             if lease:
                 losses = agenda.transition_lease.losses if agenda.transition_lease else 0
                 self.visits.append(Visit(instance.id, lease, losses))
-
-    def _catch_up(
-        self, instance: LoadedInstance, due: Due, requests: Sequence[Request], capacity: Capacity, most: int | None
-    ) -> str | None:
-        """Take the transitions that are due. If they are only leased for now, return that lease."""
-        lease = instance.agenda.transition_lease
-        if lease is None:
-            if self.poll and instance.hash in self.poll.untried and instance.id in self.polled:
-                return transition_leases.take(instance, capacity.new_lease)
-            is_risky = requests and transition_leases.may_kill(instance.machine)
-            transitions.catch_up(instance, True, most, spare=sum(it.has_queued for it in requests) if is_risky else 0)
-            return None
-        visits = [each for each in requests if isinstance(each, Visit) and each.lease]
-        if any(each.lease == lease.name for each in visits):
-            return transition_leases.go_on(instance, lease, capacity.new_lease)
-        if lease.losses and (took := max((each.took for each in visits), default=0)):
-            # This worker was taken for dead, but has survived the transition. It is only slow.
-            return transition_leases.take(instance, capacity.new_lease, longer_by=int(2000 * took))
-        if lease.until <= self.now and capacity.takes_recovered:
-            capacity.takes_recovered = False
-            return transition_leases.recover(instance, lease, due, capacity.new_lease)
-        return None
 
     def _set_aside(self, id: str, row: Row | None, requests: Sequence[Request], error: Exception) -> None:
         """A row that cannot be read must neither fail its batch nor keep a worker spinning."""
@@ -407,7 +353,7 @@ class Commit:
             misses = len(self.lost.intersection(assumed))
             self.recent.learn(len(assumed) - misses, misses)
         self.recent.keep(self._known)
-        for request in requests:
+        for request in requests if self._wanted else ():
             is_answered = request.wants_instance and request.error is None and request not in self.postponed
             if is_answered and (instance := self.instances.get(request.instance)):
                 row = self.changes[instance.id].row if instance.id in self.changes else instance.row

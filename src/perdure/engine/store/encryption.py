@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from perdure.chart.data import dumps
-from perdure.engine.store.rows import Change, Row
+from perdure.engine.store.rows import FIRST_PLAN, Change, Row
 from perdure.engine.store.schema import ALL_TABLES, JSON_COLUMNS
 from perdure.errors import StoreError, UsageError, extra
 
@@ -27,6 +27,7 @@ COLUMNS = {
     if table != "definitions" and (found := [each for each in enumerate(columns) if each[1] in JSON_COLUMNS])
 }
 _KEY_SIZE, _NONCE_SIZE = 32, 12
+_UNWRITTEN = (None,) * (FIRST_PLAN - 1)
 
 Values = tuple[Any, ...]
 # Takes a stored text, its column, and what it is bound to.
@@ -110,7 +111,15 @@ class Cipher:
         return self._mapped(table, row, renew)
 
     def encrypt_change(self, change: Change) -> Change:
-        row = Row._make(self.encrypt("instances", change.row))
+        """The texts that a light change does not write are left out, so that none can be stored unencrypted."""
+        row = change.row
+        if not change.is_light:
+            row = Row._make(self.encrypt("instances", row))
+        else:
+            agenda = row.agenda
+            if agenda and self.writing_id:
+                agenda = self._encrypt(agenda, "agenda", ("instances", row.id))
+            row = Row._make((row.id, *_UNWRITTEN, *row[FIRST_PLAN:-1], agenda))
         added = [(table, self.encrypt(table, values)) for table, values in change.added]
         flags = change.is_light, change.is_new
         return Change(row, change.base, added, change.removed, *flags, change.precondition, change.race)
@@ -125,7 +134,9 @@ class Cipher:
     def _mapped(self, table: str, row: Values, change: _Change) -> Values:
         values, place = list(row), (table, *row[: ALL_TABLES[table][1]])
         for position, column in COLUMNS[table]:
-            state, end, text = row[position].partition("\n") if column == "frame" else ("", "", row[position])
+            state, end, text = "", "", row[position]
+            if column == "frame":
+                state, end, text = text.partition("\n")
             if text:
                 values[position] = state + end + change(text, column, place)
         return tuple(values)

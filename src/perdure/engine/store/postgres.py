@@ -102,7 +102,7 @@ class _Reads(Session):
             row = change.row
             if change.is_new:
                 rows.setdefault("new", []).append(row + (change.precondition or ()))
-            elif change.is_light and (len(changes) > _FEW or len(row.context) > _SHORT):
+            elif change.is_light and (len(changes) > _FEW or self.store.cipher.keys or len(row.context) > _SHORT):
                 rows.setdefault("light", []).append((change.base, row.id, *row[FIRST_PLAN:]))
             else:
                 rows.setdefault("full", []).append((change.base, row.id, *row[FIRST_MUTABLE:]))

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 from perdure.core.calling import Callee, is_retryable
 from perdure.core.effect_info import EffectInfo, attempt_info
 from perdure.core.effects import Action, Emit, StartActor, StopActor
-from perdure.durable.attempts import AttemptOutcome, Supervision, time_limit
+from perdure.durable.attempts import SUCCEEDED, AttemptOutcome, Supervision, time_limit
 from perdure.engine.commit.requests import Finish, ObsoleteError, Request
 from perdure.engine.instance.faults import fault_of
 from perdure.engine.instance.tasks import StoredTask
@@ -229,9 +229,11 @@ class Job:
         return effect.execute()
 
     def returned(self, position: int, result: Any) -> None:
+        effect = self.claim.tasks[position].effect
+        if not isinstance(effect, StartActor):
+            return self.report(position, SUCCEEDED)
         try:
-            effect = self.claim.tasks[position].effect
-            output = effect.output(result) if isinstance(effect, StartActor) else None
+            output = effect.output(result)
         except Exception as error:
             self.report(position, AttemptOutcome("unfit", fault=fault_of(error)))
         else:

@@ -163,7 +163,7 @@ class Commit:
         slow, rows = self.recent.slow, self._reading.rows
         for id in ids:
             asked = requests.get(id, ())
-            if len(asked) == 1 and isinstance(asked[0], Finish) and self._put_to_rest(asked[0]):
+            if asked and asked[0].is_bookkeeping and self._put_to_rest(id, asked):
                 continue
             with self._lock:
                 if self._is_narrowed:
@@ -180,14 +180,16 @@ class Commit:
                 elif slow and not is_late:
                     slow.pop(id, None)
 
-    def _put_to_rest(self, end: Finish) -> bool:
-        """Record the end of an instance's last effect without loading or encoding the instance, if that will do."""
-        known = self._reading.known.get(end.instance)
-        if known is None or not (known.is_quiet(self.now) and leases.leaves_nothing(known.agenda, *end.report)):
+    def _put_to_rest(self, id: str, requests: Sequence[Request]) -> bool:
+        """Record the ends of an instance's last effects without loading or encoding it, if that is all there is."""
+        known, reports = self._reading.known.get(id), [each.report for each in requests if isinstance(each, Finish)]
+        if known is None or len(reports) < len(requests) or not known.is_quiet(self.now):
             return False
-        change = self.changes[end.instance] = at_rest(known.row, known.due, self._step)
+        if not leases.leaves_nothing(known.agenda, reports):
+            return False
+        change = self.changes[id] = at_rest(known.row, known.due, self._step)
         known.agenda.queue.front.clear()
-        known.row, self._known[end.instance] = change.row, known
+        known.row, self._known[id] = change.row, known
         return True
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:

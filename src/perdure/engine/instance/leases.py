@@ -1,6 +1,8 @@
 """The lease under which an attempt runs: only its holder can end the attempt, and another takes over if it runs out."""
 
 import logging
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from perdure.core.effects import Action, StartActor, StopActor
 from perdure.durable import rules
@@ -15,6 +17,16 @@ from perdure.engine.limits import parts_of
 MAX_LOST_LEASES = 5
 # In milliseconds: the longest that one failure holds other work back, in case its `retry_after` is wrong.
 MAX_HOLD = 3_600_000
+
+
+class Report(NamedTuple):
+    """The end of an attempt, as `finish` takes it."""
+
+    lease: str
+    task_id: str
+    token: int | None
+    outcome: AttemptOutcome
+    duration: int
 
 
 def leased_tasks(instance: LoadedInstance) -> list[StoredTask]:
@@ -84,17 +96,17 @@ def finish(
         instance.log(logging.WARNING, message, *arguments, fault=outcome.fault)
 
 
-def leaves_nothing(
-    agenda: StoredAgenda, name: str, task_id: str, token: int | None, outcome: AttemptOutcome, duration: int
-) -> bool:
-    """Whether all that `finish` would do is to take the last task out of the agenda."""
+def leaves_nothing(agenda: StoredAgenda, reports: Sequence[Report]) -> bool:
+    """Whether all that `finish` would do with these reports is to empty the agenda."""
     front = agenda.queue.front
-    if token is not None or len(front) != 1:
+    if len(front) != len(reports) or (lease := front[0].lease) is None or lease.has_permit or lease.span < len(front):
         return False
-    task, lease = front[0], front[0].lease
-    if lease is None or lease.name != name or task.id != task_id or lease.has_permit:
-        return False
-    return not (task.effect.__class__ is StopActor or _is_notable(task, outcome, duration)) and agenda.has_only_front
+    for task, (name, task_id, token, outcome, duration) in zip(front, reports, strict=True):
+        if name != lease.name or task_id != task.id or token is not None or task.effect.__class__ is StopActor:
+            return False
+        if _is_notable(task, outcome, duration) or (task.attempts and not task.lease):
+            return False
+    return agenda.has_only_front
 
 
 def _is_notable(task: StoredTask, outcome: AttemptOutcome, duration: int) -> bool:

@@ -49,7 +49,7 @@ def read(
             reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row.revision
         else:
             unread.append(id)
-    if now is None or unread or polled:
+    if unread or polled or (now is None and asked):
         now, loaded, reading.left_out = session.load(unread)
         now = settings.clock.now() if settings.clock else now
         hits = misses = 0
@@ -61,5 +61,5 @@ def read(
                 if it.is_quiet(now):
                     hits, misses = hits + is_same, misses + (not is_same)
         recent.learn(hits, misses)
-    reading.now = now
+    reading.now = now or 0
     return reading

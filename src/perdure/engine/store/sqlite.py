@@ -93,7 +93,7 @@ class SqliteSession(Session):
     ) -> list[Any]:
         return self.run(sqlite_sql.spelled(sql), parameters, partial(_take_page, texts=texts, size=size))
 
-    def load(self, ids: Collection[str]) -> Loaded:
+    def load(self, ids: Collection[str], most: int = PAGE_BYTES) -> Loaded:
         wanted, rows, size, now = list(ids), list[Row](), 0, 0
 
         def read(cursor: Any) -> list[Any]:
@@ -101,19 +101,23 @@ class SqliteSession(Session):
             for each in cursor:
                 rows.append(row := tuple.__new__(Row, each[1:]))
                 now, size = each[0], size + size_of(row)
-                if size >= PAGE_BYTES:
+                if size >= most:
                     break
             return rows
 
         for start in range(0, len(wanted), _IDS_A_QUERY):
             some = wanted[start : start + _IDS_A_QUERY]
             self.run(sqlite_sql.load(len(some)), some, read)
-            if size >= PAGE_BYTES:
+            if size >= most:
                 found = {row.id for row in rows}
                 return Loaded(now, self.instances(rows), [id for id in wanted if id not in found])
         return Loaded(
             now or self.run(sqlite_sql.NOW)[0][0], self.instances(rows) if self.store.cipher.keys else rows, []
         )
+
+    def unlocked(self, ids: Collection[str], size: int) -> list[Row]:
+        """No row has a lock of its own, and `load` is the quickest way to read them."""
+        return self.load(ids, size).rows
 
     def estimate_now(self) -> int | None:
         """SQLite's clock is this machine's, so there is nothing to check."""

@@ -116,6 +116,7 @@ class Poller:
     def make_round(self) -> float | None:
         """Survey, and poll what that found. Returns the seconds to sleep, or `None` to go straight on."""
         slots, store = self.slots, self.committer.store
+        slots.standby.begin_round()
         # Checked before the survey, which then sees all that the last job did.
         was_idle = slots.until_idle and slots.is_quiet(0.1) and not self.has_leased_transitions()
         try:
@@ -149,12 +150,15 @@ class Poller:
             if poll.progress:
                 self.polled.update(due)
                 self.quiet_rounds = 0
+                slots.standby.win()
                 return None
             if was_idle and taken == slots.jobs_taken and self.settings.clock and self.is_out_of_work(poll):
                 slots.stop(float("inf"))
                 return None
             self.note_backlog(poll)
-        return min(poll.next_due, self.pause(poll, was_idle))
+        if not (poll.held or poll.is_crowded) and slots.free_slots() > 0:
+            slots.standby.lose(has_seen_work=bool(due or poll.lanes))
+        return min(poll.next_due, slots.standby.pause(self.pause(poll, was_idle)))
 
     def is_out_of_work(self, poll: Poll) -> bool:
         """A test's clock stands still, so work that waits only for a rate is then like a timer that is not due."""

@@ -21,6 +21,7 @@ from perdure.engine.scheduling.records import Capacity, Claim, Turns
 from perdure.engine.worker.alarm import Alarm
 from perdure.engine.worker.event_loop import EventLoop
 from perdure.engine.worker.jobs import Job
+from perdure.engine.worker.standby import Standby
 from perdure.engine.worker.threads import Threads
 
 # In seconds.
@@ -51,6 +52,7 @@ class Slots:
         self.jobs_taken = 0
         # These wake the thread that supervises, and the one that polls.
         self.alarm, self.poll_alarm = Alarm(), Alarm()
+        self.standby = Standby()
         self.turns = Turns()
         # From the last survey: whether work may wait for a permit, and whether some that is ranked waits for a slot.
         self.awaits_permits = self.has_ranked_backlog = False

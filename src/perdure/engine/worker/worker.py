@@ -126,7 +126,7 @@ class Worker:
         is_busy = self.slots.jobs or self.slots.has_backlog or now - last <= _SPARSE
         if instance is not None and not (seconds or is_busy or self.slots.settings.bounds):
             self.committer.post([Visit(instance)], is_urgent=True)
-        else:
+        elif seconds or self.slots.standby.hear():
             self.slots.poll_alarm.wake_by(now + seconds)
 
     def supervise(self) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import time
 from contextlib import closing
 from types import SimpleNamespace
 
@@ -9,9 +10,11 @@ import boto3
 import confluent_kafka
 import pytest
 from moto.server import ThreadedMotoServer
+from moto.sqs.models import Queue, SQSBackend
 
 from tests.rabbitmq import encoded, rabbitmq  # noqa: F401
 from tests.servers import free_port
+from tests.sources.kafka_cluster import mock_cluster
 from tests.sources.support import engine_at
 
 
@@ -38,30 +41,31 @@ def amqp(request):
 
 @pytest.fixture
 def kafka():
-    producer = confluent_kafka.Producer({"test.mock.num.brokers": 1, "message.max.bytes": 10_000_000})
-    (node,) = producer.list_topics("events", timeout=10).brokers.values()
-
     def publish(bodies, headers=None, group=None):
         for body in bodies:
             producer.produce("events", None if body is None else encoded(body), partition=0, headers=headers)
         assert producer.flush(10) == 0
 
-    # The mock cluster takes nearly a session's time-out over a rebalance, and 3 seconds over the first.
-    quick = "session.timeout.ms=4000&heartbeat.interval.ms=200"
-    address = f"{node.host}:{node.port}"
-    with closing(confluent_kafka.Consumer({"bootstrap.servers": address, "group.id": "perdure"})) as observer:
+    def committed():
+        return observer.committed([confluent_kafka.TopicPartition("events", 0)], timeout=10)[0].offset
 
-        def committed():
-            return observer.committed([confluent_kafka.TopicPartition("events", 0)], timeout=10)[0].offset
-
-        yield SimpleNamespace(
-            url=f"kafka://{address}/events?{quick}",
-            # With this protocol the mock cluster takes a consumer on at once.
-            newer_url=f"kafka://{address}/events?group.protocol=consumer",
-            address=(node.host, node.port),
-            publish=publish,
-            committed=committed,
-        )
+    with mock_cluster() as cluster:
+        cluster.delay_first_rebalance(10)
+        servers = {"bootstrap.servers": cluster.address}
+        producer = confluent_kafka.Producer({**servers, "message.max.bytes": 10_000_000})
+        (node,) = producer.list_topics("events", timeout=10).brokers.values()
+        # The mock cluster sits out the whole wait of an empty fetch, and nearly a session's over a later rebalance.
+        url = f"kafka://{cluster.address}/events?fetch.wait.max.ms=50"
+        with closing(confluent_kafka.Consumer({**servers, "group.id": "perdure"})) as observer:
+            yield SimpleNamespace(
+                url=f"{url}&session.timeout.ms=4000&heartbeat.interval.ms=200",
+                newer_url=f"{url}&group.protocol=consumer",
+                address=(node.host, node.port),
+                cluster=cluster,
+                publish=publish,
+                committed=committed,
+            )
+        producer = None  # Freeing it closes its connections.
 
 
 @pytest.fixture(scope="session")
@@ -71,6 +75,8 @@ def moto():
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_CONFIG_FILE", os.devnull)
         patch.setenv("AWS_SHARED_CREDENTIALS_FILE", os.devnull)
+        # Its own wait returns at once while a locked group has messages, and so a long poll would spin.
+        patch.setattr(Queue, "wait_for_messages", lambda queue, timeout: time.sleep(0.02))
         server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
         server.start()
         yield f"http://127.0.0.1:{port}"
@@ -79,6 +85,11 @@ def moto():
 
 @pytest.fixture
 def sqs(moto):
+    """An empty long poll ends after a tenth of its time, unless a test sets `poll_share` to 1."""
+
+    def receive(backend, name, count, seconds, *more, real=SQSBackend.receive_message):
+        return real(backend, name, count, seconds * sqs.poll_share, *more)
+
     client = boto3.Session("dummy", "dummy", region_name="eu-west-1").client("sqs", endpoint_url=moto)
     name = f"{secrets.token_hex(4)}.fifo"
     queue = client.create_queue(QueueName=name, Attributes={"FifoQueue": "true"})["QueueUrl"]
@@ -95,7 +106,10 @@ def sqs(moto):
             )
 
     url = f"sqs://dummy:dummy@eu-west-1/{name}?endpoint={moto}&visibility=2"
-    return SimpleNamespace(url=url, publish=publish, client=client, queue=queue)
+    sqs = SimpleNamespace(url=url, publish=publish, client=client, queue=queue, poll_share=0.1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SQSBackend, "receive_message", receive)
+        yield sqs
 
 
 @pytest.fixture(params=[pytest.param("amqp", marks=pytest.mark.xdist_group("rabbitmq")), "kafka", "sqs"])

@@ -113,6 +113,7 @@ def test_a_consumer_that_keeps_failing_does_not_look_connected(kafka, engine, ca
 
 
 def test_a_consumer_is_not_connected_until_its_group_has_taken_it(kafka, engine):
+    kafka.cluster.delay_first_rebalance(3000)
     with watched(engine, kafka.url) as (consumer, states):
         until(lambda: len(states) > 1)
         assert not any(states)

@@ -182,7 +182,7 @@ def test_kafka_rebalances_while_a_consumer_holds_all_it_may(kafka, engine, lock,
 
 
 def test_sqs_keeps_what_is_held_out_of_sight(sqs, engine, lock, caplog):
-    visibility = 4
+    visibility, sqs.poll_share = 4, 1
     publish(sqs, "a", range(3))
     with consuming(engine, sqs.url.replace("visibility=2", f"visibility={visibility}")):
         until(lambda: "wait for the locked instance" in caplog.text)

@@ -12,6 +12,17 @@ from tests.web.serving import serving
 
 expect.set_options(timeout=20_000)
 
+_UNUSED_FEATURES = [
+    # The switch replaces Playwright's own, so these repeat it. Some of them would call Google.
+    *("AimEnabled", "AvoidCorsURLLoaderRestartOnRedirect", "AvoidUnnecessaryBeforeUnloadCheckSync"),
+    *("DestroyProfileOnBrowserClose", "HttpsFirstBalancedModeAutoEnable", "HttpsUpgrades", "LensOverlay"),
+    *("MediaRouter", "NetworkTimeServiceQuerying", "OptimizationHints", "PaintHolding", "PreconnectToSearch"),
+    *("SuppressFullscreenFromUnfocusedView", "ThirdPartyStoragePartitioning"),
+    # Nearly half of a navigation's cost is an address bar that nobody sees, and new frames and processes.
+    *("InitialWebUI", "WebUIOmniboxAimPopup", "WebUIOmniboxFullPopup", "WebUIOmniboxPopup", "WebUIReloadButton"),
+    *("RenderDocument", "SpareRendererForSitePerProcess"),
+]
+
 
 # Playwright keeps an event loop running in this thread, which must end before other modules' tests start theirs.
 @pytest.fixture(scope="module")
@@ -21,6 +32,7 @@ def profile():
     with sync_playwright() as playwright:
         arguments = ["--disable-background-networking", "--disable-gpu", "--disable-software-rasterizer"]
         arguments += ["--disable-smooth-scrolling"]  # A test would read a position that is still changing.
+        arguments += [f"--disable-features={','.join(_UNUSED_FEATURES)}"]
         context = playwright.chromium.launch(executable_path=path, args=arguments).new_context()
         context.new_page()  # It keeps the window open.
         yield context

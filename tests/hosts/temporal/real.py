@@ -96,7 +96,9 @@ class RealHost:
 
     def restart(self):
         async def start():
-            options = {"graceful_shutdown_timeout": timedelta(seconds=1), "lease": "5s", **self.options}
+            # A task that was meant for the worker before a restart would otherwise wait ten seconds for it.
+            waits = ("graceful_shutdown_timeout", "sticky_queue_schedule_to_start_timeout")
+            options = {**dict.fromkeys(waits, timedelta(seconds=1)), "lease": "5s", **self.options}
             worker = create_worker(self.server.client, task_queue=self.queue, machines=self.machines, **options)
             return await worker.__aenter__()
 

@@ -7,21 +7,31 @@ import pytest
 import perdure
 from perdure.testing import VirtualClock
 from tests.engine.charts import Gate
+from tests.ordering import spread
 from tests.postgres import Postgres
 from tests.recycling import Recycler
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        spread(items)
     for item in items:
         if item.get_closest_marker("long"):
             item.add_marker(pytest.mark.timeout(600))
     items.sort(key=lambda item: not item.get_closest_marker("long"))
 
 
-def pytest_collection_finish():
-    # Collecting imports every library, and walking all their objects would make each full collection a long pause.
+def pytest_configure():
+    # At the default of 700 new objects, a test with thousands of instances spends a tenth of its time collecting.
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    # Walking all that the libraries and the earlier tests have left would make each full collection a long pause.
     gc.collect()
     gc.freeze()
+    return (yield)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -19,6 +19,7 @@ PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 PINS = "requirements-dev.txt"
 PEERS = "benchmarks/requirements.txt"
 NODE_PEERS = "benchmarks/package.json"
+UV = "uv==0.13.15"
 
 # How each task gives pip the pins, and the module that it runs.
 TASKS = {
@@ -32,7 +33,7 @@ TASKS = {
 
 def set_up(task):
     files = ["pyproject.toml", PINS, *([PEERS] if task == "bench" else [])]
-    inputs = [os.fsencode(ROOT), *((ROOT / name).read_bytes() for name in files)]
+    inputs = [os.fsencode(ROOT), UV.encode(), *((ROOT / name).read_bytes() for name in files)]
     fingerprint, stamp = hashlib.sha256(b"\0".join(inputs)).hexdigest(), VENV / f"{task}.installed"
     if not (PYTHON.exists() and PYTHON.with_name("pip" + PYTHON.suffix).exists()):
         print("Creating .venv", file=sys.stderr)
@@ -40,8 +41,24 @@ def set_up(task):
     if not stamp.exists() or stamp.read_text() != fingerprint:
         print("Installing perdure into .venv", file=sys.stderr)
         install = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        if task == "test":
+            install_pins_quickly(install)
         step([*install, "--editable", ".", *TASKS[task][0]], "could not install the dependencies")
+        if task == "test":
+            compile_for_tests()
         stamp.write_text(fingerprint)
+
+
+def install_pins_quickly(install):
+    """uv takes a few seconds where pip takes a minute. It ignores pip's settings, so pip installs what it could not."""
+    step([*install, UV], "could not install uv")
+    subprocess.call([PYTHON, "-m", "uv", "pip", "install", "--quiet", "--requirement", PINS], cwd=ROOT)
+
+
+def compile_for_tests():
+    """Each worker would otherwise compile all that the tests import. The run itself reports any error."""
+    collect = [PYTHON, "-m", "pytest", "--collect-only"]
+    subprocess.call(collect, cwd=ROOT, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
 
 def set_up_xstate():
@@ -66,6 +83,9 @@ def main(task=None, *arguments):
         return 0 if task in ("-h", "--help") else 2
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"Error: perdure needs Python 3.11 or newer, and this is {sys.version.split()[0]}")
+    if task == "test":
+        # The tests start hundreds of processes, and without bytecode each would compile all that it imports.
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     set_up(task)
     if task == "bench":
         set_up_xstate()

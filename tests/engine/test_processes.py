@@ -203,8 +203,10 @@ def test_work_that_an_interrupted_sender_claimed_is_still_done(engines):
     with working(engine):
         until(lambda: engine._runtime.committer.worker)
         with pytest.raises(KeyboardInterrupt), signalled_in("starts_on_loop", interrupt):
-            engine.start("job", "j")
-        assert engine.result("j", 30) == "done"
+            # A poll may commit a start on the worker's thread, and then the sender has claimed nothing.
+            for id in range(100):
+                engine.start("job", id)
+        assert engine.result(id, 30) == "done"
 
 
 def test_each_event_that_a_working_process_queues_lets_those_before_it_apply(engines):

@@ -35,8 +35,9 @@ def choice(url, tenants, jobs):
     populate(url, tenants, jobs, prefix=time.time_ns())
     choose, seconds, chosen, calls = choosing.choose_rows, [], [], []
 
-    def measured(*arguments):
-        start, rows = time.perf_counter(), choose(*arguments)
+    def measured(session, poll, capacity, *arguments):
+        capacity.count_slots()  # It lets the last jobs run first, which is no part of choosing.
+        start, rows = time.perf_counter(), choose(session, poll, capacity, *arguments)
         seconds.append(time.perf_counter() - start), chosen.append(len(rows))
         return rows
 

@@ -7,7 +7,7 @@ first. The next flow is the next entry of an index, so a choice costs the same h
 
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable, Iterator
-from itertools import chain, groupby, islice
+from itertools import groupby, islice
 from typing import NamedTuple, TypeVar
 
 from perdure.engine.instance.catalog import Catalog
@@ -113,8 +113,6 @@ class _Chooser:
         # The lanes that may have more work which could start now.
         self.unfinished: set[Lane] = set()
         self.passes_left = 0
-        # By flow, what the walk has seen of it.
-        self.firsts: dict[str, Group] = {}
 
     def effects(self) -> list[_Pick]:
         lanes = [it for it in self.poll.lanes if it.kind != "transitions"]
@@ -245,13 +243,21 @@ class _Chooser:
     def _waits(self, lane: Lane, wanted: int) -> tuple[list[_Pick], bool]:
         oldest = flows.oldest(self.session, lane, self.now, wanted + 1)
         is_backlog, by_tenant = len(oldest) > wanted, dict[str, list[str]]()
-        for flow in self._flows(lane, wanted, oldest) if is_backlog else self._with_room(lane, oldest):
+        if not is_backlog:
+            in_order = self._with_room(lane, oldest)
+        else:
+            firsts = self._firsts(lane, wanted)
+            if len(firsts) == wanted and lane.kind == "effects":
+                picks = self._one_each(lane, firsts)
+                return picks, bool(picks)
+            in_order = [first.flow for first in firsts]
+            if self.passes_left <= 0:
+                in_order = list(dict.fromkeys([*in_order, *self._with_room(lane, oldest)]))[:wanted]
+        for flow in in_order:
             by_tenant.setdefault(flow[:TENANT_END], []).append(flow)
         if not by_tenant:
             self.poll.held.add(lane)
             return [], False
-        if len(by_tenant) == wanted and lane.kind == "effects":
-            return self._one_each(lane, [flow for (flow,) in by_tenant.values()], is_backlog)
         shares = dict(each for own, part in _shares(wanted, by_tenant.values()) for each in _shares(part, own))
         rooms = {flow: self._room(lane, flows.limit_keys(flow)) for flow in shares}
         counts = {flow: min(shares[flow] if is_backlog else wanted, rooms[flow]) for flow in shares}
@@ -269,19 +275,19 @@ class _Chooser:
         is_cut_short = len(picks) == wanted or any(len(heads[it]) == counts[it] < rooms[it] for it in shares)
         return picks, is_backlog and is_cut_short
 
-    def _one_each(self, lane: Lane, in_turn: list[str], is_backlog: bool) -> tuple[list[_Pick], bool]:
-        """As `_waits`, with as many tenants as slots. Working out their shares would double the cost of a choice."""
-        firsts = {flow: first for flow in in_turn if (first := self.firsts.get(flow))}
-        ids = [first.instance for first in firsts.values() if first.instance not in self.poll.excluded]
-        rows, picks = {row.id: row for row in self.session.unlocked(ids, self.size)} if ids else {}, dict[str, _Pick]()
-        for flow, first in firsts.items():
-            if row := rows.get(first.instance):
-                picks[flow] = _Pick(row.id, lane.priority, row, _Wait(lane, flow, first.due, Quota(1)))
-        if others := {flow: 1 for flow in in_turn if flow not in picks}:
-            for flow, heads in self._heads(others).items():
-                for id, at in heads:
-                    picks[flow] = _Pick(id, lane.priority, None, _Wait(lane, flow, at, Quota(1)))
-        return [picks[flow] for flow in in_turn if flow in picks], is_backlog and bool(picks)
+    def _one_each(self, lane: Lane, firsts: list[Group]) -> list[_Pick]:
+        """With as many tenants as slots, the walk has found each one's instance already, unless that is locked."""
+        ids = [first.instance for first in firsts if first.instance not in self.poll.excluded]
+        rows = {row.id: row for row in self.session.unlocked(ids, self.size)} if ids else {}
+        others = {first.flow: 1 for first in firsts if first.instance not in rows}
+        heads, picks = self._heads(others) if others else {}, []
+        for flow, due, _, id in firsts:
+            if id not in rows:
+                if not heads[flow]:
+                    continue
+                id, due = heads[flow][0]
+            picks.append(_Pick(id, lane.priority, rows.get(id), _Wait(lane, flow, due, Quota(1))))
+        return picks
 
     def _heads(self, counts: dict[str, int]) -> dict[str, list[tuple[str, int]]]:
         """The first instances of each flow, and since when they wait."""
@@ -312,26 +318,24 @@ class _Chooser:
         self.capacity.permits.read(lane.function or "", map(flows.limit_keys, found))
         return [flow for flow in found if self._room(lane, flows.limit_keys(flow))]
 
-    def _flows(self, lane: Lane, wanted: int, oldest: list[str]) -> list[str]:
+    def _firsts(self, lane: Lane, wanted: int) -> list[Group]:
         """The next flows that have work which can start: one of each tenant, and then a second of each."""
 
-        def of_tenant(tenant: Group) -> Iterator[str]:
-            groups = [tenant] if tenant.is_single else self._walk(lane, tenant.flow[:TENANT_END], _WHOLE, 2)
-            for group in groups:
-                if group.due <= self.now and (not is_limited or self._room(lane, flows.limit_keys(group.flow))):
-                    self.passes_left += _QUERY  # Only the queries that find nothing count.
-                    self.firsts[group.flow] = group
-                    yield group.flow
-                else:
-                    self.passes_left -= 1
+        def can_start(group: Group) -> bool:
+            if group.due <= self.now and (not is_limited or self._room(lane, flows.limit_keys(group.flow))):
+                self.passes_left += _QUERY  # Only the queries that find nothing count.
+                return True
+            self.passes_left -= 1
+            return False
 
-        is_limited = self.capacity.permits is not None
-        self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if lane.kind == "keyed" else MAX_PASSED
-        tenants = map(of_tenant, self._walk(lane, flows.prefix(lane), TENANT_END, wanted))
-        found = list(islice(interleave(tenants) if lane.kind == "keyed" else chain.from_iterable(tenants), wanted))
-        if self.passes_left <= 0:
-            return list(dict.fromkeys([*found, *self._with_room(lane, oldest)]))[:wanted]
-        return found
+        def of_tenant(tenant: Group) -> Iterator[Group]:
+            groups = [tenant] if tenant.is_single else self._walk(lane, tenant.flow[:TENANT_END], _WHOLE, 2)
+            return filter(can_start, groups)
+
+        is_limited, is_keyed = self.capacity.permits is not None, lane.kind == "keyed"
+        self.passes_left = UNLIMITED if self.sees_all else MAX_PASSED_KEYS if is_keyed else MAX_PASSED
+        tenants = self._walk(lane, flows.prefix(lane), TENANT_END, wanted)
+        return list(islice(interleave(map(of_tenant, tenants)) if is_keyed else filter(can_start, tenants), wanted))
 
     def _walk(self, lane: Lane, prefix: str, width: int, chunk: int) -> Iterator[Group]:
         """Once round the flows that begin with `prefix`, from the cursor. Those that share `width` letters are one."""

@@ -24,14 +24,14 @@ TENANT_END = 2 * _DIGEST
 _KEPT_FOR = 5_000_000
 
 # One probe gives a group's first flow and that flow's first wait. A recursive query can take them only as one text.
-_FIRST = """SELECT flow || ' ' || due || ' ' || instance FROM {p}waits
+_FIRST = """SELECT flow || ' ' || due || ' ' || instance FROM {p}{first_waits}
     WHERE flow > %s AND flow < ? ORDER BY flow, due LIMIT 1"""
 _START = "substr(value, 1, CAST(? AS INTEGER)) || '~'"
 _GROUPS = f"""WITH RECURSIVE walk(value, number) AS (
         SELECT ({_FIRST % "?"}), 1
         UNION ALL SELECT ({_FIRST % _START}), number + 1 FROM walk WHERE value IS NOT NULL AND number < ?)
     SELECT value, CASE WHEN substr(value, {TENANT_END + 1}, 1) <> '.' THEN (
-        SELECT max(flow) FROM {{p}}waits WHERE flow < {_START}
+        SELECT max(flow) FROM {{p}}{{first_waits}} WHERE flow < {_START}
     ) END FROM walk WHERE value IS NOT NULL ORDER BY number"""
 
 
@@ -81,7 +81,7 @@ def groups(session: Session, after: str, end: str, width: int, limit: int) -> li
     found = []
     for first, last in session.query(_GROUPS, (after, end, width, end, limit, width)):
         flow, due, instance = first.split(" ", 2)
-        found.append(Group(flow, int(due), last in (None, flow), instance))
+        found.append(tuple.__new__(Group, (flow, int(due), last is None or last == flow, instance)))
     return found
 
 

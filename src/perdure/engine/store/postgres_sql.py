@@ -20,6 +20,7 @@ def words(schema: str) -> dict[str, str]:
         # With these, sorting by a field and walking the tenants read only an index, which takes a tenth less time.
         "with_entry": "INCLUDE (entry)",
         "with_instance": "INCLUDE (instance)",
+        "first_waits": "waits",
         "unless_locked": "FOR UPDATE SKIP LOCKED",
         "among": "= ANY(ARRAY(",
         "in_texts": "= ANY(ARRAY(SELECT json_array_elements_text(?::text::json)))",

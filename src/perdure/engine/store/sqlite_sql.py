@@ -20,11 +20,25 @@ _WORDS = {
     "clustered": "WITHOUT ROWID",
     "with_entry": "",
     "with_instance": "",
+    "first_waits": "first_waits",
     "unless_locked": "",
     "now": "CAST((julianday('now') - 2440587.5) * 86400000 + 0.5 AS INTEGER)",
     "find_migrations": "SELECT 1 FROM sqlite_master WHERE name = 'perdure_migrations'",
 }
 _CONTEXT = context_sql("group_concat(chunk, '')")
+# Each flow's first wait, in a table so small that a walk over the tenants reads hardly a page. In `waits` it would read
+# one for each. PostgreSQL has no such table, since its writers would have to wait for each other at these rows.
+_WAS_FIRST = "old.instance = (SELECT instance FROM {p}first_waits WHERE flow = old.flow)"
+_FIND_FIRST = """BEGIN DELETE FROM {p}first_waits WHERE flow = old.flow; INSERT INTO {p}first_waits
+    SELECT flow, due, instance FROM {p}waits WHERE flow = old.flow ORDER BY due, instance LIMIT 1; END"""
+_FIRST_WAITS = [
+    "CREATE TABLE {p}first_waits (flow TEXT PRIMARY KEY, due BIGINT NOT NULL, instance TEXT NOT NULL) WITHOUT ROWID",
+    """CREATE TRIGGER perdure_wait_start AFTER INSERT ON {p}waits BEGIN
+        INSERT INTO {p}first_waits VALUES (new.flow, new.due, new.instance) ON CONFLICT (flow) DO UPDATE
+        SET due = new.due, instance = new.instance WHERE (new.due, new.instance) < (due, instance); END""",
+    f"CREATE TRIGGER perdure_wait_move AFTER UPDATE ON {{p}}waits WHEN new.due < old.due OR {_WAS_FIRST} {_FIND_FIRST}",
+    f"CREATE TRIGGER perdure_wait_end AFTER DELETE ON {{p}}waits WHEN {_WAS_FIRST} {_FIND_FIRST}",
+]
 EXTRA_MIGRATIONS = [
     [],
     [
@@ -35,6 +49,7 @@ EXTRA_MIGRATIONS = [
             FROM {{p}}instances it""",
         f"""CREATE TRIGGER perdure_parts_go AFTER DELETE ON {{p}}instances BEGIN
             {" ".join(f"DELETE FROM {{p}}{table} WHERE instance = old.id;" for table in NEWER_TABLES)} END""",
+        *_FIRST_WAITS,
     ],
 ]
 

@@ -1,7 +1,7 @@
 """Staying out of races that other workers win.
 
-Every worker hears of new work, and all but the quickest then look for it in vain, at the database's expense. So one that
-keeps losing answers late. If the others fall behind, it finds work then, and answers at once again.
+Every worker hears of new work, and all but the quickest then look for it in vain, at the database's expense. So one
+that keeps losing answers late. If the others fall behind, it finds work then, and answers at once again.
 """
 
 import time

@@ -70,3 +70,10 @@ def test_metrics_count_events_lag_lateness_retries_and_incidents(engines, clock)
     assert (value("events_total", outcome="applied"), value("events_total", outcome="ignored")) == (2, 1)
     assert (value("event_lag_seconds_sum"), value("timer_lateness_seconds_sum")) == (3, 2)
     assert (value("retries_total"), value("incidents_total")) == (2, 1)
+
+
+def test_the_counters_that_alerts_watch_begin_at_zero(tmp_path):
+    chart = f"job-{uuid.uuid4().hex}"
+    with perdure.Engine(f"sqlite:///{tmp_path}/perdure.db", [job(Flaky(), chart)], telemetry=True):
+        for name in ("incidents", "dead_letters", "lost_leases", "retries"):
+            assert REGISTRY.get_sample_value(f"perdure_{name}_total", {"chart": chart}) == 0

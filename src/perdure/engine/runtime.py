@@ -63,6 +63,10 @@ class Runtime:
         store.use(Cipher(settings.encryption_keys, codec.delivery_leases))
         self.catalog = catalog = Catalog([machines] if isinstance(machines, Machine) else machines)
         self.settings = settings
+        if settings.telemetry:
+            from perdure.engine import telemetry
+
+            telemetry.start_counters(each.machine.id for each in catalog.known.values())
         self.requests = RequestFactory(self.catalog, settings)
         self.stopped: tuple[float, set[threading.Thread]] = (0.0, set())
         # By queue, what reads the body of a malformed dead letter again. The one under "" is for any other queue.

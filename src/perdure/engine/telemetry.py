@@ -45,6 +45,15 @@ def _harmless() -> Iterator[None]:
 
 
 @_harmless()
+def start_counters(charts: Iterable[str]) -> None:
+    """Prometheus sees a rise only between two samples, so a counter has to be there at 0 before its first incident."""
+    for chart in charts:
+        for counter in _COUNTERS.values():
+            counter.labels(chart)
+    _COUNTERS["dead letter"].labels("")
+
+
+@_harmless()
 def count(chart: str, outcomes: Iterable[str], measures: Iterable[tuple[str, int]]) -> None:
     """Call it once a commit has succeeded. Delays are in milliseconds."""
     for outcome in outcomes:

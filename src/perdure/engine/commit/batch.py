@@ -189,7 +189,8 @@ class Commit:
             return False
         change = self.changes[id] = at_rest(known.row, known.due, self._step)
         known.agenda.queue.front.clear()
-        known.row, self._known[id] = change.row, known
+        if change.row.status == "active":
+            known.row, self._known[id] = change.row, known
         return True
 
     def _handle(self, id: str, row: Row | None, requests: Sequence[Request], is_late: bool) -> None:

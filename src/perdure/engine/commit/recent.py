@@ -41,6 +41,8 @@ class Known:
 
 def is_worth_keeping(row: Row, size: int) -> bool:
     """A row that refers to pages has its large parts in the `ValueCache`."""
+    if row.agenda is None and row.status != "active":
+        return False
     refers_to_pages = row.context[:1] == REFERS or "\n" + REFERS in row.frame or (row.agenda or "")[:1] == REFERS
     return size < _MAX_ROW_SIZE and not refers_to_pages
 

@@ -6,9 +6,9 @@ The server has no thread, engine or connection, so a fork is as good as a new pr
 import multiprocessing
 import os
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["perdure.engine.engine", "perdure.engine.store.postgres", "perdure.engine.store.sqlite"]
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["perdure.engine.engine", "perdure.engine.store.postgres", "perdure.engine.store.sqlite", "tests.faults.checker"]
 )
 
 
@@ -21,7 +21,7 @@ class Forked:
     """Calls a module's function in a process of its own, without its standard error. It is ended like a `Popen`."""
 
     def __init__(self, function, *arguments):
-        self.process = _CONTEXT.Process(target=_run, args=(function, arguments))
+        self.process = CONTEXT.Process(target=_run, args=(function, arguments))
         self.process.start()
 
     def kill(self):

@@ -1,25 +1,22 @@
 """Instances that no fault is aimed at, and that have to keep beating through all of them."""
 
-import os
 import time
 from bisect import bisect
 from itertools import pairwise
 
 import perdure
-from tests.engine.program import note
-from tests.faults.logs import beats_of
 
 TIMED, SCHEDULED = ("heart-0", "heart-1", "heart-2"), "heart-scheduled"
 HEARTS = (*TIMED, SCHEDULED)
 LIMITS = {"beat": 2}
-INTERVAL = "300ms"
+INTERVAL = "500ms"
 
 
-def charts(folder, send_later):
+def charts(send_later):
     """One beats on a repeating timer, under a named limit. The other sets a schedule for its next beat."""
 
-    def beat(effect):
-        note(beats_of(folder), os.getpid(), effect.instance_id, time.monotonic())
+    def beat(effect, deps):
+        deps.beats.note(effect.instance_id, time.monotonic())
 
     def wind(effect):
         send_later(effect.instance_id, "TICK", after=INTERVAL, name=effect.instance_id)

@@ -2,13 +2,13 @@
 
 import os
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 
 import perdure
 from tests.engine.charts import expr
-from tests.engine.program import note
-from tests.faults.logs import touches_of
+from tests.faults.sender import patiently
 
 # A life ends once it has heard from its timer, its child and its schedule.
 STEPS = ("RING", "REPORT", "ALARM")
@@ -49,18 +49,20 @@ def chart():
     return perdure.load(life, actors={"offspring": perdure.load(child)}, guards={"dawdle": dawdle})
 
 
-def keep_touching(url, folder, sender):
-    """Send to whichever life has the id, and note the life that each receipt names."""
-    engine, id = perdure.Engine(url, [chart()]), id_for(sender)
-    for number in count():
-        time.sleep(0.05)
-        tag = f"{os.getpid()}-{number}"
-        try:
-            receipt = engine.send(id, {"type": "TOUCH", "tag": tag})
-        except (perdure.InstanceNotFoundError, perdure.StoreError):
-            continue
+def touch(engine, logs, sender, number):
+    """Send to whichever life has the id, and note the life that the receipt names."""
+    id, tag = id_for(sender), f"{os.getpid()}-{number}"
+    with suppress(perdure.InstanceNotFoundError):
+        receipt = engine.send(id, {"type": "TOUCH", "tag": tag})
         if receipt.outcome == "applied":
-            note(touches_of(folder), os.getpid(), id, receipt.snapshot.context["life"], tag)
+            logs.touches.note(id, receipt.snapshot.context["life"], tag)
+
+
+def keep_touching(engine, logs, sender):
+    for number in count():
+        time.sleep(0.5 if logs.is_calm() else 0.05)
+        with suppress(perdure.StoreError):
+            touch(engine, logs, sender, number)
 
 
 @dataclass
@@ -75,22 +77,24 @@ class Life:
 class Keeper:
     """Starts a life under each id, and when all have ended keeps a record of them, purges them and starts the next."""
 
-    def __init__(self, engine, senders, unfinished):
-        self.engine, self.unfinished = engine, unfinished
+    def __init__(self, senders, unfinished):
+        self.unfinished = unfinished
         self.ids, self.lives, self.number = [id_for(sender) for sender in range(senders)], [], 0
-        self.is_living = False
+        # The database's time when the latest lives began. Retention must not take them before they are recorded.
+        self.is_living, self.since = False, 0
 
-    def tend(self, is_last):
+    def tend(self, engine, is_last):
         if self.is_living:
-            found = [self.engine.get(id) for id in self.ids]
+            found = [engine.get(id) for id in self.ids]
             # A schedule that has fired but is still there will fire again, and only the same life would know that.
-            if any(map(self.unfinished, found)) or any(each.name in self.ids for each in self.engine.schedules()):
+            if any(map(self.unfinished, found)) or any(each.name in self.ids for each in engine.schedules()):
                 return
             self.lives += [Life(it.id, self.number, it.context) for it in found]
             self.is_living = False
-        self.engine.purge(0, chart="life")
-        if not (is_last or self.engine.list(chart="life")):
+        engine.purge(0, chart="life")
+        if not (is_last or engine.list(chart="life")):
             self.number, self.is_living = self.number + 1, True
+            self.since = min(patiently(engine.start, "life", id, self.number).created_at for id in self.ids)
             for id in self.ids:
-                self.engine.start("life", id, self.number)
-                self.engine.send_later(id, {"type": "ALARM", "life": self.number}, after="100ms", name=id)
+                alarm = {"type": "ALARM", "life": self.number}
+                patiently(engine.send_later, id, alarm, after="100ms", name=id, event_id=f"alarm-{self.number}")

@@ -61,7 +61,7 @@ class RecordCalls:
             **who: `by`, `reason` and `action_id`, for `audit`.
 
         Raises:
-            DeadLetterNotFoundError: There is none with this id.
+            UsageError: There is none with this id.
         """
         dead_letters.resolve(self._runtime.on(connection), id, Act.of("retry_dead_letter", **who), message)
 
@@ -74,6 +74,6 @@ class RecordCalls:
             **who: `by`, `reason` and `action_id`, for `audit`.
 
         Raises:
-            DeadLetterNotFoundError: There is none with this id.
+            UsageError: There is none with this id.
         """
         dead_letters.resolve(self._runtime.on(connection), id, Act.of("skip_dead_letter", **who))

@@ -1,12 +1,13 @@
 """A process writes from the rows that it remembers, and no caller can tell that it has not read them."""
 
 import math
+import time
 
 import pytest
 
 import perdure
 from perdure.engine.commit import recent
-from perdure.engine.instance import leases
+from perdure.engine.instance import leases, pages
 from perdure.engine.store import postgres_clock
 from perdure.engine.store.rows import COLUMNS, Row
 from tests.engine.charts import counter, expr
@@ -25,7 +26,9 @@ DOOR = {
 @pytest.fixture(autouse=True)
 def _readings_of_the_clock_last(monkeypatch):
     """Or whether a row is read would depend on how fast this machine is."""
-    monkeypatch.setattr(postgres_clock.ServerClock, "is_fresh", True)
+    monkeypatch.setattr(postgres_clock, "_GOOD_FOR", math.inf)
+    monkeypatch.setattr(postgres_clock, "_SLOWEST_READING", math.inf)
+    monkeypatch.setattr(recent, "REMEMBERED_FOR", math.inf)
 
 
 def reads_of(engine):
@@ -144,6 +147,53 @@ def test_a_write_with_a_wrong_idea_of_the_servers_time_does_not_hold(migrated_po
         before = engine._runtime.read(lambda session: session.query("SELECT {now}"))[0][0]
         trusting(engine).send("d", "OPEN")
         assert before <= engine.history("d")[-1].at <= engine._runtime.now()
+
+
+def test_a_commit_that_has_read_the_time_is_not_held_to_the_estimate(migrated_postgres_url, monkeypatch):
+    """As over a slow link, where no write arrives in time."""
+    with perdure.Engine(migrated_postgres_url, [perdure.load({**DOOR, "tenant": "'t'"})], store_timeout="1s") as engine:
+        engine.send("d", "OPEN", start="door")
+        monkeypatch.setattr(postgres_clock.ServerClock, "now", lambda clock: 0)
+        read = reads_of(trusting(engine))
+        assert (engine.send("d", "WAVE").outcome, read) == ("applied", ["d"])
+
+
+def test_a_slow_reading_of_the_clock_allows_no_estimate(monkeypatch):
+    monkeypatch.undo()
+    clock = postgres_clock.ServerClock()
+    clock.note(0, time.monotonic() - 0.07)
+    assert not clock.is_fresh
+
+
+def test_pythons_clock_is_not_the_databases(engines, monkeypatch):
+    engine = engines(perdure.load(DOOR))
+    engine.start("door", "d")
+    monkeypatch.setattr(time, "time", lambda: 0.0)
+    monkeypatch.setattr(time, "time_ns", lambda: 1 << 62)
+    trusting(engine).send("d", "OPEN")
+    assert engine.history("d")[-1].at <= engine._runtime.now()
+
+
+@pytest.mark.parametrize("old", [[], [bytes(32)]], ids=["no key", "a retired key"])
+def test_a_process_that_lacks_the_new_key_does_not_write_over_what_was_encrypted_with_it(engines, old):
+    ours = engines(counter(), encryption_keys=old)
+    ours.start("counter", "c")
+    engines(counter(), encryption_keys=[b"n" * 32, *old]).reencrypt()
+    with pytest.raises(perdure.StoreError, match="decrypted"):
+        trusting(ours).send("c", "ADD")
+    assert engines(counter(), encryption_keys=[b"n" * 32, *old]).get("c").version == 1
+
+
+def test_what_has_not_been_used_lately_is_forgotten(engines, monkeypatch):
+    engine = engines(counter())
+    for id, size in (("small", 1), ("large", 100_000), ("asked for", 1)):
+        engine.send(id, {"type": "ADD", "tag": "x" * size}, start="counter")
+    remembered, read = engine._runtime.committer.recent, reads_of(trusting(engine))
+    assert remembered.size and remembered.values.size
+    for module in (recent, pages):
+        monkeypatch.setattr(module, "REMEMBERED_FOR", -1)
+    engine.send("asked for", "ADD")
+    assert (read, remembered.size, remembered.values.size) == (["asked for"], 0, 0)
 
 
 def test_the_estimate_of_the_servers_clock_moves_only_as_far_as_a_reading_demands(monkeypatch):

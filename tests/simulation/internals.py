@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 from perdure.engine import runtime
 from perdure.engine.admin import transfer
-from perdure.engine.commit import batch, committer, group, request_queue, starting, watchdog
+from perdure.engine.commit import batch, committer, group, recent, request_queue, starting, watchdog
 from perdure.engine.instance import journal, leases, paged_queue, pages, snapshots, tasks, transitions
 from perdure.engine.scheduling import planning
 from perdure.engine.scheduling.permits import Permits
@@ -44,7 +44,7 @@ def virtual_threads_and_time(clock, random):
     threads = SimpleNamespace(**vars(threading))
     threads.Condition = lambda lock: SimpleNamespace(wait=sleep, notify=nothing, notify_all=nothing)
     with ExitStack() as stack:
-        for module in (batch, committer, group, jobs, pages, poller, runtime, slots, watchdog, worker):
+        for module in (batch, committer, group, jobs, pages, poller, recent, runtime, slots, watchdog, worker):
             stack.enter_context(patch.object(module, "time", time))
         stack.enter_context(patch.multiple(group, threading=threads, start_thread=lambda *arguments: True))
         stack.enter_context(patch.object(watchdog, "start_thread", lambda *arguments: True))

@@ -317,7 +317,8 @@ class Commit:
         if change is not None:
             self.changes[instance.id] = change
             self._budget.bytes_left -= (size := size_of(change.row))
-            if is_worth_keeping(change.row, size):
+            # The agenda would keep the pages that were written in memory.
+            if is_worth_keeping(change.row, size) and not instance.pages.written:
                 stored = Stored(instance.snapshot, len(change.row.context), len(change.row.frame))
                 self._known[instance.id] = Known(change.row, stored, agenda, due_at, size)
             self.claims += claims

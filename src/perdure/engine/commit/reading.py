@@ -4,7 +4,7 @@ That is as safe as a row that was read a moment ago, since a write holds only if
 answer that writes nothing has no such check, so its row is read afterwards.
 """
 
-from collections.abc import Collection, Container
+from collections.abc import Collection, Container, Iterable
 from dataclasses import dataclass
 
 from perdure.engine.commit.recent import Known, Recent
@@ -40,26 +40,30 @@ def read(
 ) -> Reading:
     """The rows that are `asked` for, beside those that a poll has read already."""
     known = recent.take((*asked, *polled) if polled else asked)
-    now = session.estimate_now() if known and recent.trust > 0 else None
-    reading, unread = Reading(0, {}, {}, {}), []
-    if now is not None and settings.clock:
-        now = settings.clock.now()
-    for id in asked:
-        if now is not None and (it := known.get(id)) and id not in must_read and it.is_quiet(now):
-            reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row.revision
-        else:
-            unread.append(id)
-    if unread or polled or (now is None and asked):
-        now, loaded, reading.left_out = session.load(unread)
-        now = settings.clock.now() if settings.clock else now
-        hits = misses = 0
-        for row in (*loaded, *polled.values()):
-            reading.rows[row.id] = row
-            if it := known.get(row.id):
-                if is_same := it.row == row:
-                    reading.known[row.id] = it
-                if it.is_quiet(now):
-                    hits, misses = hits + is_same, misses + (not is_same)
-        recent.learn(hits, misses)
-    reading.now = now or 0
+    reading = Reading(0, {}, {}, {})
+    estimate = session.estimate_now() if known and recent.trust > 0 else None
+    if estimate is not None:
+        reading.now = settings.clock.now() if settings.clock else estimate
+        for id in asked:
+            if (it := known.get(id)) and id not in must_read and it.is_quiet(reading.now):
+                reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row.revision
+    if polled or len(reading.assumed) < len(asked):
+        now, loaded, reading.left_out = session.load([id for id in asked if id not in reading.assumed])
+        reading.now = settings.clock.now() if settings.clock else now
+        _compare((*loaded, *polled.values()), known, reading, recent)
+    elif estimate is not None and not settings.clock:
+        session.rely_on_estimate(estimate)
     return reading
+
+
+def _compare(rows: Iterable[Row], known: dict[str, Known], reading: Reading, recent: Recent) -> None:
+    """Add the rows that were read, and learn from them whether they could have been assumed."""
+    hits = misses = 0
+    for row in rows:
+        reading.rows[row.id] = row
+        if it := known.get(row.id):
+            if is_same := it.row == row:
+                reading.known[row.id] = it
+            if it.is_quiet(reading.now):
+                hits, misses = hits + is_same, misses + (not is_same)
+    recent.learn(hits, misses)

@@ -1,12 +1,13 @@
 """What a process remembers from its last commits. Forgetting any of it costs only time."""
 
 import threading
+import time
 from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from perdure.engine.instance.agenda import StoredAgenda
-from perdure.engine.instance.pages import REFERS, ValueCache
+from perdure.engine.instance.pages import REFERS, REMEMBERED_FOR, ValueCache
 from perdure.engine.instance.snapshots import Stored
 from perdure.engine.store.rows import Row
 
@@ -32,6 +33,7 @@ class Known:
     # The time of its next transition, and the size of its row's texts.
     due: int | None
     size: int
+    kept_at: float = 0.0
 
     def is_quiet(self, now: int) -> bool:
         """Whether no other worker has a reason to write it."""
@@ -62,25 +64,30 @@ class Recent:
 
     def take(self, ids: Iterable[str]) -> dict[str, Known]:
         """A commit changes the parsed parts, so they are its own until it gives them back."""
-        found, pop = {}, self.known.pop
+        found, pop, since = {}, self.known.pop, time.monotonic() - REMEMBERED_FOR
         with self.lock:
             for id in ids:
                 if known := pop(id, None):
-                    found[id] = known
                     self.size -= known.size + _OVERHEAD
+                    if known.kept_at >= since:
+                        found[id] = known
         return found
 
     def keep(self, committed: dict[str, Known]) -> None:
+        """Remember what a commit has written, and forget what is oldest."""
+        entries, now = self.known, time.monotonic()
         with self.lock:
-            size = self.size if self.known else 0
+            size = self.size if entries else 0
             for id, known in committed.items():
-                if self.known.setdefault(id, known) is known:
-                    size += known.size + _OVERHEAD
-            while size > _MAX_SIZE and self.known:
-                size -= self.known.popitem(last=False)[1].size + _OVERHEAD
+                if entries.setdefault(id, known) is known:
+                    size, known.kept_at = size + known.size + _OVERHEAD, now
+            while entries and (size > _MAX_SIZE or next(iter(entries.values())).kept_at < now - REMEMBERED_FOR):
+                size -= entries.popitem(last=False)[1].size + _OVERHEAD
             self.size = size
             while len(self.slow) > _MAX_SLOW:
                 self.slow.popitem(last=False)
+        if self.values.entries:
+            self.values.trim()
 
     def learn(self, hits: int, misses: int) -> None:
         """Count the quiet rows that were found as this process had left them, and those that were not."""

@@ -15,6 +15,8 @@ from perdure.errors import StoreError
 # A text in a row that begins with this refers to pages. It is not JSON, so format 1's code refuses such a row.
 REFERS = "@"
 _CACHE_BYTES = 32 << 20
+# In seconds. An instance that has been still for this long may well have finished or been erased elsewhere.
+REMEMBERED_FOR = 10.0
 
 
 class OvertakenError(Exception):
@@ -45,20 +47,31 @@ class Cached(NamedTuple):
 class ValueCache:
     """The large values that commits used last, parsed. Nothing may change them."""
 
-    entries: dict[tuple[str, str], Cached] = field(default_factory=dict)
+    # Each has the moment at which it was last used.
+    entries: dict[tuple[str, str], tuple[Cached, float]] = field(default_factory=dict)
     lock: threading.Lock = field(default_factory=threading.Lock)
     size: int = 0
 
     def get(self, instance: str, role: str) -> Cached | None:
-        return self.entries.get((instance, role))
+        found = self.entries.get((instance, role))
+        return found[0] if found else None
 
     def put(self, instance: str, role: str, entry: Cached) -> None:
         with self.lock:
             replaced = self.entries.pop((instance, role), None)
-            self.entries[instance, role] = entry
-            self.size += entry.size - (replaced.size if replaced else 0)
-            while self.size > _CACHE_BYTES:
-                self.size -= self.entries.pop(next(iter(self.entries))).size
+            self.entries[instance, role] = entry, time.monotonic()
+            self.size += entry.size - (replaced[0].size if replaced else 0)
+        self.trim()
+
+    def trim(self) -> None:
+        with self.lock:
+            since = time.monotonic() - REMEMBERED_FOR
+            while self.entries:
+                key, (oldest, used_at) = next(iter(self.entries.items()))
+                if self.size <= _CACHE_BYTES and used_at >= since:
+                    break
+                del self.entries[key]
+                self.size -= oldest.size
 
 
 class Pages:

@@ -100,8 +100,11 @@ class Session(AbstractContextManager["Session", None]):
         """Those of the instances that exist, as far as they fit in one page."""
 
     def estimate_now(self) -> int | None:
-        """The database's time, if that is known without asking. Should it prove wrong, `write` leaves all out."""
+        """The database's time, if that can be had for much less than a `load`."""
         return None
+
+    def rely_on_estimate(self, now: int) -> None:
+        """Have `write` leave all its changes out if the estimate proves wrong."""
 
     @abstractmethod
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]: ...

@@ -183,10 +183,10 @@ class PostgresSession(_Reads):
         return self.generation < self.pool.closed_at
 
     def estimate_now(self) -> int | None:
-        if not self.store.clock.is_fresh:
-            return None
-        self.is_time_estimated, self.now = True, self.store.clock.now()
-        return self.now
+        return self.store.clock.now() if self.store.clock.is_fresh else None
+
+    def rely_on_estimate(self, now: int) -> None:
+        self.is_time_estimated, self.now = True, now
 
     def in_transaction(self) -> bool:
         return self.is_begun

@@ -120,8 +120,8 @@ class SqliteSession(Session):
         return self.load(ids, size).rows
 
     def estimate_now(self) -> int | None:
-        """SQLite's clock is this machine's, so there is nothing to check."""
-        return time.time_ns() // 1_000_000
+        """It asks SQLite, since an application's tests may have set Python's clock."""
+        return int(self.run(sqlite_sql.NOW)[0][0])
 
     def unmet(self, preconditions: Collection[Precondition]) -> set[Precondition]:
         return {each for each in preconditions if not self.run(sqlite_sql.HOLDS[each.kind], (each.key, each.mark))}

@@ -36,6 +36,8 @@ def replace_texts(session: Session, table: str, pairs: list[tuple[tuple[Any, ...
     for old, new in pairs:
         changed = {name: pair for name, *pair in zip(columns, old, new, strict=True) if pair[0] != pair[1]}
         settings = ", ".join(f"{name} = CASE WHEN {name} = ? THEN ? ELSE {name} END" for name in changed)
+        if table == "instances":  # A process that lacks the new key must not write from the row that it remembers.
+            settings += ", revision = revision + 1"
         sql = f"""UPDATE {{p}}{table} SET {settings}
             WHERE ({key}) = (SELECT {key} FROM {{p}}{table} WHERE {same} {{unless_locked}}) RETURNING 1"""
         count += len(session.query(sql, (*(text for pair in changed.values() for text in pair), *old[:size])))

@@ -25,7 +25,7 @@ import perdure
 from perdure import TransitionError
 from perdure.chart.exactness import exact_writer
 from perdure.chart.records import from_data
-from perdure.chart.writing import contents, dump
+from perdure.chart.writing import contents, dump, model_data
 
 
 class Colour(Enum):
@@ -58,6 +58,20 @@ class Tree(BaseModel):
 class Text(str): ...
 
 
+class Proxy:
+    """It claims the class of what it stands for, as Django's lazy objects do."""
+
+    def __init__(self, value):
+        self.value = value
+
+    @property
+    def __class__(self):
+        return type(self.value)
+
+    def __getattr__(self, name):
+        return getattr(self.value, name)
+
+
 KNOWN = [
     *(int, str, bool, float, Decimal, UUID, date, datetime, AwareDatetime, Colour, Rights, Line, Pair),
     *(int | None, Literal["red"], list[int], list[Line], dict[str, Decimal]),
@@ -72,6 +86,7 @@ VALUES = [
     *(Colour.RED, Rights.READ, Rights.READ | Rights.WRITE, Rights(8), Line(), Discounted(), {"inCents": 1}),
     *(Line.model_construct(cents="1"), Pair(Line(), Line(inCents=2)), Pair(Line(), Discounted()), SecretStr("a")),
     *([], [1], [True], (1,), [Line()], [Discounted()], {}, {"a": Decimal(1)}, {1: Decimal(1)}, {"a": 1}),
+    *map(Proxy, (1, "red", Decimal(1), date.min, Line())),
 ]
 
 
@@ -121,6 +136,34 @@ class Amending:
     def __post_init__(self): ...
 
 
+class Masking(Line):
+    def __getattribute__(self, name):
+        return 0 if name == "cents" else super().__getattribute__(name)
+
+
+@dataclass
+class Guessing:
+    total: int = 0
+
+    def __getattr__(self, name):
+        raise AttributeError(name)
+
+
+class Vague(Enum):
+    ONE, OTHER = "one", "other"
+
+    @property
+    def value(self):
+        return "same"
+
+
+class Merged(Enum):
+    ONE, OTHER = "one", "other"
+
+
+Merged.OTHER._value_ = "one"
+
+
 def holder(annotation, default, **config):
     return create_model("Holder", __config__=config, it=(annotation, default))
 
@@ -128,7 +171,9 @@ def holder(annotation, default, **config):
 @pytest.mark.parametrize(
     "model",
     [
-        *(Checked, Computed, Private, Overriding, Derived, Amending, Tree),
+        *(Checked, Computed, Private, Overriding, Derived, Amending, Tree, Masking, Guessing),
+        holder(Vague, Vague.OTHER),
+        holder(Merged, Merged.OTHER),
         holder(Annotated[int, AfterValidator(abs)], 0),
         holder(Annotated[int, PlainSerializer(abs)], 0),
         holder(int, Field(0, exclude=True)),
@@ -143,6 +188,26 @@ def holder(annotation, default, **config):
 )
 def test_code_of_the_users_and_unknown_options_are_always_read_back(model):
     assert exact_writer(model)(model()) is None
+
+
+def test_a_deleted_field_is_not_taken_from_a_base_class():
+    class Defaults:
+        count = 7
+
+    with pytest.warns(UserWarning, match="shadows"):
+
+        class Counter(Defaults, BaseModel):
+            count: int = 0
+
+    counter = Counter()
+    del counter.count
+    assert exact_writer(Counter)(counter) is None
+
+
+def test_a_constraint_that_raises_gives_a_data_error():
+    model = holder(Decimal, Field(Decimal(0), multiple_of=Decimal("0.01")))
+    with pytest.raises(perdure.DataError, match="does not fit"):
+        model_data(model.model_construct(it=Decimal("1E+999999")), "it")
 
 
 def updated(model, *updates):

@@ -2,13 +2,15 @@
 
 That can be told where pydantic runs no code of the user's, and the value has exactly the types that are declared. The
 test is compiled from pydantic's schema. It knows only what is listed here, and says no to any other type or option,
-so a no means only that the form has to be read back and compared.
+so a no means only that the form has to be read back and compared. It asks for a value's `type`, since a proxy's
+`__class__` is that of the value which it stands for.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, timedelta, timezone
 from decimal import Decimal
+from enum import Enum
 from functools import cache, lru_cache
 from inspect import getattr_static
 from types import MemberDescriptorType
@@ -51,11 +53,11 @@ class _UnknownError(Exception):
 
 def _is_text(value: Any) -> bool:
     # Text with a lone surrogate passes none of these.
-    return value.__class__ is str and (value.isascii() or max(value) < "\ud800" or value.isprintable())
+    return type(value) is str and (value.isascii() or max(value) < "\ud800" or value.isprintable())
 
 
 def _is_integer(value: Any) -> bool:
-    return value.__class__ is int and value.bit_length() < 64
+    return type(value) is int and value.bit_length() < 64
 
 
 @cache
@@ -66,7 +68,7 @@ def _fixed_zones() -> tuple[type, ...]:
 
 
 def _is_moment(value: Any) -> bool:
-    if value.__class__ is not datetime or (value.tzinfo is not None and value.tzinfo.__class__ not in _fixed_zones()):
+    if type(value) is not datetime or (value.tzinfo is not None and type(value.tzinfo) not in _fixed_zones()):
         return False
     offset = value.utcoffset()
     return not (offset and offset % _MINUTE)
@@ -77,10 +79,10 @@ _SCALARS: dict[str, Test] = {
     "bool": lambda value: value is True or value is False,
     "int": _is_integer,
     "str": _is_text,
-    "float": lambda value: value.__class__ is float and math.isfinite(value),
-    "decimal": lambda value: value.__class__ is Decimal and value.is_finite(),
-    "uuid": lambda value: value.__class__ is UUID,
-    "date": lambda value: value.__class__ is date,
+    "float": lambda value: type(value) is float and math.isfinite(value),
+    "decimal": lambda value: type(value) is Decimal and value.is_finite(),
+    "uuid": lambda value: type(value) is UUID,
+    "date": lambda value: type(value) is date,
     "datetime": _is_moment,
 }
 
@@ -99,9 +101,12 @@ def exact_writer(annotation: Any) -> Callable[[Any], Any]:
     validator, to_python = adapted.validator, adapted.serializer.to_python
 
     def write(value: Any) -> Any:
-        # A model that has been rebuilt since is no longer read by this schema.
-        if (model is None or model.__pydantic_validator__ is validator) and test(value):
-            return to_python(value, mode="json", by_alias=True, warnings=False)
+        try:
+            # A model that has been rebuilt since is no longer read by this schema.
+            if (model is None or model.__pydantic_validator__ is validator) and test(value):
+                return to_python(value, mode="json", by_alias=True, warnings=False)
+        except Exception:  # A constraint's arithmetic may overflow, for one. Reading it back gives the proper error.
+            return None
         return None
 
     return write
@@ -128,18 +133,20 @@ def _compiled(schema: Schema, definitions: Definitions) -> Test:
             return lambda value: value is None or inner(value)
         case "literal" if options == {"expected"} and all(map(_is_text, schema["expected"])):
             expected = frozenset(schema["expected"])
-            return lambda value: value.__class__ is str and value in expected
+            return lambda value: type(value) is str and value in expected
         case "enum" if options <= {"cls", "members", "sub_type", "missing"}:
-            values = [member.value for member in schema["members"]]
-            _expect(all(map(_is_text, values)) or all(map(_is_integer, values)))
+            _expect(getattr_static(schema["cls"], "value") is getattr_static(Enum, "value"))
             members = {id(member): member for member in schema["members"]}
+            values = [member.value for member in members.values()]
+            _expect(all(map(_is_text, values)) or all(map(_is_integer, values)))
+            _expect(len(set(values)) == len(values))
             return lambda value: id(value) in members
         case "list" if options == {"items_schema"}:
             item = _compiled(schema["items_schema"], definitions)
-            return lambda value: value.__class__ is list and all(map(item, value))
+            return lambda value: type(value) is list and all(map(item, value))
         case "dict" if options == {"keys_schema", "values_schema"} and schema["keys_schema"]["type"] == "str":
             key, member = (_compiled(schema[each], definitions) for each in ("keys_schema", "values_schema"))
-            return lambda value: value.__class__ is dict and all(map(key, value)) and all(map(member, value.values()))
+            return lambda value: type(value) is dict and all(map(key, value)) and all(map(member, value.values()))
         case "model" | "dataclass" if options <= {"cls", "schema", "config", "fields"}:
             _expect(not _options(schema.get("config", {})))
             return _record(schema["cls"], schema["schema"], definitions)
@@ -162,7 +169,10 @@ def _constrained(schema: Schema, test: Test) -> Test:
 
 def _record(model: type, schema: Schema, definitions: Definitions) -> Test:
     _expect(schema["type"] in ("model-fields", "dataclass-args") and _options(schema) == {"fields"})
-    fields = schema["fields"] if schema["type"] == "model-fields" else {each["name"]: each for each in schema["fields"]}
+    is_model = schema["type"] == "model-fields"
+    fields = schema["fields"] if is_model else {each["name"]: each for each in schema["fields"]}
+    _expect(getattr_static(model, "__getattribute__") is object.__getattribute__)
+    _expect(is_model or not hasattr(model, "__getattr__"))
     keys = set()
     for name, field in fields.items():
         _expect(_options(field) <= {"name", "schema", "validation_alias", "serialization_alias"})
@@ -173,12 +183,15 @@ def _record(model: type, schema: Schema, definitions: Definitions) -> Test:
         declared = getattr_static(model, name, None)
         _expect(isinstance(declared, MemberDescriptorType) or not hasattr(declared, "__get__"))
     tests = tuple((name, _compiled(field["schema"], definitions)) for name, field in fields.items())
+    # Pydantic writes a model from its `__dict__`, and a dataclass from its attributes.
+    read: Callable[[Any, str, Any], Any] = dict.get if is_model else getattr
 
     def is_exact(value: Any) -> bool:
-        if value.__class__ is not model or getattr(value, "__pydantic_extra__", None):
+        if type(value) is not model or getattr(value, "__pydantic_extra__", None):
             return False
+        source = value.__dict__ if is_model else value
         for name, test in tests:  # noqa: SIM110  A generator takes twice as long for a small model.
-            if not test(getattr(value, name, _ABSENT)):
+            if not test(read(source, name, _ABSENT)):
                 return False
         return True
 

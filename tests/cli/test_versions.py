@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import pty
@@ -7,16 +8,19 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import psycopg
 import pytest
 
 from perdure import Engine, StoreError, load
 from perdure.testing import VirtualClock
+from tests.compatibility.stored import FOLDER
 
 APP = """
 import perdure
 old = perdure.load({"id": "m", "version": "1", "entry": "mail"}, actions={"mail": lambda: None})
 new = perdure.load({"id": "m", "version": "2", "entry": "post"}, actions={"post": lambda: None})
 both = perdure.Engine(machines=[new, old])
+listed = [old, new]
 renaming = perdure.Migration(states={"open": "ajar"})
 """
 
@@ -60,6 +64,38 @@ def test_the_deploy_check_creates_no_tables(perdure, doors, url):
         error = perdure("check new.yaml --against", url, status=1).stderr
         assert "no database" in error or "schema version 0" in error
     assert not list(Path().glob("*.db*"))
+
+
+def test_the_deploy_check_leaves_a_released_database_alone_and_any_other_command_says_that_it_upgrades(
+    perdure, doors, url, tmp_path, caplog
+):
+    if url.startswith("sqlite"):
+        (tmp_path / "perdure.db").write_bytes(gzip.decompress((FOLDER / "format-1.sqlite.gz").read_bytes()))
+    else:
+        with psycopg.connect(url) as connection:
+            connection.execute(gzip.decompress((FOLDER / "format-1.sql.gz").read_bytes()))
+    for _ in range(2):
+        error = perdure("check new.yaml --against", url, status=1).stderr
+        assert "schema version 1" in error and "upgrade the copy" in error and "migrate=True" not in error
+    for _ in range(2):
+        perdure("list --db", url)
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "Upgraded the database from schema version 1" in record.message
+    perdure("check new.yaml --against", url)
+
+
+def test_setting_up_an_empty_database_is_no_upgrade(perdure, url, caplog):
+    perdure("start door.yaml --db", url)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("app", ["--app wiring:both", "--app wiring:listed", "--app wiring:both --chart door.yaml"])
+def test_a_worker_runs_the_older_of_two_versions_too(perdure, doors, app):
+    chart = load({"id": "m", "version": "1", "entry": "mail"}, actions={"mail": lambda: None})
+    with Engine(machines=[chart]) as engine:
+        assert engine.start("m", "x").effects
+        perdure(f"worker --until-idle {app}")
+        assert not engine.get("x").effects
 
 
 def test_show_says_that_no_worker_serves_a_version_and_why(perdure, doors, url):

@@ -37,6 +37,7 @@ from perdure.engine.store.counts import ChildCounts, PlaceCount, Tally, summed, 
 from perdure.engine.store.encryption import checked_keys
 from perdure.engine.store.errors import ConnectionLostError, DatabaseError, LockedError
 from perdure.engine.store.rows import Place, Row
+from perdure.engine.store.upgrade import OldSchemaError
 from perdure.engine.worker.worker import Worker
 
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "Listing",
     "LockedError",
     "Moment",
+    "OldSchemaError",
     "PlaceCount",
     "Scan",
     "Settings",

@@ -36,7 +36,7 @@ def _configured(given: Engine, config: Config, stack: ExitStack) -> Engine:
         settings = replace(settings, telemetry=True)
     if config.publish_to is not None:
         settings = replace(settings, on_emit=stack.enter_context(closing(Publisher(config.publish_to))))
-    engine = backend.derive(backend.charts.values(), settings)
+    engine = backend.derive(backend.machines, settings)
     # An API that runs alone reads a malformed dead letter again as the consumers would.
     Backend(engine).set_decoder(
         Decoder(None, config.message_fields, config.start_chart, config.message_key, config.message_hold)

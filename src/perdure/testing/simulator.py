@@ -78,7 +78,7 @@ class Simulator:
     with the status `error`, and its exception is raised out of the call that ran it.
 
     Args:
-        machine: A machine from `perdure.load`.
+        machine: A machine from `perdure.load`, or a `Chart`.
         input: The machine's input.
         now: The time at the start: epoch milliseconds, ISO 8601 text or a `datetime`. By default the epoch.
         deps: What functions with a `deps` parameter are given.

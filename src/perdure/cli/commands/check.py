@@ -11,9 +11,10 @@ from perdure.cli.options import given, subcommand, wants_json
 from perdure.cli.target import foreign_engine, opened
 from perdure.cli.text import safe
 from perdure.core.machine import Machine
+from perdure.engine.backend import OldSchemaError
 from perdure.engine.plain import plain
 from perdure.engine.records import Report
-from perdure.errors import ChartError
+from perdure.errors import ChartError, StoreError
 
 
 @subcommand()
@@ -57,9 +58,21 @@ def check_command(
 def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> tuple[list[Finding], Report]:
     with application() as app:
         machine, plan = with_functions(app, chart), migration_named(migration)
-        with opened(foreign_engine(app, url)) as engine, reports.progress("Checking") as progress:
-            report = engine.migrate(machine, plan, dry_run=True, replay=replay, progress=progress)
+        try:
+            with opened(foreign_engine(app, url)) as engine, reports.progress("Checking") as progress:
+                report = engine.migrate(machine, plan, dry_run=True, replay=replay, progress=progress)
+        except OldSchemaError as error:
+            raise StoreError(_advice_for_schema(error.version)) from None
         return _of_chart(app, machine), report
+
+
+def _advice_for_schema(version: int) -> str:
+    if version == 0:
+        return "the database has none of perdure's tables (schema version 0); check --against and --schema"
+    return (
+        f"the database is of an earlier release (schema version {version}), and this check upgrades nothing; copy it "
+        "with its own tools, upgrade the copy with 'perdure --db COPY_URL list', and give --against COPY_URL"
+    )
 
 
 def _findings(charts: tuple[str, ...]) -> Iterator[Finding]:

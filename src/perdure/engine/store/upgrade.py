@@ -3,6 +3,15 @@
 from perdure.engine.store.base import Session
 from perdure.engine.store.schema import MIGRATIONS
 from perdure.errors import StoreError
+from perdure.logs import logger
+
+
+class OldSchemaError(StoreError):
+    """The tables are missing or out of date, and this engine may not change them."""
+
+    def __init__(self, message: str, version: int = 0) -> None:
+        super().__init__(message)
+        self.version = version
 
 
 def _version(session: Session) -> int:
@@ -24,10 +33,17 @@ def upgrade(session: Session, migrate: bool) -> None:
                 session.query(statement)
             session.query("INSERT INTO {p}migrations VALUES (?, {now})", (number + 1,))
         session.commit()
+        if 0 < version < len(MIGRATIONS):
+            logger.warning(
+                "Upgraded the database from schema version %d to %d; earlier releases of perdure can no longer open it",
+                version,
+                len(MIGRATIONS),
+            )
     elif version < len(MIGRATIONS):
-        raise StoreError(
+        raise OldSchemaError(
             f"the database has schema version {version}, and this perdure needs {len(MIGRATIONS)}; "
-            "open it once with migrate=True, or under Django run manage.py migrate"
+            "open it once with migrate=True, or under Django run manage.py migrate",
+            version,
         )
     if version > len(MIGRATIONS):
         raise StoreError(

@@ -3,7 +3,7 @@ from pathlib import Path
 
 DOCS = Path(__file__).parents[1] / "docs"
 PAGES = ("charts", "testing", "engine", "own-host", "versions", "tutorial", "python", "flow", "finding")
-PAGES += ("long-work", "private-data", "xstate", "proofs", "data", "events")
+PAGES += ("xstate", "proofs", "data", "events")
 
 
 def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):

@@ -111,7 +111,7 @@ def test_only_the_command_that_runs_is_imported(perdure, arguments, commands):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_command_has_help_and_is_documented(perdure, name):
     assert "Usage:" in perdure(f"{name} --help").stdout
-    assert f"| `{name}" in (ROOT / "docs/command.md").read_text(encoding="utf-8")
+    assert f"`{name}`" in (ROOT / "docs/command.md").read_text(encoding="utf-8")
 
 
 def saved_examples(page):

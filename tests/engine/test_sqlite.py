@@ -25,6 +25,20 @@ def test_commits_are_synced_in_wal_mode(engines):
         assert (session.query("PRAGMA journal_mode"), session.query("PRAGMA synchronous")) == ([("wal",)], [(2,)])
 
 
+def test_the_log_shrinks_after_a_long_read(engines, raw, tmp_path, monkeypatch):
+    monkeypatch.setattr("perdure.engine.store.sqlite._MAX_IDLE_LOG", 1 << 20)
+    engine, log = engines(counter()), tmp_path / "perdure.db-wal"
+    engine.start("counter", "c")
+    raw.execute("BEGIN")
+    raw.execute("SELECT * FROM perdure_instances").fetchall()
+    for _ in range(8):
+        engine.send("c", {"type": "NOTE", "text": "x" * 900_000})
+    assert log.stat().st_size > 7_000_000
+    raw.execute("COMMIT")
+    engine.send("c", "ADD"), engine.send("c", "ADD")
+    assert log.stat().st_size == 1 << 20
+
+
 def test_a_brief_lock_fails_nothing_and_costs_no_attempt(engines, raw):
     def work(effect):
         raw.execute("BEGIN IMMEDIATE")

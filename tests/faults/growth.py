@@ -7,7 +7,7 @@ LEVEL, GROWS, TOO_SHORT, NOT_JUDGED = "levels off", "GROWS", "too short to judge
 # In the first half of this many events the caches fill, and the database is vacuumed a few times.
 FEWEST_EVENTS = 400_000
 # A database that grew in step with a run's events would end at about 1.45. A process begins with most of its memory.
-# SQLite's log is not judged: it keeps the size that it reached while a frozen reader held up its checkpoints.
+# SQLite's log is not judged: it grows for as long as a frozen reader holds up its checkpoints.
 _TOLERANCES = {"database": 1.25, "worker": 1.1, "sender": 1.1}
 
 

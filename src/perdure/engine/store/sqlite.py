@@ -27,6 +27,7 @@ _IDS_A_QUERY = 50
 # In seconds.
 _WAIT_FOR_READERS = 10.0
 _ENTRIES_A_STATEMENT = 25
+_MAX_IDLE_LOG = 32 << 20
 
 
 def _take_page(cursor: Any, texts: Sequence[str], size: int) -> list[Any]:
@@ -317,6 +318,8 @@ class SqliteStore(Store):
             session.run("PRAGMA synchronous = FULL")
             session.run("PRAGMA fullfsync = ON")
             session.run("PRAGMA cache_size = -8000")
+            # The log grows while a long read holds up its checkpoints, and would otherwise keep that size for good.
+            session.run(f"PRAGMA journal_size_limit = {_MAX_IDLE_LOG}")
             if not self.is_checked:
                 upgrade(session, self.migrate)
                 self.is_checked = True

@@ -181,7 +181,7 @@ def test_a_process_that_lacks_the_new_key_does_not_write_over_what_was_encrypted
     engines(counter(), encryption_keys=[b"n" * 32, *old]).reencrypt()
     with pytest.raises(perdure.StoreError, match="decrypted"):
         trusting(ours).send("c", "ADD")
-    assert engines(counter(), encryption_keys=[b"n" * 32, *old]).get("c").version == 1
+    assert engines(counter(), encryption_keys=[b"n" * 32]).get("c").version == 1
 
 
 def test_what_has_not_been_used_lately_is_forgotten(engines, monkeypatch):

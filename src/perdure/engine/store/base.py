@@ -155,9 +155,9 @@ class Session(AbstractContextManager["Session", None]):
         return self._writing_cipher().reencrypt(table, row)
 
     def encrypted_changes(self, changes: Sequence[Change]) -> Sequence[Change]:
-        return list(map(self._writing_cipher().encrypt_change, changes)) if self.store.cipher.keys else changes
+        return list(map(self._writing_cipher(changes).encrypt_change, changes)) if self.store.cipher.keys else changes
 
-    def _writing_cipher(self) -> Cipher:
+    def _writing_cipher(self, changes: Sequence[Change] = ()) -> Cipher:
         """A key is listed when it writes and no sooner, so that a reader with a wrong one locks nobody out.
 
         Each session looks, since a rollback or a change of key may have taken it off the list.
@@ -166,6 +166,8 @@ class Session(AbstractContextManager["Session", None]):
         if cipher.listed_id and not self._has_listed_key:
             sql = f"SELECT 1 FROM {{p}}encryption_keys WHERE id = ? AND is_used {self.until_committed}"
             if not self.query(sql, (cipher.listed_id,)):
+                if changes and not any(each.is_new or self.revision(each.row.id) == each.base for each in changes):
+                    return cipher  # None of them will be written.
                 sql = "INSERT INTO {p}encryption_keys VALUES (?, TRUE) ON CONFLICT (id) DO UPDATE SET is_used = TRUE"
                 self.query(sql, (cipher.listed_id,))
             self._has_listed_key = True

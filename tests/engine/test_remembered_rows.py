@@ -47,7 +47,7 @@ def reads_of(engine):
 
 
 def trusting(engine):
-    engine._runtime.committer.recent.trust = 1
+    engine._runtime.committer.recent.trust_in_resting.score = 1
     return engine
 
 

@@ -353,9 +353,8 @@ class Commit:
                 self._lose(lost)
         elif self.capacity:
             self.session.commit()
-        if assumed:
-            misses = len(self.lost.intersection(assumed))
-            self.recent.learn(len(assumed) - misses, misses)
+        for id, assumption in assumed.items():
+            self.recent.trust_in(assumption).learn(id not in self.lost)
         self.recent.keep(self._known)
         for request in requests if self._wanted else ():
             is_answered = request.wants_instance and request.error is None and request not in self.postponed

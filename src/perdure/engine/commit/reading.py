@@ -19,15 +19,15 @@ class Reading:
     rows: dict[str, Row]
     # The parsed parts of those rows that are as this process left them.
     known: dict[str, Known]
-    # The instances that were not read, each with the revision that it is taken to have.
-    assumed: dict[str, int]
+    # The rows that were not read.
+    assumed: dict[str, Row]
     # Those for which the page had no room.
     left_out: Collection[str] = ()
 
     def disproved(self, session: Session, ids: Collection[str]) -> set[str]:
         """Those of the assumed instances that are not as they were taken to be."""
         current = {row.id: row.revision for row in session.load(ids).rows}
-        return {id for id in ids if current.get(id) != self.assumed[id]}
+        return {id for id in ids if current.get(id) != self.assumed[id].revision}
 
 
 def read(
@@ -41,12 +41,13 @@ def read(
     """The rows that are `asked` for, beside those that a poll has read already."""
     known = recent.take((*asked, *polled) if polled else asked)
     reading = Reading(0, {}, {}, {})
-    estimate = session.estimate_now() if known and recent.trust > 0 else None
+    trusted = [id for id in asked if id in known and id not in must_read and recent.trust_in(known[id].row).score > 0]
+    estimate = session.estimate_now() if trusted else None
     if estimate is not None:
         reading.now = settings.clock.now() if settings.clock else estimate
-        for id in asked:
-            if (it := known.get(id)) and id not in must_read and it.is_quiet(reading.now):
-                reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row.revision
+        for id in trusted:
+            if (it := known[id]).is_quiet(reading.now):
+                reading.rows[id], reading.known[id], reading.assumed[id] = it.row, it, it.row
     if polled or len(reading.assumed) < len(asked):
         now, loaded, reading.left_out = session.load([id for id in asked if id not in reading.assumed])
         reading.now = settings.clock.now() if settings.clock else now
@@ -58,12 +59,10 @@ def read(
 
 def _compare(rows: Iterable[Row], known: dict[str, Known], reading: Reading, recent: Recent) -> None:
     """Add the rows that were read, and learn from them whether they could have been assumed."""
-    hits = misses = 0
     for row in rows:
         reading.rows[row.id] = row
         if it := known.get(row.id):
             if is_same := it.row == row:
                 reading.known[row.id] = it
             if it.is_quiet(reading.now):
-                hits, misses = hits + is_same, misses + (not is_same)
-    recent.learn(hits, misses)
+                recent.trust_in(it.row).learn(is_same)

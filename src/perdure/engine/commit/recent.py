@@ -41,6 +41,19 @@ class Known:
         return row.lane is None and row.ready_at is None and (row.wake_at is None or row.wake_at > now + _SOON)
 
 
+@dataclass(slots=True)
+class Trust:
+    """Its `score` is positive while the quiet rows that this process has written mostly stay as they are."""
+
+    score: int = 0
+
+    def learn(self, is_unchanged: bool) -> None:
+        if not is_unchanged:
+            self.score = max(self.score - _COST_OF_MISS, -_MAX_TRUST)
+        elif self.score < _MAX_TRUST:
+            self.score += 1
+
+
 def is_worth_keeping(row: Row, size: int) -> bool:
     """A row that refers to pages has its large parts in the `ValueCache`."""
     if row.agenda is None and row.status != "active":
@@ -55,8 +68,8 @@ class Recent:
         self.lock = threading.Lock()
         self.known: OrderedDict[str, Known] = OrderedDict()
         self.size = 0
-        # It is positive while the quiet rows that this process has written mostly stay as they are.
-        self.trust = 0
+        # A row may stay as it is while its effect runs, and yet be changed by others between its effects.
+        self.trust_in_leased, self.trust_in_resting = Trust(), Trust()
         self.values = ValueCache()
         # The instances whose last transitions were slow. They take turns with the others, so delays do not add up.
         self.slow: OrderedDict[str, None] = OrderedDict()
@@ -89,9 +102,8 @@ class Recent:
         if self.values.entries:
             self.values.trim()
 
-    def learn(self, hits: int, misses: int) -> None:
-        """Count the quiet rows that were found as this process had left them, and those that were not."""
-        self.trust = max(min(self.trust + hits - _COST_OF_MISS * misses, _MAX_TRUST), -_MAX_TRUST)
+    def trust_in(self, row: Row) -> Trust:
+        return self.trust_in_resting if row.leased_until is None else self.trust_in_leased
 
     def whose_turn(self, asked: Collection[str], polled: Collection[str]) -> set[str] | None:
         """The instances that may take transitions in the next commit, if some of them are slow and some are not."""

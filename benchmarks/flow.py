@@ -1,6 +1,7 @@
 """Flow control: what choosing a job costs, what held work costs, and how closely a rate is kept."""
 
 import multiprocessing
+import statistics
 import threading
 import time
 
@@ -30,20 +31,23 @@ def populate(url, tenants, jobs, prefix="p", **options):
     return {}
 
 
-def choice(url, tenants, jobs):
-    """Microseconds for each of the first jobs of a backlog: to choose it, and in all. As many are added first."""
-    populate(url, tenants, jobs, prefix=time.time_ns())
-    choose, seconds, chosen, calls = choosing.choose_rows, [], [], []
+def choice(url, tenants, jobs, earlier=0):
+    """Microseconds for each of some jobs of a backlog: to choose it, and in all. It adds as many as it runs.
+
+    The worker runs the `earlier` jobs before those, since a new connection also pays for the memory that it first uses.
+    """
+    populate(url, tenants, earlier + jobs, prefix=time.time_ns())
+    choose, polls, calls = choosing.choose_rows, [], []
 
     def measured(session, poll, capacity, *arguments):
         capacity.count_slots()  # It lets the last jobs run first, which is no part of choosing.
         start, rows = time.perf_counter(), choose(session, poll, capacity, *arguments)
-        seconds.append(time.perf_counter() - start), chosen.append(len(rows))
+        polls.append((time.perf_counter() - start, len(rows)))
         return rows
 
     def pay():
         calls.append(time.perf_counter())
-        if len(calls) == jobs:
+        if len(calls) == earlier + jobs:
             engine.stop()
 
     choosing.choose_rows = measured
@@ -52,8 +56,11 @@ def choice(url, tenants, jobs):
             engine.work()
     finally:
         choosing.choose_rows = choose
-    check(len(calls) >= jobs, True, "jobs run")
-    return {"choice": sum(seconds) / sum(chosen) * 1e6, "job": (calls[jobs - 1] - calls[0]) / jobs * 1e6}
+    check(len(calls) >= earlier + jobs, True, "jobs run")
+    each = [seconds / count for seconds, count in polls for _ in range(count)][earlier : earlier + jobs]
+    in_vain = sum(seconds for seconds, count in polls if not count) / len(calls)
+    whole = (calls[earlier + jobs - 1] - calls[earlier]) / jobs
+    return {"choice": (statistics.fmean(each) + in_vain) * 1e6, "job": whole * 1e6}
 
 
 def held(url, seconds, rate, keys=None):

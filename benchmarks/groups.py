@@ -200,7 +200,8 @@ def flow(bench):
         with _filled(bench, store, "flow.populate", *backlogs) as sizes:
             large = sizes["many"]["url"]
             bench.warm(large)
-            results = bench.compare(**{key: Job("flow.choice", {**it, "jobs": jobs}) for key, it in sizes.items()})
+            counts = {"jobs": jobs, "earlier": many}  # Every tenant has had a turn by then.
+            results = bench.compare(**{key: Job("flow.choice", {**it, **counts}) for key, it in sizes.items()})
             name, beside = f"{store}, {many:,} tenants and {long:,} jobs", f"with {few:,} and {short:,}"
             for key, label, most in (("choice", "choosing a job", 1.5), ("job", "a whole job", None)):
                 yield Row(f"{name}, {label}", results["many"][key], "µs", beside, results["few"][key], most=most)

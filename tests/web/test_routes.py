@@ -135,6 +135,12 @@ def test_readiness_names_what_fails(lite, serve):
     assert [problem(client.get("/readyz"), 503) for _ in ("false", "raises")] == ["not ready: broker"] * 2
 
 
+def test_a_database_that_is_not_migrated_has_the_released_code(tmp_path, serve):
+    with perdure.Engine(f"sqlite:///{tmp_path}/perdure.db", [], migrate=False) as engine:
+        response = serve(create_app(engine)).get("/instances")
+    assert (response.status_code, response.json()["code"]) == (503, "StoreError")
+
+
 def test_a_database_that_cannot_be_opened_gives_503(tmp_path, serve):
     (tmp_path / "text.db").write_text("this is no database" * 100)
     client = serve(create_app(perdure.Engine(f"sqlite:///{tmp_path}/text.db", store_timeout=50)))

@@ -61,8 +61,10 @@ def _deploy_check(chart: str, url: str, migration: str | None, replay: bool) -> 
         try:
             with opened(foreign_engine(app, url)) as engine, reports.progress("Checking") as progress:
                 report = engine.migrate(machine, plan, dry_run=True, replay=replay, progress=progress)
-        except OldSchemaError as error:
-            raise StoreError(_advice_for_schema(error.version)) from None
+        except StoreError as error:
+            if isinstance(error.__cause__, OldSchemaError):
+                raise StoreError(_advice_for_schema(error.__cause__.version)) from None
+            raise
         return _of_chart(app, machine), report
 
 

@@ -6,11 +6,14 @@ from perdure.errors import StoreError
 from perdure.logs import logger
 
 
-class OldSchemaError(StoreError):
-    """The tables are missing or out of date, and this engine may not change them."""
+class OldSchemaError(Exception):
+    """The cause of the `StoreError` for tables that are missing or out of date, which this engine may not change.
 
-    def __init__(self, message: str, version: int = 0) -> None:
-        super().__init__(message)
+    It is no subclass of that, since HTTP clients know the error by its class's name.
+    """
+
+    def __init__(self, version: int) -> None:
+        super().__init__(version)
         self.version = version
 
 
@@ -40,11 +43,10 @@ def upgrade(session: Session, migrate: bool) -> None:
                 len(MIGRATIONS),
             )
     elif version < len(MIGRATIONS):
-        raise OldSchemaError(
+        raise StoreError(
             f"the database has schema version {version}, and this perdure needs {len(MIGRATIONS)}; "
-            "open it once with migrate=True, or under Django run manage.py migrate",
-            version,
-        )
+            "open it once with migrate=True, or under Django run manage.py migrate"
+        ) from OldSchemaError(version)
     if version > len(MIGRATIONS):
         raise StoreError(
             f"the database has schema version {version}, but this perdure knows only {len(MIGRATIONS)}; upgrade it"

@@ -189,7 +189,7 @@ class Commit:
             return False
         change = self.changes[id] = at_rest(known.row, known.due, self._step)
         known.agenda.queue.front.clear()
-        if change.row.status == "active":
+        if is_worth_keeping(change.row, known.size):
             known.row, self._known[id] = change.row, known
         return True
 

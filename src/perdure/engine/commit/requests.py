@@ -346,7 +346,7 @@ class Finish(Request):
         self.instance = id
         self.lease = lease
         self.may_decide = token is not None
-        self.report = leases.Report(lease, task_id, token, outcome, duration)
+        self.report = leases.AttemptReport(lease, task_id, token, outcome, duration)
 
     def apply(self, instance: LoadedInstance) -> None:
         leases.finish(instance, *self.report)

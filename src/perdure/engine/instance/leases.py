@@ -19,7 +19,7 @@ MAX_LOST_LEASES = 5
 MAX_HOLD = 3_600_000
 
 
-class Report(NamedTuple):
+class AttemptReport(NamedTuple):
     """The end of an attempt, as `finish` takes it."""
 
     lease: str
@@ -96,7 +96,7 @@ def finish(
         instance.log(logging.WARNING, message, *arguments, fault=outcome.fault)
 
 
-def leaves_nothing(agenda: StoredAgenda, reports: Sequence[Report]) -> bool:
+def leaves_nothing(agenda: StoredAgenda, reports: Sequence[AttemptReport]) -> bool:
     """Whether all that `finish` would do with these reports is to empty the agenda."""
     front = agenda.queue.front
     if len(front) != len(reports) or (lease := front[0].lease) is None or lease.has_permit or lease.span < len(front):
